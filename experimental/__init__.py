@@ -1,0 +1,1 @@
+"""One folder per experiment. The image holds none of them until an overlay mounts it."""

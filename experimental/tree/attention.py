@@ -1,0 +1,85 @@
+"""Sends a batch's trees to the tree kernel, and its other requests to the stock backend."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
+
+from .kernels.attention import tree_attention
+from .kernels.trees import Trees
+
+
+@dataclasses.dataclass
+class Split:
+    """vLLM sorts the requests with drafts to the front of a batch."""
+
+    requests: int
+    tokens: int
+    is_mixed: bool
+    # Stock metadata for the rest, by the id of the batch's, which a group of layers shares.
+    rest: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+
+class TreeAttention:
+    def __init__(self, trees: Trees) -> None:
+        self.trees = trees
+        self.split: Split | None = None  # None outside a real step: graph capture, dummy runs
+
+    def __call__(
+        self,
+        layer: Attention,
+        query: Tensor,  # [tokens, heads, head size]
+        key: Tensor,
+        value: Tensor,
+        metadata: Any,  # FlashAttention's or the Triton backend's
+        output: Tensor,
+    ) -> bool:
+        if metadata is None:
+            return False
+        split = self.split or self._split_of_dummy(metadata)
+        if split.requests == 0:
+            return False
+
+        tree_attention(
+            query[: split.tokens],
+            layer.kv_cache,
+            output,
+            metadata.block_table,
+            metadata.query_start_loc,
+            metadata.seq_lens[: split.requests],
+            self.trees,
+            scale=layer.impl.scale,
+            window=layer.sliding_window,
+            soft_cap=layer.impl.logits_soft_cap,
+            sinks=layer.impl.sinks,
+        )
+        if split.is_mixed:
+            if id(metadata) not in split.rest:
+                split.rest[id(metadata)] = _metadata_after(split, metadata)
+            # A layer that shares another's KV has no keys of its own.
+            inputs = (rows if rows is None else rows[split.tokens :] for rows in (query, key, value))
+            layer.impl.forward(
+                layer, *inputs, layer.kv_cache, split.rest[id(metadata)], output[split.tokens :]
+            )
+        return True
+
+    def _split_of_dummy(self, metadata: Any) -> Split:
+        """A decode graph of more than one row a request is replayed only for trees."""
+        all_trees = 1 < metadata.max_query_len <= self.trees.size
+        requests = len(metadata.seq_lens) if all_trees else 0
+        return Split(requests, metadata.num_actual_tokens, is_mixed=False)
+
+
+def _metadata_after(split: Split, metadata: Any) -> Any:
+    rest = dataclasses.replace(
+        metadata,
+        num_actual_tokens=metadata.num_actual_tokens - split.tokens,
+        query_start_loc=metadata.query_start_loc[split.requests :] - split.tokens,
+        # Copied, since a slice's alignment would make Triton compile the stock kernel again.
+        seq_lens=metadata.seq_lens[split.requests :].clone(),
+        block_table=metadata.block_table[split.requests :].clone(),
+        slot_mapping=metadata.slot_mapping[split.tokens :],
+    )
+    rest.scheduler_metadata = None  # FlashAttention's plan is for the whole batch
+    return rest

@@ -1,0 +1,265 @@
+"""Attention on the paged KV cache, where a node sees the context, its ancestors and itself.
+
+A program takes a tile of one request's queries, with the heads that share a KV head packed
+together, and one split of the keys. A second kernel merges the splits.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .trees import Trees
+
+_MAX_SPLITS = 16
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _attend_tile(
+    query: tl.tensor,  # [BLOCK_Q, PADDED_HEAD]
+    keys_at: tl.tensor,  # [BLOCK_K, PADDED_HEAD] pointers; the values follow HEAD later
+    load_mask: tl.tensor,
+    visible: tl.tensor,  # [BLOCK_Q, BLOCK_K], or None for all
+    state: tl.tuple,
+    SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tl.tuple:
+    """One step of the online softmax, in base 2."""
+    maximum, total, weighted = state
+    keys = tl.load(keys_at, load_mask, 0.0)
+    scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    if SOFT_CAP > 0:
+        scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
+    else:
+        scores *= SCALE * _LOG2_E
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_maximum[:, None])
+    decay = tl.exp2(maximum - new_maximum)
+    values = tl.load(keys_at + HEAD, load_mask, 0.0)
+    weighted = tl.dot(
+        weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
+    )
+    return new_maximum, total * decay + tl.sum(weights, 1), weighted
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _attention_kernel(
+    output_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    block_table_ptr: tl.tensor,
+    row_starts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
+    ancestors_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    block_stride: tl.tensor,
+    kv_head_stride: tl.tensor,
+    token_stride: tl.tensor,
+    table_stride: tl.tensor,
+    splits: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SIZE: tl.constexpr,
+    WORDS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tile, request = tl.program_id(0), tl.program_id(2)
+    kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+    start = tl.load(row_starts_ptr + request)
+    rows = tl.load(row_starts_ptr + request + 1) - start
+    if tile * BLOCK_Q >= rows * GROUP:
+        return
+    context = tl.maximum(tl.load(lengths_ptr + request) - rows, 0)  # dummy runs can be shorter
+    tree = tl.load(slots_ptr + request) * SIZE
+
+    packed = tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    is_real = packed < rows * GROUP
+    node = tl.minimum(packed // GROUP, rows - 1)
+    head = kv_head * GROUP + packed % GROUP
+    column = tl.arange(0, PADDED_HEAD)[None, :]
+    in_head = column < HEAD
+    query_at = query_ptr + ((start + node) * query_stride + head * query_head_stride)[:, None]
+    query = tl.load(query_at + column, in_head, 0.0)
+
+    # The keys that any query of this tile can see, shared out among the splits in whole tiles.
+    low = 0
+    if WINDOW > 0:
+        low = tl.maximum(context - WINDOW + 1, 0)
+        horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
+    high = context + tl.minimum(rows, (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1)
+    share = tl.cdiv(tl.cdiv(high - low, BLOCK_K), splits) * BLOCK_K
+    low += split * share
+    high = tl.minimum(high, low + share)
+    middle = low + tl.maximum(tl.minimum(context, high) - low, 0) // BLOCK_K * BLOCK_K
+
+    # A finite start keeps a split that sees no key clear of inf - inf.
+    maximum = tl.full([BLOCK_Q], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
+        maximum = tl.where(split == 0, tl.maximum(sink, maximum), maximum)
+        total = tl.where(split == 0, tl.exp2(sink - maximum), total)
+    state = (maximum, total, tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32))
+    cache_ptr += kv_head.to(tl.int64) * kv_head_stride
+    block_table_ptr += request * table_stride
+
+    for first in range(low, middle, BLOCK_K):  # tiles of context alone
+        key = first + tl.arange(0, BLOCK_K)
+        block = tl.load(block_table_ptr + key // PAGE).to(tl.int64)
+        keys_at = cache_ptr + (block * block_stride + key % PAGE * token_stride)[:, None] + column
+        if WINDOW > 0:
+            visible = key[None, :] > horizon
+            state = _attend_tile(query, keys_at, in_head, visible, state, SCALE, SOFT_CAP, HEAD)
+        else:
+            state = _attend_tile(query, keys_at, in_head, None, state, SCALE, SOFT_CAP, HEAD)
+
+    for first in tl.range(middle, high, BLOCK_K, num_stages=1):  # tiles that reach into the tree
+        key = first + tl.arange(0, BLOCK_K)
+        exists = key < high
+        block = tl.load(block_table_ptr + key // PAGE, exists, 0).to(tl.int64)
+        keys_at = cache_ptr + (block * block_stride + key % PAGE * token_stride)[:, None] + column
+        # Context counts as the root, which every node sees.
+        other = tl.where(exists, tl.maximum(key - context, 0), 0)
+        words = tl.load(ancestors_ptr + (tree + node)[:, None] * WORDS + (other // 32)[None, :])
+        visible = exists[None, :] & (((words >> (other % 32)[None, :]) & 1) != 0)
+        if WINDOW > 0:
+            position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
+            visible &= position[None, :] > horizon
+        mask = exists[:, None] & in_head
+        state = _attend_tile(query, keys_at, mask, visible, state, SCALE, SOFT_CAP, HEAD)
+
+    maximum, total, weighted = state
+    result = weighted / tl.where(total > 0, total, 1.0)[:, None]
+    entry = (start + node).to(tl.int64) * (KV_HEADS * GROUP) + head
+    if splits == 1:
+        tl.store(output_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
+    else:
+        entry = entry * splits + split
+        tl.store(partial_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
+        tl.store(log_totals_ptr + entry, maximum + tl.log2(total), is_real)
+
+
+@triton.jit(do_not_specialize=["entries", "splits"])
+def _merge_kernel(
+    output_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    entries: tl.tensor,
+    splits: tl.tensor,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    split = tl.arange(0, MAX_SPLITS)[None, :]
+    column = tl.arange(0, PADDED_HEAD)
+    part, mask = entry * splits + split, (entry < entries) & (split < splits)
+    log_totals = tl.load(log_totals_ptr + part, mask, float("-inf"))
+    partial_mask = mask[:, :, None] & (column < HEAD)[None, None, :]
+    partial = tl.load(partial_ptr + part[:, :, None] * HEAD + column, partial_mask, 0.0)
+    weights = tl.exp2(log_totals - tl.max(log_totals, 1)[:, None])
+    result = tl.sum(partial * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(output_ptr + entry * HEAD + column, result, (entry < entries) & (column < HEAD))
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
+
+
+def tree_attention(
+    query: Tensor,  # [rows, heads, head size]
+    cache: Tensor,  # [blocks, KV heads, block size, K and V], which holds the nodes already
+    output: Tensor,  # [rows or more, heads, head size]
+    block_table: Tensor,  # [requests, blocks]
+    row_starts: Tensor,  # [requests + 1]
+    lengths: Tensor,  # [requests]: context and rows
+    trees: Trees,  # after `place`
+    *,
+    scale: float,
+    window: int | None = None,  # counts depth, and includes the node itself
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,  # [heads]
+    splits: int | None = None,  # default: enough to fill the GPU
+) -> None:
+    assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
+    assert output.is_contiguous()
+    rows, heads, head_size = query.shape
+    kv_heads, padded_head = cache.shape[1], max(16, triton.next_power_of_2(head_size))
+    packed = trees.size * heads // kv_heads
+    if query.is_cuda:
+        block_q, block_k = 64, (64 if padded_head * query.element_size() <= 256 else 32)
+    else:
+        block_q, block_k = min(512, max(16, triton.next_power_of_2(packed))), 128
+    tiles = triton.cdiv(packed, block_q)
+    if splits is None:
+        programs = tiles * kv_heads * len(lengths)
+        splits = max(1, min(_MAX_SPLITS, 2 * _processors(query.device) // programs))
+
+    parts = rows * heads * splits if splits > 1 else 1
+    partial = query.new_empty(parts, head_size, dtype=torch.float32)
+    log_totals = query.new_empty(parts, dtype=torch.float32)
+    _attention_kernel[(tiles, kv_heads * splits, len(lengths))](
+        output,
+        partial,
+        log_totals,
+        query,
+        cache,
+        sinks,
+        block_table,
+        row_starts,
+        lengths,
+        trees.slots,
+        trees.depths,
+        trees.ancestors,
+        *query.stride()[:2],
+        *cache.stride()[:3],
+        block_table.stride(0),
+        splits,
+        SCALE=scale,
+        SOFT_CAP=float(soft_cap),
+        WINDOW=window or 0,
+        SIZE=trees.size,
+        WORDS=trees.ancestors.shape[2],
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        HEAD=head_size,
+        PADDED_HEAD=padded_head,
+        PAGE=cache.shape[2],
+        BLOCK_Q=block_q,
+        BLOCK_K=block_k,
+    )
+    if splits > 1:
+        block = 4 if query.is_cuda else 256
+        _merge_kernel[(triton.cdiv(rows * heads, block),)](
+            output,
+            partial,
+            log_totals,
+            rows * heads,
+            splits,
+            HEAD=head_size,
+            PADDED_HEAD=padded_head,
+            MAX_SPLITS=_MAX_SPLITS,
+            BLOCK=block,
+        )

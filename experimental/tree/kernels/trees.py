@@ -1,0 +1,59 @@
+"""The device state that the kernels share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+
+class Choices(NamedTuple):
+    """A drafter's best tokens at each depth, best first: [requests, depth, choices]."""
+
+    tokens: Tensor
+    scores: Tensor  # log-probabilities
+
+
+@dataclass(frozen=True)
+class Trees:
+    """One tree for each request slot. Node 0 is the root: the last token sampled.
+
+    A parent always precedes its children. So any prefix of the nodes is a tree, and so is whatever
+    an earlier request left in the slot.
+    """
+
+    is_chain: Tensor  # [slots]: build a chain for this request
+    parents: Tensor  # [slots, size], from the builder; the root is its own parent
+    # From `place`:
+    slots: Tensor  # [slots]: the slot of each request in the batch
+    tokens: Tensor  # [slots, size]; -1 for a dead node
+    depths: Tensor  # [slots, size]
+    ancestors: Tensor  # [slots, size, words]: bit n is set if node n is on the path to this node
+    # From `walk`:
+    paths: Tensor  # [slots, max_depth + 1]: the accepted node at each depth
+
+    @classmethod
+    def allocate(cls, slots: int, nodes: int, max_depth: int, device: torch.device) -> "Trees":
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(slots, *shape, dtype=torch.int32, device=device)
+
+        size = nodes + 1
+        return cls(
+            is_chain=zeros(),
+            parents=zeros(size),
+            slots=zeros(),
+            tokens=zeros(size),
+            depths=zeros(size),
+            ancestors=zeros(size, triton.next_power_of_2(triton.cdiv(size, 32))),
+            paths=zeros(max_depth + 1),
+        )
+
+    @property
+    def size(self) -> int:
+        """Nodes, the root included."""
+        return self.parents.shape[1]
+
+    @property
+    def max_depth(self) -> int:
+        return self.paths.shape[1] - 1

@@ -1,0 +1,172 @@
+"""Samples at every node, and follows the children that hold the sampled tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .trees import Trees
+
+
+class Noise(NamedTuple):
+    """How the engine samples without speculation."""
+
+    argmax: Any  # vLLM's gumbel_noised_argmax, a Triton function
+    temperatures: Tensor  # [slots]; 0 is greedy. The logits are divided by it already.
+    seeds: Tensor  # [slots]
+    use_fp64: bool
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
+def _sample_kernel(
+    maxima_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    positions_ptr: tl.tensor,
+    row_starts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+    NOISED_ARGMAX: tl.constexpr,
+    USE_FP64: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The best token in one block of the vocabulary, for some of a request's rows."""
+    block, request = tl.program_id(0), tl.program_id(2)
+    first = tl.load(row_starts_ptr + request) + tl.program_id(1) * ROWS
+    end = tl.load(row_starts_ptr + request + 1)
+    if first >= end:
+        return
+    slot = tl.load(slots_ptr + request)
+    row = (first + tl.arange(0, ROWS)).to(tl.int64)
+    token = (block * BLOCK + tl.arange(0, BLOCK))[:, None]
+    mask = (token < VOCABULARY) & (row < end)[None, :]
+    logits = tl.load(logits_ptr + row[None, :] * logits_stride + token, mask, float("-inf"))
+    logits = logits.to(tl.float32)
+    # A NaN could let a lane past the vocabulary win.
+    logits = tl.where(logits == logits, logits, float("-inf"))
+
+    maximum, winner = NOISED_ARGMAX(
+        logits,
+        token,
+        mask,
+        tl.load(seeds_ptr + slot),
+        tl.load(positions_ptr + row, row < end, 0)[None, :],
+        tl.load(temperatures_ptr + slot),
+        IS_DRAFTING=False,
+        USE_FP64=USE_FP64,
+        APPLY_TEMPERATURE=False,
+    )
+    entry = row * tl.num_programs(0) + block
+    tl.store(maxima_ptr + entry, maximum, row < end)
+    tl.store(winners_ptr + entry, block * BLOCK + winner, row < end)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+def _walk_kernel(
+    sampled_ptr: tl.tensor,
+    num_sampled_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    row_starts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    parents_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    SIZE: tl.constexpr,
+    PATH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    PADDED_PATH: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    slot = tl.load(slots_ptr + request)
+    start = tl.load(row_starts_ptr + request)
+    node = tl.arange(0, PADDED_SIZE)
+    is_draft = (node > 0) & (node < tl.load(row_starts_ptr + request + 1) - start)
+    parents = tl.load(parents_ptr + slot * SIZE + node, is_draft, -1)
+    tokens = tl.load(tokens_ptr + slot * SIZE + node, is_draft, -1)
+
+    block = tl.arange(0, PADDED_BLOCKS)
+    depth = tl.arange(0, PADDED_PATH)
+    sampled = tl.full([PADDED_PATH], -1, tl.int32)
+    path = tl.zeros([PADDED_PATH], tl.int32)
+    current = 0
+    length = 0
+    while (current < SIZE) & (length < PATH):
+        entry = (start + current) * BLOCKS + block
+        maxima = tl.load(maxima_ptr + entry, block < BLOCKS, float("-inf"))
+        winners = tl.load(winners_ptr + entry, block < BLOCKS, 2**31 - 1)
+        token = tl.min(tl.where(maxima == tl.max(maxima, 0), winners, 2**31 - 1), 0)
+        sampled = tl.where(depth == length, token, sampled)
+        path = tl.where(depth == length, current, path)
+        current = tl.min(tl.where((parents == current) & (tokens == token), node, SIZE), 0)
+        length += 1
+
+    tl.store(sampled_ptr + request * PATH + depth, sampled, depth < PATH)
+    tl.store(paths_ptr + slot * PATH + depth, path, depth < PATH)
+    tl.store(num_sampled_ptr + request, length)
+
+
+def walk(
+    logits: Tensor,  # [rows, vocabulary]
+    positions: Tensor,  # [rows]
+    row_starts: Tensor,  # [requests + 1]; a request with no drafts has one row
+    slots: Tensor,  # [requests]
+    trees: Trees,
+    noise: Noise,
+) -> tuple[Tensor, Tensor]:
+    """Write the paths. Return the sampled tokens, padded with -1, and their count per request."""
+    assert logits.stride(1) == 1
+    requests, (rows, vocabulary), path = len(slots), logits.shape, trees.max_depth + 1
+    tile_rows, block = (1, 4096) if logits.is_cuda else (32, 16384)
+    tile_rows = min(tile_rows, triton.next_power_of_2(trees.size))
+    block = min(block, triton.next_power_of_2(vocabulary))
+    blocks = triton.cdiv(vocabulary, block)
+
+    maxima = logits.new_empty(rows, blocks, dtype=torch.float64 if noise.use_fp64 else torch.float32)
+    winners = logits.new_empty(rows, blocks, dtype=torch.int32)
+    _sample_kernel[(blocks, triton.cdiv(trees.size, tile_rows), requests)](
+        maxima,
+        winners,
+        logits,
+        logits.stride(0),
+        positions,
+        row_starts,
+        slots,
+        noise.temperatures,
+        noise.seeds,
+        NOISED_ARGMAX=noise.argmax,
+        USE_FP64=noise.use_fp64,
+        VOCABULARY=vocabulary,
+        ROWS=tile_rows,
+        BLOCK=block,
+    )
+
+    sampled = logits.new_empty(requests, path, dtype=torch.int64)
+    num_sampled = logits.new_empty(requests, dtype=torch.int32)
+    _walk_kernel[(requests,)](
+        sampled,
+        num_sampled,
+        maxima,
+        winners,
+        row_starts,
+        slots,
+        trees.parents,
+        trees.tokens,
+        trees.paths,
+        SIZE=trees.size,
+        PATH=path,
+        BLOCKS=blocks,
+        PADDED_SIZE=triton.next_power_of_2(trees.size),
+        PADDED_PATH=triton.next_power_of_2(path),
+        PADDED_BLOCKS=triton.next_power_of_2(blocks),
+        num_warps=1,
+    )
+    return sampled, num_sampled

@@ -1,0 +1,96 @@
+"""Refuses, at boot, the models and settings that a tree cannot serve exactly."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm.config import CUDAGraphMode
+from vllm.config.engram import model_has_engram_layers
+from vllm.model_executor.layers.attention import Attention
+
+from graft.errors import GraftError
+
+from .layers import target_layers
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
+_KV_DTYPES = ("auto", "bfloat16", "float16")
+_STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
+
+
+def check_config(config: VllmConfig) -> None:
+    """What is known before the weights load."""
+    spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
+    if spec is None:
+        raise GraftError("--tree needs a drafter. Give --drafter, or a speculative config.")
+    _refuse(
+        {
+            "a model with MLA attention": model.use_mla,
+            "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+            "a model with Engram layers": model_has_engram_layers(model),
+            "an encoder-decoder model": model.is_encoder_decoder,
+            "a diffusion model": model.is_diffusion,
+            "bidirectional attention over images": model.is_mm_prefix_lm,
+            "reference sliding windows": model.rswa_window is not None,
+            "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+            "--data-parallel-size": parallel.data_parallel_size > 1,
+            "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+            "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+            "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
+            "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
+            "a quantized KV cache": config.cache_config.cache_dtype not in _KV_DTYPES,
+            "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+            "--kv-transfer-config": config.kv_transfer_config is not None,
+            "--enable-lora": config.lora_config is not None,
+            "--logits-processors": model.logits_processors,
+            "watermarking": config.watermark_config is not None,
+            "--enable-trace-replay": model.enable_trace_replay,
+            "--enable-return-routed-experts": config.aux_output_config.enabled,
+            "enable_adaptive_verification": spec.enable_adaptive_verification,
+            "use_local_argmax_reduction": spec.use_local_argmax_reduction,
+            "prefill_context_kv_only": spec.prefill_context_kv_only,
+            f"draft_sample_method={spec.draft_sample_method}": spec.draft_sample_method != "greedy",
+            f"rejection_sample_method={spec.rejection_sample_method}": (
+                spec.rejection_sample_method != "standard"
+            ),
+        }
+    )
+
+
+def check_runner(runner: GPUModelRunner) -> None:
+    """What only the loaded model shows."""
+    for name, (layer, _) in target_layers(runner).items():
+        _refuse({f"{type(layer).__name__} layers, such as {name}": type(layer) is not Attention})
+        backend = layer.attn_backend.get_name()
+        if backend not in _BACKENDS:
+            raise GraftError(
+                f"Trees cannot run on the {backend} attention backend. Give --attention-backend "
+                f"{' or '.join(_BACKENDS)}."
+            )
+        _refuse(
+            {
+                "a quantized KV cache": layer.kv_cache_dtype not in _KV_DTYPES,
+                "ALiBi": layer.impl.alibi_slopes is not None,
+                "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
+                "keys and values of different sizes": layer.head_size != layer.head_size_v,
+                "heads wider than 256": layer.head_size > 256,
+            }
+        )
+    plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
+    _refuse({"logits processor plugins": plugins})
+    if runner.cudagraph_manager.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
+        raise GraftError(
+            "Trees cannot share one CUDA graph with prefills. Set cudagraph_mode to "
+            "FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
+        )
+
+
+def _refuse(conditions: dict[str, object]) -> None:
+    if found := [name for name, holds in conditions.items() if holds]:
+        raise GraftError(
+            f"Trees do not work with {'; '.join(found)}. Serve without that, or leave out --tree "
+            "to get a chain."
+        )

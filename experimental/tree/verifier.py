@@ -1,0 +1,60 @@
+"""One step of verification: place the trees, attend, walk, and compact the accepted paths."""
+
+import numpy as np
+from torch import Tensor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from graft.experiments import StepHooks
+
+from .attention import Split, TreeAttention
+from .kernels.compact import CacheTable, compact_cache, compact_rows
+from .kernels.place import place
+from .layers import target_layers
+from .sampler import TreeSampler
+
+
+class TreeVerifier(StepHooks):
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self.trees = runner.speculator.trees
+        self.request_states = runner.req_states
+        self.slot_mappings = runner.block_tables.slot_mappings
+        self.attention = TreeAttention(self.trees)
+        layers = target_layers(runner).values()
+        for layer, _ in layers:
+            layer.graft_attend = self.attention
+        self.caches = CacheTable.of([(layer.kv_cache, group) for layer, group in layers])
+        runner.rejection_sampler = TreeSampler(
+            runner.sampler, runner.speculative_config, runner.device, self.trees
+        )
+
+    def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        drafts = batch.num_draft_tokens_per_req
+        requests = 0 if drafts is None else int(np.count_nonzero(drafts))
+        tokens = int(batch.query_start_loc_np[requests])
+        assert tokens == requests + batch.num_draft_tokens, "a tree's rows are a root and its nodes"
+        self.attention.split = Split(requests, tokens, is_mixed=requests < batch.num_reqs)
+        if requests:
+            place(
+                batch.input_ids,
+                batch.positions,
+                batch.query_start_loc,
+                batch.idx_mapping[:requests],
+                self.request_states.prefill_len.gpu,
+                self.trees,
+            )
+
+    def after_sample(
+        self,
+        batch: InputBatch,
+        num_sampled: Tensor,
+        hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+    ) -> None:
+        split, self.attention.split = self.attention.split, None
+        assert split is not None
+        if split.requests:
+            paths = (batch.query_start_loc, batch.idx_mapping[: split.requests], num_sampled)
+            compact_cache(self.caches, self.slot_mappings, *paths, self.trees)
+            for_drafter = [batch.input_ids, batch.positions, *(aux_hidden_states or [hidden_states])]
+            compact_rows(for_drafter, *paths, self.trees)

@@ -1,0 +1,1 @@
+"""graft: patches and experiments for a pinned vLLM."""

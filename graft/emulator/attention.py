@@ -1,0 +1,75 @@
+"""Torch stand-ins for vLLM's own paged attention, which is slow under the interpreter.
+
+Tree attention does not pass through here: it runs as its Triton kernel.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backends import triton_attn
+
+from graft.errors import GraftError
+
+
+def install() -> None:
+    triton_attn.unified_attention = _attend
+    triton_attn.triton_reshape_and_cache_flash = _write_cache
+
+
+def _write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Any
+) -> None:
+    (rows,) = torch.where(slots >= 0)
+    block_size = key_cache.shape[1]
+    places = (slots[rows] // block_size, slots[rows] % block_size)
+    key_cache[places] = key[rows]
+    value_cache[places] = value[rows]
+
+
+def _attend(
+    *,
+    q: Tensor,  # [tokens, heads, head size]
+    k: Tensor,  # [blocks, block size, KV heads, head size]
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    seqused_k: Tensor,
+    block_table: Tensor,
+    softmax_scale: float,
+    causal: bool,
+    window_size: tuple[int, int],  # keys before the query's own; -1 for all
+    softcap: float,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    mm_prefix_range: Tensor | None,
+    chunk_lookback: int,
+    **unused: Any,
+) -> None:
+    if alibi_slopes is not None or mm_prefix_range is not None or chunk_lookback >= 0:
+        raise GraftError("The emulator has no ALiBi, prefix-LM or chunked attention. Use a GPU.")
+    block_size, kv_heads = k.shape[1:3]
+    spans = pairwise(cu_seqlens_q.tolist())
+    for (start, end), length, blocks in zip(spans, seqused_k.tolist(), block_table, strict=False):
+        if start == end:
+            continue
+        query_positions = torch.arange(length - (end - start), length)
+        first = max(0, int(query_positions[0]) - window_size[0]) if window_size[0] >= 0 else 0
+        key_positions = torch.arange(first, length)
+        places = (blocks[key_positions // block_size], key_positions % block_size)
+
+        queries = q[start:end].unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", queries, k[places]) * softmax_scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        distance = query_positions[:, None] - key_positions
+        if causal:
+            scores.masked_fill_(distance < 0, -torch.inf)
+        if window_size[0] >= 0:
+            scores.masked_fill_(distance.abs() > window_size[0], -torch.inf)
+        total = scores.logsumexp(dim=-1, keepdim=True)
+        if sinks is not None:
+            total = torch.logaddexp(total, sinks.view(kv_heads, -1, 1, 1))
+        weights = (scores - total).exp()
+        out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, v[places]).flatten(1, 2)

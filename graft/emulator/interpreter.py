@@ -1,0 +1,54 @@
+"""Makes Triton's interpreter run vLLM's kernels, and run them faster."""
+
+import ast
+import dataclasses
+import functools
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+
+@functools.cache
+def install() -> None:
+    _patch_language_once()
+    interpreter.ASTTransformer.visit_For = _make_loop_index_a_tensor
+    # The overflow check repeats each integer operation in 64 bits, and reports only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    libdevice.isnan = lambda value: value != value
+    libdevice.log1p = _log1p
+    np.seterr(all="ignore")  # masked lanes compute on anything
+
+
+def _patch_language_once() -> None:
+    """The interpreter swaps out all of triton.language on every call of a @jit function.
+
+    That is most of its run time. Nothing is compiled in this process, so one swap can stay.
+    """
+
+    def sees_both_modules() -> None: ...
+
+    # It finds the modules to swap among a function's globals.
+    probe = type(sees_both_modules)(sees_both_modules.__code__, {"tl": tl, "core": tl.core})
+    interpreter._patch_lang(probe)
+    nothing_to_restore = interpreter._LangPatchScope()
+
+    interpreter._patch_lang = lambda function: nothing_to_restore
+
+
+def _make_loop_index_a_tensor(transformer: ast.NodeTransformer, loop: ast.For) -> ast.AST:
+    """Compiled kernels may call `index.to(...)`. The interpreter converts only what is assigned."""
+    if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) in ("range", "tl.range"):
+        index = ast.unparse(loop.target)
+        assignment = ast.parse(f"{index} = {index}").body[0]
+        for node in ast.walk(assignment):
+            ast.copy_location(node, loop)
+        loop.body.insert(0, assignment)
+    return transformer.generic_visit(loop)
+
+
+def _log1p(value: tl.tensor) -> tl.tensor:
+    handle = interpreter.TensorHandle(np.log1p(value.handle.data), value.handle.dtype)
+    return tl.tensor(handle, value.type)

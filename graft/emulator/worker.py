@@ -1,0 +1,37 @@
+"""vLLM's GPU worker, with its stock model runner, on the CPU."""
+
+# vLLM's own stand-ins for streams, events and pinned memory must precede its GPU modules.
+import vllm.v1.worker.cpu.shm  # noqa: F401
+
+# isort: split
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from graft.emulator import attention, interpreter, operators
+
+
+class EmulatedWorker(gpu_worker.Worker):
+    def init_device(self) -> None:
+        interpreter.install()
+        operators.install()
+        attention.install()
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        return self.cache_config.kv_cache_memory_bytes
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -1,0 +1,2 @@
+class GraftError(ValueError):
+    """Something that was asked for cannot be done. The message gives the cause and the remedy."""

@@ -1,0 +1,86 @@
+"""What an experiment is, and how graft finds the ones that are installed or mounted."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, ClassVar
+
+from graft.errors import GraftError
+from graft.patcher.plan import require_applied
+from graft.settings import Settings, flag
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm import SamplingParams
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+# Settings that turn an experiment on, with the compose overlay that mounts it.
+_SWITCHES = {"tree": "compose/tree.yaml"}
+
+
+class StepHooks:
+    """An experiment's part in each real step of one model runner."""
+
+    def before_forward(
+        self,
+        batch: InputBatch,
+        slot_mappings: Tensor,  # [KV groups, tokens]
+    ) -> None: ...
+
+    def after_sample(
+        self,
+        batch: InputBatch,
+        num_sampled: Tensor,  # [requests]
+        hidden_states: Tensor,  # [tokens, hidden]
+        aux_hidden_states: list[Tensor] | None,
+    ) -> None: ...
+
+
+class Experiment:
+    """Each folder of experimental/ defines one, as EXPERIMENT. Importing it must be cheap."""
+
+    switch: ClassVar[str]  # the setting that turns it on
+    patches: ClassVar[tuple[str, ...]]  # the scripts of patches/ that it needs
+
+    def register(self) -> None:
+        """Use vLLM's plugin points. Runs in every process, whether this is on or not."""
+
+    def configure(self, config: VllmConfig, settings: Settings) -> None:
+        """Adjust the configuration, or raise GraftError. Runs once, before weights load."""
+
+    def admit(self, params: SamplingParams) -> None:
+        """See a new request, in the process that serves /metrics."""
+
+    def attach(self, runner: GPUModelRunner) -> StepHooks:
+        """Join a model runner. Runs again whenever the runner gets a new KV cache."""
+        return StepHooks()
+
+
+@functools.cache
+def available() -> tuple[Experiment, ...]:
+    folder = importlib.import_module("graft.experimental")
+    return tuple(
+        importlib.import_module(f"{folder.__name__}.{module.name}").EXPERIMENT
+        for module in pkgutil.iter_modules(folder.__path__)
+    )
+
+
+def turned_on(settings: Settings) -> list[Experiment]:
+    return [experiment for experiment in available() if experiment.switch in settings.given()]
+
+
+def require_ready(settings: Settings) -> None:
+    """Refuse settings whose experiment or patches are missing."""
+    experiments = turned_on(settings)
+    for switch, overlay in _SWITCHES.items():
+        if switch in settings.given() and all(each.switch != switch for each in experiments):
+            raise GraftError(
+                f"{flag(switch)} needs an experiment that is not mounted. Add `-f {overlay}` to "
+                "the docker compose command."
+            )
+    for experiment in experiments:
+        require_applied(experiment.patches, flag(experiment.switch))

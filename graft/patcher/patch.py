@@ -1,0 +1,55 @@
+"""What a patch is, and what it does to a text.
+
+A patch only inserts whole lines, between two markers. Removing every marked block therefore gives
+back the original bytes, with no backup to keep or lose.
+"""
+
+import difflib
+import importlib
+import pkgutil
+import re
+import textwrap
+from dataclasses import dataclass
+from typing import Literal
+
+MARKER = "# graft:"
+_BLOCK = re.compile(rf"^ *{MARKER}begin (\w+)\n.*?^ *{MARKER}end \1\n", re.MULTILINE | re.DOTALL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    file: str  # relative to the vllm package
+    anchor: str  # whole lines, which must occur exactly once
+    where: Literal["before", "after"]
+    insert: str  # written flush left; takes the indentation of the anchor's first line
+
+    def block(self, name: str) -> str:
+        """The lines that go into the file."""
+        lines = f"{MARKER}begin {name}\nfrom graft import hooks as graft_hooks\n"
+        lines += f"{self.insert.rstrip()}\n{MARKER}end {name}\n"
+        return textwrap.indent(lines, " " * (len(self.anchor) - len(self.anchor.lstrip(" "))))
+
+    def offsets(self, text: str) -> list[int]:
+        """Where the block would go, once for each match of the anchor."""
+        shift = len(self.anchor) if self.where == "after" else 0
+        matches = re.finditer(f"^(?={re.escape(self.anchor)})", text, re.MULTILINE)
+        return [match.start() + shift for match in matches]
+
+    def nearest(self, text: str) -> tuple[int, str]:
+        """The first line's number and the text of the passage most like the anchor."""
+        lines = text.splitlines(keepends=True)
+        height = self.anchor.count("\n")
+        passages = ["".join(lines[start : start + height]) for start in range(len(lines))] or [""]
+        best = difflib.get_close_matches(self.anchor, passages, n=1, cutoff=0)[0]
+        return passages.index(best) + 1, best
+
+
+def unpatched(text: str) -> str:
+    return _BLOCK.sub("", text)
+
+
+def shipped_patches() -> dict[str, Patch]:
+    """The scripts in patches/, by name."""
+    folder = importlib.import_module("graft.patches")
+    names = sorted(module.name for module in pkgutil.iter_modules(folder.__path__))
+    return {name: importlib.import_module(f"graft.patches.{name}").PATCH for name in names}

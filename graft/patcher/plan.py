@@ -1,0 +1,103 @@
+"""Works out every file's new text, and every reason not to write it, before anything is written."""
+
+import difflib
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from graft.errors import GraftError
+from graft.patcher.package import Package
+from graft.patcher.patch import MARKER, Patch, shipped_patches, unpatched
+
+PINNED_VERSION = "0.35.0"
+
+
+@dataclass
+class Plan:
+    package: Package
+    changes: dict[str, str] = field(default_factory=dict)  # file -> new text
+    problems: list[str] = field(default_factory=list)
+
+    def diff(self) -> str:
+        return "".join(
+            line
+            for file, text in self.changes.items()
+            for line in difflib.unified_diff(
+                self.package.read(file).splitlines(keepends=True),
+                text.splitlines(keepends=True),
+                f"a/{file}",
+                f"b/{file}",
+            )
+        )
+
+    def write(self) -> None:
+        assert not self.problems
+        self.package.remove_scratch_files()
+        for file, text in self.changes.items():
+            self.package.write(file, text)
+
+
+def make_plan(package: Package, patches: Mapping[str, Patch]) -> Plan:
+    """Plan for vLLM to hold exactly these patches. With none, this is a revert."""
+    plan = Plan(package)
+    if patches and package.version() != PINNED_VERSION:
+        plan.problems.append(
+            f"vLLM is version {package.version()}, and the patches are for {PINNED_VERSION}."
+        )
+    for file in sorted(package.marked_files() | {patch.file for patch in patches.values()}):
+        here = {name: patch for name, patch in patches.items() if patch.file == file}
+        if package.has(file):
+            _plan_file(plan, file, here)
+        else:
+            plan.problems += [f"{name}: {file}: 0 matches, the file is gone." for name in here]
+    return plan
+
+
+def is_applied(package: Package, name: str, patch: Patch) -> bool:
+    return package.has(patch.file) and patch.block(name) in package.read(patch.file)
+
+
+def require_applied(names: Iterable[str], feature: str) -> None:
+    """Refuse a feature unless the installed vLLM holds these patches, in their current form."""
+    package, patches = Package.find(), shipped_patches()
+    if missing := [name for name in names if not is_applied(package, name, patches[name])]:
+        raise GraftError(
+            f"{feature} needs patches that the vLLM in {package.root} lacks, or holds in another "
+            f"form: {', '.join(missing)}. Run `graft patch`."
+        )
+
+
+def _plan_file(plan: Plan, file: str, patches: Mapping[str, Patch]) -> None:
+    current = plan.package.read(file)
+    text = unpatched(current)
+    if MARKER in text:
+        plan.problems.append(f"{file}: a `{MARKER}` marker has lost its partner. Reinstall vLLM.")
+        return
+
+    insertions = []
+    for name, patch in patches.items():
+        offsets = patch.offsets(text)
+        if len(offsets) == 1:
+            insertions.append((offsets[0], name))
+        else:
+            plan.problems.append(_describe_drift(name, patch, text, len(offsets)))
+    for offset, name in sorted(insertions, reverse=True):
+        text = text[:offset] + patches[name].block(name) + text[offset:]
+
+    try:
+        compile(text, file, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        plan.problems.append(
+            f"{', '.join(patches) or 'revert'}: {file}: the result does not compile: {error}"
+        )
+    if text != current:
+        plan.changes[file] = text
+
+
+def _describe_drift(name: str, patch: Patch, text: str, matches: int) -> str:
+    line, nearest = patch.nearest(text)
+    return (
+        f"{name}: {patch.file}: {matches} matches, expected 1.\n"
+        f"  anchor:\n{textwrap.indent(patch.anchor.rstrip(), '  | ')}\n"
+        f"  nearest text, at line {line}:\n{textwrap.indent(nearest.rstrip(), '  | ')}"
+    )

@@ -1,0 +1,88 @@
+"""graft's settings. Each is a flag of `graft serve` and a GRAFT_* variable; the flag wins."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from graft.errors import GraftError
+
+MAX_NODES = 255
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_NODES):
+        raise ValueError(f"a whole number from 1 to {MAX_NODES}")
+    return int(text)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(" or ".join(choices))
+        return text.lower()
+
+    return parse
+
+
+def _setting(parse: Callable[[str], Any], metavar: str, help: str, needs: str = "") -> Any:
+    metadata = {"parse": parse, "metavar": metavar, "help": help, "needs": needs}
+    return field(default=None, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"GRAFT_{name.upper()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None means that a setting was not given."""
+
+    drafter: str | None = _setting(str, "MODEL", "the model that drafts tokens")
+    depth: int | None = _setting(
+        _count, "K", "tokens drafted ahead (default: from the drafter's config)", needs="drafter"
+    )
+    tree: str | None = _setting(
+        _one_of("star", "best-first"), "star|best-first", "verify a tree of drafts, not a chain"
+    )
+    nodes: int | None = _setting(
+        _count, "N", "nodes in a tree (default: 63, or depth times width for a star)", needs="tree"
+    )
+    width: int | None = _setting(
+        _count, "W", "a star's choices at each depth (default: 4)", needs="tree"
+    )
+    scores: str | None = _setting(
+        _one_of("drafter"), "drafter", "what ranks the nodes (default: drafter)", needs="tree"
+    )
+
+    @classmethod
+    def read(
+        cls, flags: Mapping[str, str | None] | None = None, environ: Mapping[str, str] = os.environ
+    ) -> "Settings":
+        """Parse flags, by setting name, over the environment. A blank value is no value."""
+        values = {}
+        for setting in fields(cls):
+            source, text = flag(setting.name), (flags or {}).get(setting.name)
+            if text is None:
+                source, text = variable(setting.name), environ.get(variable(setting.name), "")
+            if text := text.strip():
+                try:
+                    values[setting.name] = setting.metadata["parse"](text)
+                except ValueError as expected:
+                    raise GraftError(f"{source} must be {expected}, not {text!r}.") from None
+
+        for setting in fields(cls):
+            needs = setting.metadata["needs"]
+            if needs and setting.name in values and needs not in values:
+                raise GraftError(
+                    f"{flag(setting.name)} ({variable(setting.name)}) does nothing without "
+                    f"{flag(needs)} ({variable(needs)}). Set both or neither."
+                )
+        return cls(**values)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}

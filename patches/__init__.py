@@ -1,0 +1,1 @@
+"""One script per seam. Each defines PATCH, which inserts a call into `graft.hooks`."""
