@@ -26,7 +26,9 @@ def _read_config(drafter: str) -> dict[str, Any]:
 
     try:
         is_folder = Path(drafter).is_dir()
-        path = Path(drafter, "config.json") if is_folder else hf_hub_download(drafter, "config.json")
+        path = (
+            Path(drafter, "config.json") if is_folder else hf_hub_download(drafter, "config.json")
+        )
         config = json.loads(Path(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise GraftError(

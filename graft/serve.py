@@ -12,7 +12,13 @@ from graft.drafter import speculative_config
 from graft.errors import GraftError
 from graft.settings import Settings, flag, variable
 
-_SPECULATION_FLAGS = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
+_SPECULATION_FLAGS = (
+    "--speculative-config",
+    "-sc",
+    "--spec-method",
+    "--spec-model",
+    "--spec-tokens",
+)
 _SECRET_FLAGS = ("--api-key", "--hf-token")
 
 
@@ -69,7 +75,7 @@ def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
 
     ours = {variable(setting.name) for setting in fields(Settings)}
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
-    argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command.arguments]
+    argv = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *command.arguments]
     os.execve(sys.executable, argv, inherited | command.environment)
 
 

@@ -10,5 +10,7 @@ PATCH = Patch(
         )
 """,
     where="after",
-    insert="graft_hooks.after_sample(self, input_batch, num_sampled, hidden_states, aux_hidden_states)",
+    insert="""\
+graft_hooks.after_sample(self, input_batch, num_sampled, hidden_states, aux_hidden_states)
+""",
 )

@@ -58,7 +58,9 @@ class TreeAttention:
             if id(metadata) not in split.rest:
                 split.rest[id(metadata)] = _metadata_after(split, metadata)
             # A layer that shares another's KV has no keys of its own.
-            inputs = (rows if rows is None else rows[split.tokens :] for rows in (query, key, value))
+            inputs = (
+                rows if rows is None else rows[split.tokens :] for rows in (query, key, value)
+            )
             layer.impl.forward(
                 layer, *inputs, layer.kv_cache, split.rest[id(metadata)], output[split.tokens :]
             )

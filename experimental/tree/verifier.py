@@ -56,5 +56,9 @@ class TreeVerifier(StepHooks):
         if split.requests:
             paths = (batch.query_start_loc, batch.idx_mapping[: split.requests], num_sampled)
             compact_cache(self.caches, self.slot_mappings, *paths, self.trees)
-            for_drafter = [batch.input_ids, batch.positions, *(aux_hidden_states or [hidden_states])]
+            for_drafter = [
+                batch.input_ids,
+                batch.positions,
+                *(aux_hidden_states or [hidden_states]),
+            ]
             compact_rows(for_drafter, *paths, self.trees)

@@ -3,6 +3,8 @@
 import ast
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -13,6 +15,7 @@ from triton.runtime import interpreter
 @functools.cache
 def install() -> None:
     _patch_language_once()
+    _remember_type_work()
     interpreter.ASTTransformer.visit_For = _make_loop_index_a_tensor
     # The overflow check repeats each integer operation in 64 bits, and reports only in debug mode.
     builder = interpreter.interpreter_builder
@@ -36,6 +39,36 @@ def _patch_language_once() -> None:
     nothing_to_restore = interpreter._LangPatchScope()
 
     interpreter._patch_lang = lambda function: nothing_to_restore
+
+
+def _remember_type_work() -> None:
+    """Each operation derives its type and shape anew, which costs more than its arithmetic."""
+    block_init, tensor_init = tl.block_type.__init__, tl.tensor.__init__
+    numpy_dtype = interpreter._get_np_dtype
+    blocks: dict[Any, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    dtypes: dict[str, np.dtype] = {}
+
+    def make_block(self: tl.block_type, element_ty: tl.dtype, shape: Sequence[int]) -> None:
+        key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
+        if key not in blocks:
+            block_init(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def make_tensor(self: tl.tensor, handle: Any, type: tl.dtype) -> None:
+        if type.name not in tensors:
+            tensor_init(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def to_numpy(type: tl.dtype) -> np.dtype:
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__ = make_block, make_tensor
+    interpreter._get_np_dtype = to_numpy
 
 
 def _make_loop_index_a_tensor(transformer: ast.NodeTransformer, loop: ast.For) -> ast.AST:

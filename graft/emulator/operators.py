@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import _custom_ops
+from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe_method
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from graft.errors import GraftError
+
+# The interpreter pays per program and per loop pass, not per element.
+_WIDE_MOE_TILES = {"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
 
 
 @functools.cache
@@ -21,6 +25,7 @@ def install() -> None:
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     triton_experts = (moe_method.UnquantizedMoeBackend.TRITON, TritonExperts)
     moe_method.select_unquantized_moe_backend = lambda *args, **kwargs: triton_experts
+    fused_moe._config = _WIDE_MOE_TILES
 
 
 def rms_norm(out: Tensor, values: Tensor, weight: Tensor, epsilon: float) -> None:

@@ -42,15 +42,16 @@ def _best_first_kernel(
         # One reduction finds the first winner and its offer.
         winner = tl.min(tl.where(bid == best, node * (spent + 1) + offer, BLOCK * (spent + 1)), 0)
         taken = winner % (spent + 1)
-        winner = winner // (spent + 1)
         rank = taken % CHOICES
-
+        # With no offer left, the remaining nodes stay dead.
+        is_winner = node == tl.where(best > float("-inf"), winner // (spent + 1), -1)
         is_new = node == tl.where(best > float("-inf"), new, -1)
+
         score = tl.where(is_new, best, score)
         choice = tl.where(is_new, taken, choice)
-        parent = tl.where(is_new, winner, parent)
+        parent = tl.where(is_new, winner // (spent + 1), parent)
         offer = tl.where(is_new, taken - rank + CHOICES, offer)
-        offer = tl.where(node == winner, tl.where(rank + 1 < max_children, taken + 1, spent), offer)
+        offer = tl.where(is_winner, tl.where(rank + 1 < max_children, taken + 1, spent), offer)
 
     token = tl.load(choice_tokens_ptr + choice, choice < spent, -1)
     tl.store(drafts_ptr + request * (SIZE - 1) + node - 1, token, (node > 0) & (node < SIZE))

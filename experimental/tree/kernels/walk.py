@@ -130,7 +130,9 @@ def walk(
     block = min(block, triton.next_power_of_2(vocabulary))
     blocks = triton.cdiv(vocabulary, block)
 
-    maxima = logits.new_empty(rows, blocks, dtype=torch.float64 if noise.use_fp64 else torch.float32)
+    maxima = logits.new_empty(
+        rows, blocks, dtype=torch.float64 if noise.use_fp64 else torch.float32
+    )
     winners = logits.new_empty(rows, blocks, dtype=torch.int32)
     _sample_kernel[(blocks, triton.cdiv(trees.size, tile_rows), requests)](
         maxima,

@@ -1,0 +1,76 @@
+"""An engine in a process of its own, which times decode steps when asked."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+_REPLY = "REPLY "
+_SHORT, _LONG = 16, 216  # tokens; their difference takes prefill and start-up out of the time
+
+
+class TimedEngine:
+    """Starts booting at once, so that several boot side by side."""
+
+    def __init__(self, arguments: dict[str, Any], environment: dict[str, str], log: Path) -> None:
+        self.log = log
+        inherited = {name: value for name, value in os.environ.items() if "GRAFT_" not in name}
+        quiet = {"VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __name__, json.dumps(arguments)],
+                env=inherited | quiet | {"VLLM_HOST_IP": "127.0.0.1"} | environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+
+    def measure(self, batch: int, context: int) -> dict[str, Any]:
+        """The ms of a step, the drafts verified in it, and the tokens generated."""
+        assert self.process.stdin and self.process.stdout
+        print(batch, context, file=self.process.stdin, flush=True)
+        for line in self.process.stdout:
+            if line.startswith(_REPLY):
+                return json.loads(line.removeprefix(_REPLY))
+        raise RuntimeError(f"The engine stopped:\n{self.log.read_text()[-6000:]}")
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def _serve(arguments: dict[str, Any]) -> None:
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(**arguments, disable_log_stats=False)
+
+    def totals() -> tuple[float, int, int]:
+        counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
+        steps, drafts = (counts[f"vllm:spec_decode_num_{n}"] for n in ("drafts", "verified_tokens"))
+        return time.perf_counter(), steps, drafts
+
+    def generate(prompts: list[Any], tokens: int) -> tuple[list[float], list[list[int]]]:
+        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        before = totals()
+        results = llm.generate(prompts, params, use_tqdm=False)
+        spent = [after - start for start, after in zip(before, totals(), strict=True)]
+        return spent, [list(result.outputs[0].token_ids) for result in results]
+
+    for line in sys.stdin:
+        batch, context = map(int, line.split())
+        prompts = [
+            {"prompt_token_ids": [(997 * request + 31 * i) % 2000 for i in range(context)]}
+            for request in range(batch)
+        ]
+        generate(prompts, 1)  # fills the prefix cache for both timed runs
+        (short, _), (long, tokens) = generate(prompts, _SHORT), generate(prompts, _LONG)
+        seconds, steps, drafts = (more - less for less, more in zip(short, long, strict=True))
+        reply = {"ms": 1e3 * seconds * batch / steps, "drafts": drafts / steps, "tokens": tokens}
+        print(_REPLY + json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(json.loads(sys.argv[1]))

@@ -1,0 +1,59 @@
+"""Tests run on the emulator, or on the GPU with --gpu."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from graft import emulator
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on the GPU, not on the emulator")
+    parser.addoption("--pairs", type=Path, help="a folder of trained pairs: see docs/testing.md")
+
+
+def pytest_configure(config):
+    """Runs before any test module imports torch."""
+    for name in [name for name in os.environ if name.startswith("GRAFT_")]:
+        del os.environ[name]
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+    if config.getoption("--gpu"):
+        os.environ.update(VLLM_GPU_SYNC_CHECK="error", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    else:
+        os.environ.update(emulator.ENVIRONMENT)
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_NUM_THREADS="1")
+
+
+def pytest_collection_modifyitems(config, items):
+    other = "emulated" if config.getoption("--gpu") else "gpu"
+    left_out = [item for item in items if item.get_closest_marker(other)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session")
+def device():
+    import torch
+
+    if not emulator.requested():
+        return torch.device("cuda")
+    from graft.emulator import interpreter
+
+    interpreter.install()
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tests.models import Models
+
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def pairs(request):
+    folder = request.config.getoption("--pairs")
+    if folder is None:
+        pytest.skip("needs trained pairs: give --pairs")
+    return folder.resolve()

@@ -1,0 +1,126 @@
+"""Starts the real, patched vLLM, and compares what engines generate."""
+
+import contextlib
+import os
+import random
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+from vllm import LLM, SamplingParams
+
+from graft import emulator
+from graft.drafter import speculative_config
+from graft.settings import variable
+from tests.models import VOCABULARY
+
+# Nats between two tokens' log-probabilities that rounding can undo. A bfloat16 logit between 8 and
+# 16 moves in steps of 0.0625.
+NEAR_TIE = 1e-4 if emulator.requested() else 0.13
+
+
+@dataclass
+class Run:
+    outputs: list  # vLLM's CompletionOutput for each prompt
+    counts: dict  # from the probe, and vLLM's spec_decode counters
+
+    @property
+    def tokens(self):
+        return [list(output.token_ids) for output in self.outputs]
+
+    @property
+    def tokens_per_step(self):
+        return 1 + self.counts["accepted_tokens"] / self.counts["drafts"]
+
+    @property
+    def drafts_per_step(self):
+        return self.counts["draft_tokens"] / self.counts["drafts"]
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm = llm
+        llm.collective_rpc("start_probe")
+
+    def generate(self, prompts, params):
+        before = self._counters()
+        results = self.llm.generate(prompts, params, use_tqdm=False)
+        counts = {name: value - before[name] for name, value in self._counters().items()}
+        counts |= self.llm.collective_rpc("take_counts")[0]
+        return Run([result.outputs[0] for result in results], counts)
+
+    def _counters(self):
+        metrics = self.llm.get_metrics() if self.llm.llm_engine.log_stats else []
+        return {
+            metric.name.removeprefix("vllm:").removeprefix("spec_decode_").removeprefix("num_"): (
+                metric.value
+            )
+            for metric in metrics
+            if hasattr(metric, "value")
+        }
+
+
+def with_settings(**settings):
+    return mock.patch.dict(os.environ, {variable(name): str(v) for name, v in settings.items()})
+
+
+@contextlib.contextmanager
+def engine(model, drafter=None, depth=None, settings=None, speculation=None, **arguments):
+    defaults = {
+        "max_model_len": 512,
+        "max_num_seqs": 12,
+        "kv_cache_memory_bytes": 128 << 20,
+        # A process has one set of metrics, which a reference engine must not take over.
+        "disable_log_stats": drafter is None,
+        "worker_extension_cls": "tests.probe.Probe",
+    }
+    if not emulator.requested():
+        defaults |= {
+            "dtype": "bfloat16",
+            "gpu_memory_utilization": 0.02,
+            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        }
+        if settings:
+            defaults["jit_monitor_mode"] = "error"
+    if drafter:
+        chain = speculative_config(model, drafter, depth)
+        defaults["speculative_config"] = chain | (speculation or {})
+    with with_settings(**settings or {}):
+        llm = LLM(model, **defaults | arguments)
+    try:
+        yield Engine(llm)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def random_prompts(*lengths, seed=0):
+    generator = random.Random(seed)
+    return [{"prompt_token_ids": generator.choices(range(VOCABULARY), k=n)} for n in lengths]
+
+
+def greedy(tokens=20, **others):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **others)
+
+
+def first_difference_gaps(run, reference):
+    """For each output that differs: how far the reference ranked the other token below its own.
+
+    The reference must have been generated greedily, with logprobs.
+    """
+    gaps = []
+    for tokens, expected in zip(run.tokens, reference.outputs, strict=True):
+        for token, own, logprobs in zip(tokens, expected.token_ids, expected.logprobs, strict=True):
+            if token != own:
+                assert token in logprobs, "the token is not among the reference's best"
+                gaps.append(logprobs[own].logprob - logprobs[token].logprob)
+                break
+    return gaps
+
+
+def assert_same_logprobs(run, reference):
+    assert run.tokens == reference.tokens
+    for output, expected in zip(run.outputs, reference.outputs, strict=True):
+        for step, expected_step in zip(output.logprobs, expected.logprobs, strict=True):
+            values = {token: entry.logprob for token, entry in step.items()}
+            wanted = {token: entry.logprob for token, entry in expected_step.items()}
+            assert values == pytest.approx(wanted, abs=1e-3)

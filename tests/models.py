@@ -1,0 +1,101 @@
+"""Tiny random models. With so few tokens, side branches are accepted often."""
+
+import functools
+import json
+import string
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models
+
+from graft import emulator
+
+# On a GPU, vLLM warms up with token ids as high as the number of drafts.
+VOCABULARY = 8 if emulator.requested() else 320
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+class Models:
+    """Each property is the path of a model, written on first use."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    @functools.cached_property
+    def dense(self):
+        return self._save("dense", transformers.Qwen3Config(**SHAPE))
+
+    @functools.cached_property
+    def moe(self):
+        experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        return self._save("moe", transformers.Qwen3MoeConfig(**SHAPE, **experts))
+
+    @functools.cached_property
+    def windowed(self):
+        """A sliding and a full layer, so two KV groups, with soft caps."""
+        features = {"sliding_window": 5, "attn_logit_softcapping": 4.0, "query_pre_attn_scalar": 32}
+        shape = SHAPE | {"tie_word_embeddings": True, "initializer_range": 0.1, "hidden_size": 128}
+        return self._save("windowed", transformers.Gemma2Config(**shape, **features))
+
+    @functools.cached_property
+    def standalone(self):
+        """The dense model with noise on its weights: often right, and often nearly right."""
+        return self._save("standalone", transformers.Qwen3Config(**SHAPE), noise=0.03)
+
+    @functools.cached_property
+    def dflash(self):
+        config = transformers.Qwen3Config(**SHAPE | {"num_hidden_layers": 1})
+        path = self.folder / "block-drafter"
+        self._save(path.name, config)
+        weights = {
+            name.removeprefix("model."): weight
+            for name, weight in load_file(path / "model.safetensors").items()
+            if "embed_tokens" not in name and "lm_head" not in name
+        }
+        weights["fc.weight"] = 0.15 * torch.randn(64, 128)
+        weights["hidden_norm.weight"] = torch.ones(64)
+        save_file(weights, path / "model.safetensors")
+        extra = {
+            "architectures": ["DFlashDraftModel"],
+            "block_size": 5,
+            "num_target_layers": 2,
+            "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]},
+        }
+        (path / "config.json").write_text(json.dumps(config.to_dict() | extra))
+        return str(path)
+
+    def _save(self, name, config, noise=0.0):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for weight in model.parameters():
+            weight.data += noise * torch.randn_like(weight)
+        model.save_pretrained(self.folder / name)
+        _tokenizer().save_pretrained(self.folder / name)
+        return str(self.folder / name)
+
+
+def _tokenizer():
+    """One token for each of a to g, after one that ends the text."""
+    pieces = ["<end>", *string.ascii_lowercase[:7], *(f"<{i}>" for i in range(8, VOCABULARY))]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    tokenizer.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<end>",
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+    )

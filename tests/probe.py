@@ -1,0 +1,51 @@
+"""A vLLM worker extension that shows which paths the steps took."""
+
+import torch
+
+from graft.experiments import StepHooks
+
+
+class Probe:
+    def start_probe(self):
+        runner = self.model_runner
+        self.recorder = Recorder(runner)
+        runner.graft_steps.append(self.recorder)
+
+    def take_counts(self):
+        from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+        with gpu_sync_allowed():
+            return self.recorder.take_counts()
+
+
+class Recorder(StepHooks):
+    def __init__(self, runner):
+        self.trees = getattr(runner.speculator, "trees", None)
+        self.steps = []
+        self.graph_replays = 0
+        replay = runner.cudagraph_manager.run_fullgraph
+
+        def counted_replay(descriptor):
+            self.graph_replays += 1
+            return replay(descriptor)
+
+        runner.cudagraph_manager.run_fullgraph = counted_replay
+
+    def after_sample(self, batch, num_sampled, hidden_states, aux_hidden_states):
+        if self.trees is not None and batch.num_draft_tokens:
+            paths = self.trees.paths[batch.idx_mapping]
+            self.steps.append((paths, num_sampled.clone(), batch.has_prefill))
+
+    def take_counts(self):
+        counts = {
+            "tree_steps": len(self.steps),
+            "mixed_steps": sum(has_prefill for *_, has_prefill in self.steps),
+            "graph_replays": self.graph_replays,
+            "side_branches": sum(
+                not torch.equal(path[:length], torch.arange(length, dtype=path.dtype))
+                for paths, lengths, _ in self.steps
+                for path, length in zip(paths.cpu(), lengths.tolist(), strict=True)
+            ),
+        }
+        self.steps, self.graph_replays = [], 0
+        return counts

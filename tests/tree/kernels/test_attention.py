@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from graft.experimental.tree.kernels.attention import tree_attention
+from tests.tree.kernels.random_trees import path_to, random_batch
+
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def reference(query, keys, values, parents, scale, window=None, soft_cap=0.0, sinks=None):
+    """Each node alone, as the last token of a plain sequence."""
+    context, group = len(keys) - len(parents), query.shape[1] // keys.shape[1]
+    rows = []
+    for node in range(len(parents)):
+        seen = [*range(context), *(context + step for step in path_to(parents, node))]
+        seen = seen[-window:] if window else seen
+        key, value = (part[seen].repeat_interleave(group, 1) for part in (keys, values))
+        scores = torch.einsum("hd,khd->hk", query[node], key) * scale
+        scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
+        scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
+        rows.append(torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(seen)], value))
+    return torch.stack(rows)
+
+
+def check(
+    device, dtype, nodes, heads, kv_heads, size, splits, page=16, head_major=False, **options
+):
+    torch.manual_seed(nodes)
+    contexts = [150, 1, 29]
+    batch = random_batch(device, nodes, nodes, contexts)
+    pages = (max(contexts) + nodes) // page + 1
+    table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
+    # Whatever a node must not read is NaN.
+    cache = torch.full((table.numel(), page, kv_heads, 2 * size), torch.nan, device=device).to(
+        dtype
+    )
+    cache = cache.transpose(1, 2).contiguous() if head_major else cache.transpose(1, 2)
+    rows = len(batch.positions)
+    query = torch.randn(rows, heads + 2, size, device=device).to(dtype)[:, :heads]
+    if options.get("sinks"):
+        options["sinks"] = torch.randn(heads, device=device)
+
+    expected, lengths = [], []
+    for request, start, parents in batch.requests():
+        lengths.append(contexts[request] + len(parents))
+        kv = torch.randn(lengths[-1], kv_heads, 2 * size, device=device).to(dtype)
+        evicted = max(0, contexts[request] + 1 - options.get("window", 10**6))
+        position = torch.arange(evicted, lengths[-1], device=device)
+        cache[table[request, position // page], :, position % page] = kv[evicted:]
+        keys, values = kv.float().split(size, -1)
+        expected.append(reference(query[start:].float(), keys, values, parents, 0.2, **options))
+
+    # A CUDA graph pads the batch with requests that have no rows.
+    row_starts = torch.cat([batch.row_starts, batch.row_starts[-1:]])
+    lengths = torch.tensor([*lengths, 0], dtype=torch.int32, device=device)
+    output = torch.full(query.shape, torch.nan, dtype=dtype, device=device)
+    arguments = (query, cache, output, table, row_starts, lengths, batch.trees)
+    tree_attention(*arguments, scale=0.2, splits=splits, **options)
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(output.float(), torch.cat(expected), atol=tolerance, rtol=tolerance)
+
+
+@pytest.fixture
+def dtype(device):
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(
+    ("nodes", "heads", "kv_heads", "size"),
+    [(1, 1, 1, 64), (15, 6, 2, 80), (63, 8, 2, 128), (40, 2, 2, 256), (255, 3, 1, 64)],
+)
+def test_a_node_sees_the_context_its_ancestors_and_itself(
+    device, dtype, nodes, heads, kv_heads, size, splits
+):
+    check(device, dtype, nodes, heads, kv_heads, size, splits)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("window", [1, 4, 140])
+def test_a_sliding_window_counts_depth(device, dtype, window, splits):
+    check(device, dtype, 40, 4, 2, 64, splits, window=window)
+
+
+@pytest.mark.parametrize("splits", [1, 16])
+def test_soft_caps_apply_and_sinks_count_once(device, dtype, splits):
+    check(device, dtype, 20, 2, 1, 64, splits, soft_cap=2.0, sinks=True)
+
+
+def test_other_cache_layouts_are_read_by_their_strides(device, dtype):
+    check(device, dtype, 20, 4, 2, 64, None, page=48, head_major=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("other", [torch.float16, torch.float32])
+def test_other_dtypes(device, other):
+    check(device, other, 31, 4, 2, 64, None)

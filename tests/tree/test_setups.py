@@ -1,0 +1,57 @@
+"""Trees on other models and engine settings, against no speculation. Exact, in float32."""
+
+import pytest
+
+from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
+
+pytestmark = pytest.mark.emulated
+
+PROMPTS = random_prompts(3, 21)
+BEST_FIRST = {"tree": "best-first", "nodes": 20}
+
+
+def run_unchanged(model, drafter, settings, tokens=12, prompts=PROMPTS, **arguments):
+    params = greedy(tokens, logprobs=2)
+    with engine(model) as plain:
+        expected = plain.generate(prompts, params)
+    with engine(model, drafter, settings=settings, **arguments) as tree:
+        run = tree.generate(prompts, params)
+    assert_same_logprobs(run, expected)
+    assert run.counts["side_branches"] > 0
+    return run
+
+
+def test_sliding_windows_soft_caps_and_two_kv_groups(models):
+    run_unchanged(models.windowed, models.standalone, {"tree": "star", "width": 7}, tokens=24)
+
+
+def test_mixture_of_experts(models):
+    run_unchanged(models.moe, models.dflash, BEST_FIRST)
+
+
+def test_synchronous_scheduling_and_a_star_from_dflash(models):
+    run_unchanged(models.dense, models.dflash, {"tree": "star"}, async_scheduling=False)
+
+
+def test_255_nodes(models):
+    settings = {"tree": "best-first", "nodes": 255}
+    run = run_unchanged(models.dense, models.dflash, settings, prompts=PROMPTS[:1])
+    assert run.drafts_per_step > 200
+
+
+def test_fewer_nodes_for_larger_batches(models):
+    speculation = {"num_speculative_tokens_per_batch_size": [(1, 1, 20), (2, 12, 9)]}
+    run = run_unchanged(models.dense, models.dflash, BEST_FIRST, speculation=speculation)
+    assert run.counts["verified_tokens"] < 15 * run.counts["drafts"]
+
+
+def test_preemption(models):
+    small_cache = {"block_size": 16, "num_gpu_blocks_override": 11, "max_model_len": 128}
+    prompts = random_prompts(20, 21, 22)
+    run = run_unchanged(models.dense, models.dflash, BEST_FIRST, 30, prompts, **small_cache)
+    assert run.counts["preemptions"] > 0
+
+
+def test_two_tensor_parallel_ranks(models, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    run_unchanged(models.dense, models.dflash, BEST_FIRST, tensor_parallel_size=2)
