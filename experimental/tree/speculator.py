@@ -35,6 +35,13 @@ class TreeSpeculator(DraftModelSpeculator):
             scores=torch.zeros(size, dtype=torch.float32, device=device),
         )
 
+    def load_draft_model(self, *args: Any) -> torch.nn.Module:
+        # Loading validates the configuration again, and its CUDA graph sizes were made for N.
+        own, self.vllm_config = self.vllm_config, self.engine_config
+        model = super().load_draft_model(*args)
+        self.vllm_config = own
+        return model
+
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         is_chain = chain_reason(new_req_data.sampling_params) is not None
