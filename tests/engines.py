@@ -80,8 +80,6 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
             "gpu_memory_utilization": 0.02,
             "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         }
-        if settings:
-            defaults["jit_monitor_mode"] = "error"
     if drafter:
         chain = speculative_config(model, drafter, depth)
         defaults["speculative_config"] = chain | (speculation or {})

@@ -92,7 +92,8 @@ class Models:
 def _tokenizer():
     """One token for each of a to g, after one that ends the text."""
     pieces = ["<end>", *string.ascii_lowercase[:7], *(f"<{i}>" for i in range(8, VOCABULARY))]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    ids = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(ids, merges=[], unk_token="g"))
     tokenizer.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,

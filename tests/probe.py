@@ -1,6 +1,7 @@
 """A vLLM worker extension that shows which paths the steps took."""
 
 import torch
+import triton
 
 from graft.experiments import StepHooks
 
@@ -30,6 +31,12 @@ class Recorder(StepHooks):
             return replay(descriptor)
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
+        self.compiled = []
+        triton.knobs.runtime.jit_post_compile_hook = self.note_compilation
+
+    def note_compilation(self, *, fn, **details):
+        if fn.module.startswith("graft."):
+            self.compiled.append(fn.name)
 
     def after_sample(self, batch, num_sampled, hidden_states, aux_hidden_states):
         if self.trees is not None and batch.num_draft_tokens:
@@ -40,6 +47,7 @@ class Recorder(StepHooks):
         counts = {
             "tree_steps": len(self.steps),
             "mixed_steps": sum(has_prefill for *_, has_prefill in self.steps),
+            "compiled_after_boot": self.compiled,
             "graph_replays": self.graph_replays,
             "side_branches": sum(
                 not torch.equal(path[:length], torch.arange(length, dtype=path.dtype))

@@ -52,7 +52,10 @@ class StandaloneTreeConfig(StandaloneARSpeculatorConfig):
         return shape_of(self.spec_config).depth
 
 
-_METHODS = {"graft_tree_dflash": DFlashTreeConfig, "graft_tree_draft_model": StandaloneTreeConfig}
+_METHODS: dict[str, type[DFlashTreeConfig | StandaloneTreeConfig]] = {
+    "graft_tree_dflash": DFlashTreeConfig,
+    "graft_tree_draft_model": StandaloneTreeConfig,
+}
 
 
 def register_methods() -> None:

@@ -24,6 +24,8 @@ _BUILDERS = {"best-first": build_best_first, "star": build_star}
 class TreeSpeculator(DraftModelSpeculator):
     """Goes before a stock speculator among a class's bases."""
 
+    vllm_config: VllmConfig  # the drafter's view, with K drafts
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         self.engine_config = vllm_config
         self.shape = shape = shape_of(vllm_config.speculative_config)

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def _patch_language_once() -> None:
     def sees_both_modules() -> None: ...
 
     # It finds the modules to swap among a function's globals.
-    probe = type(sees_both_modules)(sees_both_modules.__code__, {"tl": tl, "core": tl.core})
+    probe = types.FunctionType(sees_both_modules.__code__, {"tl": tl, "core": tl.core})
     interpreter._patch_lang(probe)
     nothing_to_restore = interpreter._LangPatchScope()
 

@@ -1,6 +1,6 @@
 """Trees under CUDA graphs and async scheduling, in bfloat16.
 
-These engines stop at a host sync, and at a kernel that is compiled after boot.
+With --gpu, an engine stops at any host sync in a step.
 """
 
 import pytest
@@ -37,7 +37,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
 
     gaps = first_difference_gaps(run, reference)
     same = sum(a == b for a, b in zip(seeded_run.tokens, seeded_reference.tokens, strict=True))
-    print(f"FIGURE {setup}: gaps {gaps}, {same} of 48 seeded outputs equal, {run.counts}")
+    print(f"FIGURE {setup}: gaps {gaps}, {same} of 48 seeded outputs equal")
     assert all(gap <= NEAR_TIE for gap in gaps)
     assert min(run.counts[name] for name in ("side_branches", "mixed_steps", "graph_replays")) > 0
+    assert seeded_run.counts["compiled_after_boot"] == []
     assert same >= 32  # other noise would leave almost none equal

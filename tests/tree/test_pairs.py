@@ -58,10 +58,11 @@ def test_63_nodes_gain_on_the_chain_and_differ_only_at_near_ties(pairs):
         run = tree.generate(prompts, greedy(96))
 
     gaps = first_difference_gaps(run, reference)
-    print(f"FIGURE tree {run.tokens_per_step:.3f}, gaps {gaps}, {run.counts}")
+    print(f"FIGURE tree {run.tokens_per_step:.3f}, gaps {gaps}")
     print(
         f"FIGURE chain {chain.tokens_per_step:.3f}, gaps {first_difference_gaps(chain, reference)}"
     )
     assert run.counts["graph_replays"] >= run.counts["tree_steps"] - run.counts["mixed_steps"] > 0
+    assert run.counts["compiled_after_boot"] == []
     assert run.tokens_per_step >= 1.4 * chain.tokens_per_step
     assert all(gap <= NEAR_TIE for gap in gaps)

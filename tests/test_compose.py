@@ -1,0 +1,75 @@
+"""The compose files, as `docker compose config` resolves them."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from graft.patcher.plan import PINNED_VERSION
+from graft.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+OVERLAYS = sorted(ROOT.glob("compose/*.yaml"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compose_is_installed():
+    version = ["docker", "compose", "version"]
+    if not shutil.which("docker") or subprocess.run(version, capture_output=True).returncode:
+        pytest.skip("needs docker compose")
+
+
+def service(*overlays, env_file=os.devnull, **variables):
+    files = [word for path in (ROOT / "compose.yaml", *overlays) for word in ("-f", path)]
+    inherited = {
+        name: os.environ[name] for name in {"PATH", "HOME", "DOCKER_CONFIG"} & {*os.environ}
+    }
+    command = ["docker", "compose", *files, "--env-file", env_file, "config", "--format", "json"]
+    resolved = json.loads(subprocess.check_output(command, env=inherited | variables))
+    result = resolved["services"]["vllm"]
+    result["volumes"] = {volume["target"]: volume for volume in result["volumes"]}
+    return result
+
+
+def test_the_base_has_a_gpu_a_local_port_lasting_caches_and_no_experiment():
+    base = service()
+    assert base["build"]["args"]["BASE_IMAGE"] == f"vllm/vllm-openai:v{PINNED_VERSION}"
+    assert base["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert [(port["host_ip"], port["published"]) for port in base["ports"]] == [
+        ("127.0.0.1", "8000")
+    ]
+    assert "/health" in base["healthcheck"]["test"][-1]
+    assert {target: volume["type"] for target, volume in base["volumes"].items()} == {
+        "/root/.cache/huggingface": "volume",
+        "/root/.cache/vllm": "volume",
+        "/root/.triton": "volume",
+        "/control": "bind",
+    }
+    assert Settings.read(environ=base["environment"]) == Settings()
+
+
+def test_the_users_values_reach_the_server():
+    base = service(MODEL="a/b", VLLM_ARGS="""-tp 2 -cc '{"mode": 0}'""", API_KEY="s3$cret x")
+    assert base["command"] == ["a/b", "-tp", "2", "-cc", '{"mode": 0}']
+    assert base["environment"]["VLLM_API_KEY"] == "s3$$cret x"  # as config prints a literal $
+
+
+@pytest.mark.parametrize("env_file", [os.devnull, ROOT / ".env.example"])
+def test_the_tree_overlay_mounts_its_folder_and_turns_it_on(env_file):
+    tree = service(ROOT / "compose/tree.yaml", env_file=env_file, NODES="31")
+    mount = tree["volumes"]["/opt/graft/experimental/tree"]
+    assert Path(mount["source"]) == ROOT / "experimental/tree"
+    expected = Settings(drafter="z-lab/Qwen3-8B-DFlash-b16", tree="best-first", nodes=31)
+    assert Settings.read(environ=tree["environment"]) == expected
+
+
+def test_overlays_stack_in_any_order(tmp_path):
+    own = tmp_path / "own.yaml"
+    own.write_text("services: {vllm: {environment: {OWN: '1'}, volumes: ['./docs:/docs']}}")
+    first, *others = (service(*order) for order in itertools.permutations([*OVERLAYS, own]))
+    assert all(other == first for other in others)
+    assert {"OWN", "GRAFT_TREE"} <= first["environment"].keys()

@@ -1,0 +1,93 @@
+"""What a tree cannot serve stops the boot, with the reason."""
+
+import pytest
+import transformers
+from vllm import EngineArgs
+
+from graft.errors import GraftError
+from graft.experimental.tree.shape import Shape
+from graft.settings import Settings
+from tests.engines import engine, with_settings
+from tests.models import SHAPE
+
+pytestmark = pytest.mark.emulated
+
+
+def configure(model, drafter, tree="star", speculation=None, **arguments):
+    """No weights are loaded."""
+    chain = {"method": "draft_model", "model": drafter, "num_speculative_tokens": 3}
+    spec = drafter and chain | (speculation or {})
+    with with_settings(tree=tree):
+        return EngineArgs(model, speculative_config=spec, **arguments).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"kv_cache_dtype": "fp8"}, "a quantized KV cache"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"max_num_batched_tokens": 12, "max_num_seqs": 1}, "Raise --max-num-batched-tokens"),
+        ({"tree": "best-first"}, "cannot score a best-first tree. Use --tree star"),
+        ({"speculation": {"draft_sample_method": "probabilistic"}}, "draft_sample_method"),
+        ({"speculation": {"enable_adaptive_verification": True}}, "enable_adaptive_verification"),
+        ({"speculation": {"method": "ngram", "model": None}}, "is Ngram. Leave out --tree"),
+    ],
+)
+def test_settings_are_refused_before_weights_load(models, arguments, reason):
+    with pytest.raises(ValueError, match=reason):
+        configure(models.dense, models.standalone, **arguments)
+
+
+def test_a_tree_needs_a_drafter(models):
+    with pytest.raises(ValueError, match="--tree needs a drafter"):
+        configure(models.dense, None)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("DeepseekV2", "MLA attention"), ("Qwen3Next", "recurrent layers")]
+)
+def test_models_are_refused_before_weights_load(models, tmp_path, family, reason):
+    config = getattr(transformers, f"{family}Config")(vocab_size=SHAPE["vocab_size"])
+    config.architectures = [f"{family}ForCausalLM"]
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=reason):
+        configure(str(tmp_path), models.standalone, skip_tokenizer_init=True, max_model_len=64)
+
+
+def test_alibi_is_refused_once_the_layers_exist(models, tmp_path):
+    config = transformers.BloomConfig(vocab_size=SHAPE["vocab_size"], hidden_size=64, n_head=2)
+    config.architectures = ["BloomForCausalLM"]
+    config.save_pretrained(tmp_path)
+    random_weights = {"load_format": "dummy", "skip_tokenizer_init": True}
+    start = engine(str(tmp_path), models.standalone, settings={"tree": "star"}, **random_weights)
+    with pytest.raises(GraftError, match="ALiBi"), start:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"tree": "best-first"}, (5, 63)),
+        ({"tree": "star"}, (5, 20)),
+        ({"tree": "star", "width": 2}, (5, 10)),
+        ({"tree": "star", "nodes": 255}, (5, 255)),
+        ({"tree": "star", "nodes": 3}, (3, 3)),
+    ],
+)
+def test_depth_and_nodes_follow_the_settings(settings, expected):
+    shape = Shape.of(Settings(**settings), depth=5)
+    assert (shape.depth, shape.nodes) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"tree": "best-first", "width": 2}, "--width shapes a star"),
+        ({"tree": "star", "width": 60}, "300 nodes, and the limit is 255"),
+        ({"tree": "star", "width": 2, "nodes": 11}, "cannot fill 11 nodes"),
+    ],
+)
+def test_impossible_shapes_are_refused(settings, reason):
+    with pytest.raises(GraftError, match=reason):
+        Shape.of(Settings(**settings), depth=5)
