@@ -11,4 +11,5 @@ COPY experimental/__init__.py /opt/graft/experimental/
 RUN uv pip install --system --no-deps --no-build-isolation --editable /opt/graft \
     && graft patch
 
+ENV GRAFT_STABLE_TOPK=1
 ENTRYPOINT ["graft", "serve"]

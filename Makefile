@@ -17,7 +17,7 @@ serve: patch
 	$(BIN)/graft serve $(SERVE) --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: patch
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
 
 test-gpu: patch
 	$(BIN)/pytest --gpu $(ARGS)

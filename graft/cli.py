@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from graft import serve
+from graft import drift, serve
 from graft.errors import GraftError
 from graft.patcher import command as patch
 
@@ -21,10 +21,13 @@ def main(argv: list[str] | None = None) -> int:
             allow_abbrev=False,
         )
     )
+    drift.add_arguments(commands.add_parser("drift", help="check that a server repeats itself"))
     args, vllm_flags = parser.parse_known_args(argv)
     try:
         if args.command == "patch":
             patch.run(parser.parse_args(argv))
+        elif args.command == "drift":
+            return drift.run(parser.parse_args(argv))
         # Which of vLLM's flags take a value is unknown here, so a value could pass for MODEL.
         elif vllm_flags and argv.index(vllm_flags[0]) < argv.index(args.model):
             raise GraftError(f"Put MODEL before {vllm_flags[0]} and vLLM's other flags.")

@@ -62,10 +62,11 @@ class Experiment:
 
 @functools.cache
 def available() -> tuple[Experiment, ...]:
+    """The stable top-k, which is always installed, and the folders of experimental/."""
     folder = importlib.import_module("graft.experimental")
+    found = [f"{folder.__name__}.{module.name}" for module in pkgutil.iter_modules(folder.__path__)]
     return tuple(
-        importlib.import_module(f"{folder.__name__}.{module.name}").EXPERIMENT
-        for module in pkgutil.iter_modules(folder.__path__)
+        importlib.import_module(name).EXPERIMENT for name in ["graft.topk.feature", *found]
     )
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -64,6 +65,36 @@ def after_sample(
 ) -> None:
     for step in runner.graft_steps:
         step.after_sample(batch, num_sampled, hidden_states, aux_hidden_states)
+
+
+def topk_is_replaced(selector: SparseIndexerTopk) -> bool:
+    return "graft_topk" in vars(selector)
+
+
+def topk_prefill(
+    selector: SparseIndexerTopk,
+    scores: Tensor,
+    starts: Tensor | None,
+    ends: Tensor,
+    out: Tensor,
+    k: int,
+) -> bool:
+    """True if the function that was set as `selector.graft_topk` has filled `out`."""
+    if not topk_is_replaced(selector):
+        return False
+    rows = len(scores)
+    selector.graft_topk(
+        scores, starts if starts is None else starts[:rows], ends[:rows], out[:rows, :k]
+    )
+    return True
+
+
+def topk_decode(
+    selector: SparseIndexerTopk, scores: Tensor, lengths: Tensor, next_n: int, out: Tensor, k: int
+) -> bool:
+    return topk_is_replaced(selector) and topk_prefill(
+        selector, scores, None, selector._row_ends(lengths, next_n, len(scores)), out, k
+    )
 
 
 def _stored(config: VllmConfig) -> dict[str, Any]:

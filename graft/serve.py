@@ -46,9 +46,15 @@ class Command:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
     for setting in fields(Settings):
-        parser.add_argument(
-            flag(setting.name), metavar=setting.metadata["metavar"], help=setting.metadata["help"]
+        name, metavar, help = (
+            flag(setting.name),
+            setting.metadata["metavar"],
+            setting.metadata["help"],
         )
+        if metavar:
+            parser.add_argument(name, metavar=metavar, help=help)
+        else:
+            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
 
 
 def build_command(model: str, settings: Settings, vllm_flags: list[str], emulate: bool) -> Command:

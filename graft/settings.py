@@ -25,6 +25,12 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _on_or_off(text: str) -> bool:
+    if text.lower() not in ("1", "true", "on", "0", "false", "off"):
+        raise ValueError("1 or 0")
+    return text.lower() in ("1", "true", "on")
+
+
 def _setting(parse: Callable[[str], Any], metavar: str, help: str, needs: str = "") -> Any:
     metadata = {"parse": parse, "metavar": metavar, "help": help, "needs": needs}
     return field(default=None, metadata=metadata)
@@ -58,10 +64,13 @@ class Settings:
     scores: str | None = _setting(
         _one_of("drafter"), "drafter", "what ranks the nodes (default: drafter)", needs="tree"
     )
+    stable_topk: bool | None = _setting(
+        _on_or_off, "", "make sparse attention repeatable (default: on in the image)"
+    )
 
     @classmethod
     def read(
-        cls, flags: Mapping[str, str | None] | None = None, environ: Mapping[str, str] = os.environ
+        cls, flags: Mapping[str, object] | None = None, environ: Mapping[str, str] = os.environ
     ) -> "Settings":
         """Parse flags, by setting name, over the environment. A blank value is no value."""
         values = {}
@@ -69,7 +78,7 @@ class Settings:
             source, text = flag(setting.name), (flags or {}).get(setting.name)
             if text is None:
                 source, text = variable(setting.name), environ.get(variable(setting.name), "")
-            if text := text.strip():
+            if text := str(text).strip():
                 try:
                     values[setting.name] = setting.metadata["parse"](text)
                 except ValueError as expected:
@@ -85,4 +94,5 @@ class Settings:
         return cls(**values)
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """The settings that have a value, without those that are switched off."""
+        return {name: value for name, value in asdict(self).items() if value}

@@ -49,8 +49,8 @@ def _serve(arguments: dict[str, Any]) -> None:
 
     def totals() -> tuple[float, int, int]:
         counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
-        steps, drafts = (counts[f"vllm:spec_decode_num_{n}"] for n in ("drafts", "verified_tokens"))
-        return time.perf_counter(), steps, drafts
+        steps = counts.get("vllm:spec_decode_num_drafts", counts["vllm:generation_tokens"])
+        return time.perf_counter(), steps, counts.get("vllm:spec_decode_num_verified_tokens", 0)
 
     def generate(prompts: list[Any], tokens: int) -> tuple[list[float], list[list[int]]]:
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)

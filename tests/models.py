@@ -82,6 +82,8 @@ class Models:
     def _save(self, name, config, noise=0.0):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)
+        if config.tie_word_embeddings:  # or the model would only repeat its last token
+            model.model.norm.weight.data = torch.randn(config.hidden_size) - 1
         for weight in model.parameters():
             weight.data += noise * torch.randn_like(weight)
         model.save_pretrained(self.folder / name)

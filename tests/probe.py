@@ -12,6 +12,15 @@ class Probe:
         self.recorder = Recorder(runner)
         runner.graft_steps.append(self.recorder)
 
+    def spread_weights(self):
+        """vLLM's dummy weights are so small that rounding changes nothing."""
+        torch.manual_seed(0)
+        for name, weight in self.model_runner.model.named_parameters():
+            if weight.dim() > 1:
+                weight.data.normal_(0, 0.02)
+            else:
+                weight.data.fill_(0 if "bias" in name else 1)
+
     def take_counts(self):
         from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 

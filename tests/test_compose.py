@@ -49,7 +49,7 @@ def test_the_base_has_a_gpu_a_local_port_lasting_caches_and_no_experiment():
         "/root/.triton": "volume",
         "/control": "bind",
     }
-    assert Settings.read(environ=base["environment"]) == Settings()
+    assert Settings.read(environ=base["environment"]) == Settings(stable_topk=True)
 
 
 def test_the_users_values_reach_the_server():
@@ -63,7 +63,9 @@ def test_the_tree_overlay_mounts_its_folder_and_turns_it_on(env_file):
     tree = service(ROOT / "compose/tree.yaml", env_file=env_file, NODES="31")
     mount = tree["volumes"]["/opt/graft/experimental/tree"]
     assert Path(mount["source"]) == ROOT / "experimental/tree"
-    expected = Settings(drafter="z-lab/Qwen3-8B-DFlash-b16", tree="best-first", nodes=31)
+    expected = Settings(
+        drafter="z-lab/Qwen3-8B-DFlash-b16", tree="best-first", nodes=31, stable_topk=True
+    )
     assert Settings.read(environ=tree["environment"]) == expected
 
 

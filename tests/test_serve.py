@@ -1,17 +1,12 @@
-"""`graft serve`: the command that it builds, and the server that it becomes."""
+"""`graft serve`: the command that it builds."""
 
 import json
-import re
+import os
 import shlex
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 
 import pytest
 
-from graft import emulator, experiments
+from graft import experiments
 from graft.cli import main
 from graft.errors import GraftError
 from graft.serve import build_command
@@ -63,50 +58,10 @@ def test_an_unmounted_experiment_is_refused_with_its_overlay(monkeypatch, capsys
     assert "Add `-f compose/tree.yaml`" in capsys.readouterr().err
 
 
-@pytest.mark.emulated
-def test_the_server_answers_a_chat_through_a_tree(models, tmp_path, monkeypatch):
-    for name in [*emulator.ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING"]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # it must choose the emulator by itself
-    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    log = tmp_path / "log"
-
-    def fetch(path, body=None):
-        headers = {"Content-Type": "application/json"}
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
-        with urllib.request.urlopen(request, timeout=120) as response:
-            return response.read().decode()
-
-    command = [sys.executable, "-m", "graft", "serve", models.dense, "--drafter", models.standalone]
-    command += ["--tree", "star", "--width", "3", "--host", "127.0.0.1", "--port", str(port)]
-    with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.5)
-        chat = {
-            "messages": [{"role": "user", "content": "abc"}],
-            "max_tokens": 8,
-            "ignore_eos": True,
-        }
-        reply = json.loads(fetch("/v1/chat/completions", chat))
-        metrics = fetch("/metrics")
-        fetch("/v1/chat/completions", chat | {"presence_penalty": 1})
-        metrics_after_fallback = fetch("/metrics")
-    finally:
-        server.terminate()
-        server.wait()
-
-    steps, nodes = (
-        float(re.search(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics, re.M)[1])
-        for name in ("drafts", "draft_tokens")
-    )
-    assert reply["usage"]["completion_tokens"] == 8
-    assert nodes == 12 * steps > 0
-    assert 'graft:chain_fallbacks_total{reason="penalties"} 1.0' in metrics_after_fallback
-    assert "EMULATED" in log.read_text()
+@pytest.mark.parametrize(("flags", "expected"), [([], True), (["--no-stable-topk"], False)])
+def test_the_images_default_top_k_can_be_turned_off(monkeypatch, flags, expected):
+    started = []
+    monkeypatch.setenv("GRAFT_STABLE_TOPK", "1")
+    monkeypatch.setattr(os, "execve", lambda path, argv, environment: started.append(environment))
+    assert main(["serve", "model", *flags]) == 0
+    assert bool(Settings.read(environ=started[0]).stable_topk) == expected

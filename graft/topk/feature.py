@@ -1,0 +1,92 @@
+"""--stable-topk: routes the indexers of sparse attention through stable_topk."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from graft.errors import GraftError
+from graft.experiments import Experiment, StepHooks
+from graft.settings import Settings
+from graft.topk import MAX_K, stable_topk
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+# The models whose every top-k passes through SparseIndexerTopk.
+COVERED = (
+    "DeepseekV32ForCausalLM",
+    "DeepseekV4ForCausalLM",
+    "DeepseekV4ForConditionalGeneration",
+    "GlmMoeDsaForCausalLM",
+    "Glm5NextForCausalLM",
+    "Glm5NextForConditionalGeneration",
+)
+# Blackwell's fused kernel selects while it scores, so it leaves no scores to select from.
+_FUSED_KERNEL = "VLLM_USE_FUSED_MQA_TOPK"
+
+
+class StableTopk(Experiment):
+    switch = "stable_topk"
+    patches = ("attach", "configure", "topk_decode", "topk_is_replaced", "topk_prefill")
+
+    def configure(self, config: VllmConfig, settings: Settings) -> None:
+        if getattr(config.model_config.hf_text_config, "index_topk", None):
+            _check_sparse_model(config)
+            os.environ[_FUSED_KERNEL] = "0"  # before the workers start
+
+    def attach(self, runner: GPUModelRunner) -> StepHooks:
+        from vllm import envs
+        from vllm.logger import init_logger
+        from vllm.model_executor.layers.indexer_topk import get_indexer_topk
+
+        logger = init_logger("vllm.graft.topk")
+        # Not every sparse model says so in its config under the same name.
+        if not any("Indexer" in type(module).__name__ for module in runner.model.modules()):
+            logger.info_once("graft: the model has no sparse attention for the stable top-k.")
+            return StepHooks()
+        _check_sparse_model(runner.vllm_config)
+        if envs.VLLM_USE_FUSED_MQA_TOPK:
+            raise _refusal(f"the fused top-k kernel (set {_FUSED_KERNEL}=0 for this worker)")
+
+        backend = runner.vllm_config.kernel_config.sparse_indexer_topk_backend
+        get_indexer_topk(backend).graft_topk = stable_topk
+        _compile_kernels(runner)
+        logger.info_once("graft: sparse attention picks its keys with the stable top-k.")
+        return StepHooks()
+
+
+def _check_sparse_model(config: VllmConfig) -> None:
+    from vllm.platforms import current_platform
+
+    model = config.model_config
+    if model.architecture not in COVERED:
+        raise _refusal(f"the sparse attention of {model.architecture}")
+    if current_platform.is_rocm() or current_platform.is_xpu():
+        raise _refusal("GPUs other than NVIDIA's, whose indexers call their own kernels")
+    if config.parallel_config.decode_context_parallel_size > 1:
+        raise _refusal("decode context parallelism, which merges the ranks' keys in any order")
+    # Past this width, vLLM packs the selected ids with atomics. A pool adds its unfinished tail.
+    text = model.hf_text_config
+    if text.index_topk + (getattr(text, "index_kpool", None) or 1) - 1 > MAX_K:
+        raise _refusal(f"more than {MAX_K} selected keys a token")
+
+
+def _compile_kernels(runner: GPUModelRunner) -> None:
+    """Warm-up's prompts may be too short to reach the top-k."""
+    import torch
+
+    ends = torch.zeros(1, dtype=torch.int32, device=runner.device)
+    for dtype in (torch.float32, torch.bfloat16):
+        stable_topk(ends.new_zeros(1, 1, dtype=dtype), None, ends, ends.new_empty(1, 1))
+
+
+def _refusal(what: str) -> GraftError:
+    return GraftError(
+        f"The stable top-k does not cover {what}. To serve without it, give --no-stable-topk, or "
+        "set STABLE_TOPK=0 for docker compose."
+    )
+
+
+EXPERIMENT = StableTopk()

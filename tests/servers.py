@@ -1,0 +1,80 @@
+"""Runs `graft serve` on a free local port, with no GPU visible."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from graft import emulator
+
+API_KEY = "key-for-tests"
+
+
+@dataclass
+class Server:
+    url: str
+    log: Path
+
+    def fetch(self, path, body=None):
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
+        request = urllib.request.Request(
+            self.url + path, body and json.dumps(body).encode(), headers
+        )
+        with urllib.request.urlopen(request, timeout=300) as response:
+            return response.read().decode()
+
+    def chat(self, **options):
+        body = {
+            "messages": [{"role": "user", "content": "abc"}],
+            "max_tokens": 8,
+            "ignore_eos": True,
+        }
+        return json.loads(self.fetch("/v1/chat/completions", body | options))
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.fetch("/metrics"))
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def server(folder, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    # It must choose the emulator by itself, and run as a server does.
+    left_out = {*emulator.ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING"}
+    environment = {name: value for name, value in os.environ.items() if name not in left_out}
+    environment |= {
+        "CUDA_VISIBLE_DEVICES": "",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_API_KEY": API_KEY,
+    }
+    command = [sys.executable, "-m", "graft", "serve", *arguments]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+    try:
+        wait_until(lambda: "startup complete" in log.read_text() or process.poll() is not None, 600)
+        assert process.poll() is None, log.read_text()
+        yield Server(f"http://127.0.0.1:{port}", log)
+    finally:
+        process.terminate()
+        process.wait()

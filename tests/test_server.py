@@ -1,0 +1,84 @@
+"""A real server with trees, and `graft drift` as its client."""
+
+import pytest
+
+from graft import drift
+from graft.cli import main
+from tests.servers import API_KEY, server
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.fixture(scope="module")
+def star(models, tmp_path_factory):
+    flags = ["--drafter", models.standalone, "--tree", "star", "--width", "3"]
+    with server(tmp_path_factory.mktemp("server"), models.dense, *flags) as started:
+        yield started
+
+
+@pytest.fixture
+def check(star, monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", API_KEY)
+
+    def run(*flags):
+        code = main(["drift", f"{star.url}/v1/", "--runs", "3", "--max-tokens", "3", *flags])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_it_says_that_it_is_emulated_and_answers_a_chat_through_a_tree(star):
+    assert "EMULATED" in star.log.read_text()
+    assert star.chat()["usage"]["completion_tokens"] == 8
+    steps = star.metric("vllm:spec_decode_num_drafts_total")
+    assert star.metric("vllm:spec_decode_num_draft_tokens_total") == 12 * steps > 0
+
+
+def test_a_fallback_shows_in_the_metrics(star):
+    star.chat(presence_penalty=1, max_tokens=1)
+    assert star.metric("graft:chain_fallbacks_total", reason="penalties") == 1
+
+
+def test_drift_finds_none_and_misses_the_prefix_cache(star, check):
+    code, report = check("--context", "200")
+    assert (code, "No drift: 3 runs with 200 tokens of context" in report) == (0, True)
+    assert star.metric("vllm:prefix_cache_hits_total") == 0
+
+
+def test_drift_reports_a_server_that_does_not_repeat_itself(check, monkeypatch):
+    call = drift._call
+    monkeypatch.setattr(
+        drift, "_call", lambda url, body=None: call(url, body and body | {"temperature": 5})
+    )
+    code, report = check("--context", "9", "--max-tokens", "10")
+    assert (code, "DRIFT: 3 runs" in report, ", and was " in report) == (drift.DRIFTED, True, True)
+
+
+def test_drift_names_the_first_logprob_and_the_first_token_that_differ():
+    first, other = ((1, -0.5), (2, -0.5), (3, -0.5)), ((1, -0.5), (2, -0.75), (4, -0.5))
+    expected = "the logprob of token 2 is off by -0.25; token 3 is 4, and was 3"
+    assert drift.describe(other, first) == expected
+
+
+@pytest.mark.parametrize("text", [b"ab\ncd", b"\xef\xbb\xbfab\r\ncd"])
+def test_drift_reads_a_prompt_as_it_was_saved(check, tmp_path, text):
+    (tmp_path / "prompt").write_bytes(text)
+    assert "with 5 tokens of context" in check("--prompt", str(tmp_path / "prompt"))[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--runs", "1"], "--runs from 2"),
+        (["--model", "other"], "answered 404"),
+        ([], "answered 400"),
+    ],
+)
+def test_drift_names_what_is_wrong(check, flags, cause):
+    code, report = check(*flags)
+    assert (code, cause in report) == (1, True)
+
+
+def test_drift_asks_for_the_api_key(check, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY")
+    assert "Set VLLM_API_KEY" in check()[1]
