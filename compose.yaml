@@ -12,6 +12,7 @@ services:
     environment:
       GRAFT_DRAFTER: ${DRAFTER:-}
       GRAFT_DEPTH: ${DEPTH:-}
+      GRAFT_CONTROL: /control/control.yaml
       GRAFT_STABLE_TOPK: ${STABLE_TOPK:-1}
       VLLM_API_KEY: ${API_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from graft import drift, serve
+from graft.control import command as ctl
 from graft.errors import GraftError
 from graft.patcher import command as patch
 
@@ -21,11 +22,14 @@ def main(argv: list[str] | None = None) -> int:
             allow_abbrev=False,
         )
     )
+    ctl.add_arguments(commands.add_parser("ctl", help="show or change a running server's settings"))
     drift.add_arguments(commands.add_parser("drift", help="check that a server repeats itself"))
     args, vllm_flags = parser.parse_known_args(argv)
     try:
         if args.command == "patch":
             patch.run(parser.parse_args(argv))
+        elif args.command == "ctl":
+            return ctl.run(parser.parse_args(argv))
         elif args.command == "drift":
             return drift.run(parser.parse_args(argv))
         # Which of vLLM's flags take a value is unknown here, so a value could pass for MODEL.

@@ -15,21 +15,35 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm import SamplingParams
     from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+_BUILT_IN = ("graft.control.feature", "graft.topk.feature")
 # Settings that turn an experiment on, with the compose overlay that mounts it.
-_SWITCHES = {"tree": "compose/tree.yaml"}
+_SWITCHES = {"tree": "compose/tree.yaml", "trunc": "compose/draft_trunc.yaml"}
 
 
 class StepHooks:
-    """An experiment's part in each real step of one model runner."""
+    """An experiment's part in each real step of one model runner.
 
-    def before_forward(
+    Every experiment finishes one method before any starts the next, so their order is no matter.
+    """
+
+    def see_batch(
         self,
         batch: InputBatch,
         slot_mappings: Tensor,  # [KV groups, tokens]
-    ) -> None: ...
+        settings: Settings | None,  # this step's on every rank, if there is a control file
+    ) -> None:
+        """See the batch as vLLM made it. Only `is_padding` may be changed: it marks dead rows."""
+
+    def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        """Change the inputs of the forward pass."""
+
+    def count_verified(self, num_verified: Tensor) -> Tensor:
+        """Correct each request's count of verified drafts, for vLLM's metrics."""
+        return num_verified
 
     def after_sample(
         self,
@@ -55,19 +69,20 @@ class Experiment:
     def admit(self, params: SamplingParams) -> None:
         """See a new request, in the process that serves /metrics."""
 
-    def attach(self, runner: GPUModelRunner) -> StepHooks:
+    def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        """Runs once, in the process that schedules the steps."""
+
+    def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         """Join a model runner. Runs again whenever the runner gets a new KV cache."""
         return StepHooks()
 
 
 @functools.cache
 def available() -> tuple[Experiment, ...]:
-    """The stable top-k, which is always installed, and the folders of experimental/."""
+    """The features that are always installed, and the folders of experimental/."""
     folder = importlib.import_module("graft.experimental")
     found = [f"{folder.__name__}.{module.name}" for module in pkgutil.iter_modules(folder.__path__)]
-    return tuple(
-        importlib.import_module(name).EXPERIMENT for name in ["graft.topk.feature", *found]
-    )
+    return tuple(importlib.import_module(name).EXPERIMENT for name in [*_BUILT_IN, *found])
 
 
 def turned_on(settings: Settings) -> list[Experiment]:

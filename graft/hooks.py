@@ -16,8 +16,12 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 
 
 def configure(config: VllmConfig) -> None:
@@ -34,16 +38,34 @@ def configure(config: VllmConfig) -> None:
 
 
 def admit(config: VllmConfig, params: SamplingParams | None) -> None:
-    if params is not None:
-        for experiment in _turned_on(config):
+    if params is not None and _stored(config):
+        for experiment in experiments.turned_on(Settings(**_stored(config))):
             experiment.admit(params)
 
 
+def join_scheduler(scheduler: Scheduler) -> None:
+    settings = Settings(**_stored(scheduler.vllm_config))
+    scheduler.graft_control = None
+    for experiment in experiments.turned_on(settings):
+        experiment.join_scheduler(scheduler, settings)
+
+
+def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
+    """Every rank receives the step, so all of them change their settings on the same one."""
+    if scheduler.graft_control is not None:
+        step.graft_settings = scheduler.graft_control.settings
+
+
 def attach(runner: GPUModelRunner) -> None:
-    runner.graft_steps = [each.attach(runner) for each in _turned_on(runner.vllm_config)]
+    settings = Settings(**_stored(runner.vllm_config))
+    runner.graft_steps = [each.attach(runner, settings) for each in experiments.turned_on(settings)]
 
 
-def before_forward(runner: GPUModelRunner, batch: InputBatch, slot_mappings: Tensor) -> None:
+def before_forward(
+    runner: GPUModelRunner, scheduled: SchedulerOutput, batch: InputBatch, slot_mappings: Tensor
+) -> None:
+    for step in runner.graft_steps:
+        step.see_batch(batch, slot_mappings, getattr(scheduled, "graft_settings", None))
     for step in runner.graft_steps:
         step.before_forward(batch, slot_mappings)
 
@@ -54,6 +76,24 @@ def attend(
     """True if the function that an experiment set as `layer.graft_attend` has filled `output`."""
     function = vars(layer).get("graft_attend")
     return function is not None and function(layer, query, key, value, metadata, output)
+
+
+def before_verify(sampler: Sampler, logits: Tensor, drafts: Tensor) -> None:
+    """Calls the function that an experiment set as `sampler.graft_before_verify`."""
+    if function := getattr(sampler, "graft_before_verify", None):
+        function(logits, drafts)
+
+
+def count_verified(runner: GPUModelRunner, num_verified: Tensor) -> Tensor:
+    for step in runner.graft_steps:
+        num_verified = step.count_verified(num_verified)
+    return num_verified
+
+
+def dflash2_drafted(speculator: DFlash2Speculator, requests: int) -> None:
+    """Calls the function that an experiment set as `speculator.graft_drafted`."""
+    if function := getattr(speculator, "graft_drafted", None):
+        function(speculator, requests)
 
 
 def after_sample(
@@ -100,8 +140,3 @@ def topk_decode(
 def _stored(config: VllmConfig) -> dict[str, Any]:
     extra = config.additional_config
     return extra.get("graft", {}) if isinstance(extra, dict) else {}
-
-
-def _turned_on(config: VllmConfig) -> list[experiments.Experiment]:
-    stored = _stored(config)
-    return experiments.turned_on(Settings(**stored)) if stored else []

@@ -1,19 +1,34 @@
 """graft's settings. Each is a flag of `graft serve` and a GRAFT_* variable; the flag wins."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from graft.errors import GraftError
 
 MAX_NODES = 255
+DEFAULT_UNCUT_EVERY = 4
 
 
-def _count(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_NODES):
-        raise ValueError(f"a whole number from 1 to {MAX_NODES}")
-    return int(text)
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+_count = _whole(1, MAX_NODES)
+
+
+def _probability(text: str) -> float:
+    # Stricter than float(), which would take a half-written "0.".
+    if not (re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text, re.IGNORECASE) and float(text) <= 1):
+        raise ValueError("a number from 0 to 1")
+    return float(text)
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -64,6 +79,20 @@ class Settings:
     scores: str | None = _setting(
         _one_of("drafter"), "drafter", "what ranks the nodes (default: drafter)", needs="tree"
     )
+    trunc: float | None = _setting(
+        _probability, "TAU", "cut the drafts whose predicted survival is under TAU (for MoE models)"
+    )
+    live: int | None = _setting(
+        _whole(0, MAX_NODES), "N", "keep the first N drafts instead", needs="trunc"
+    )
+    uncut_every: int | None = _setting(
+        _whole(2, 1000),
+        "N",
+        "leave every Nth step uncut, to learn from (default: 4)",
+        needs="trunc",
+    )
+    trunc_log: str | None = _setting(str, "FILE", "log every step's drafts there", needs="trunc")
+    control: str | None = _setting(str, "FILE", "a file that changes settings while serving")
     stable_topk: bool | None = _setting(
         _on_or_off, "", "make sparse attention repeatable (default: on in the image)"
     )
@@ -79,10 +108,7 @@ class Settings:
             if text is None:
                 source, text = variable(setting.name), environ.get(variable(setting.name), "")
             if text := str(text).strip():
-                try:
-                    values[setting.name] = setting.metadata["parse"](text)
-                except ValueError as expected:
-                    raise GraftError(f"{source} must be {expected}, not {text!r}.") from None
+                values[setting.name] = cls.parse(setting.name, text, source)
 
         for setting in fields(cls):
             needs = setting.metadata["needs"]
@@ -93,6 +119,15 @@ class Settings:
                 )
         return cls(**values)
 
+    @classmethod
+    def parse(cls, name: str, text: str, source: str) -> Any:
+        """One setting's value. An error calls it `source`."""
+        try:
+            return cls.__dataclass_fields__[name].metadata["parse"](text)
+        except ValueError as expected:
+            raise GraftError(f"{source} must be {expected}, not {text[:40]!r}.") from None
+
     def given(self) -> dict[str, Any]:
         """The settings that have a value, without those that are switched off."""
-        return {name: value for name, value in asdict(self).items() if value}
+        values = vars(self).items()
+        return {name: value for name, value in values if value is not None and value is not False}

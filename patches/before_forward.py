@@ -6,5 +6,5 @@ PATCH = Patch(
     file="v1/worker/gpu/model_runner.py",
     anchor="            block_tables, slot_mappings = self.prepare_attn(input_batch)\n",
     where="after",
-    insert="graft_hooks.before_forward(self, input_batch, slot_mappings)",
+    insert="graft_hooks.before_forward(self, scheduler_output, input_batch, slot_mappings)",
 )

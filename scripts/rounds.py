@@ -21,13 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser, context: list[int]) -> None:
     parser.add_argument("--rounds", type=int, default=5)
 
 
-def compare_with_stock(
-    args: argparse.Namespace,
-    folder: Path,
-    arguments: dict[str, Any],  # for vllm.LLM
-    variants: dict[str, dict[str, str]],  # the environment of each patched engine, by name
-) -> None:
-    arguments = {
+def common_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    return {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "max_model_len": max(args.context) + 1024,
@@ -36,12 +31,23 @@ def compare_with_stock(
         "kv_cache_memory_bytes": 3 << 30,
         "gpu_memory_utilization": 0.02,
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-    } | arguments
+    }
+
+
+def compare_with_stock(
+    args: argparse.Namespace,
+    folder: Path,
+    arguments: dict[str, Any],  # for vllm.LLM
+    variants: dict[str, dict[str, str]],  # the environment of each patched engine, by name
+) -> None:
+    arguments = common_arguments(args) | arguments
     with ExitStack() as stack:
         engines = {
             name: stack.enter_context(closing(TimedEngine(arguments, variables, folder / name)))
             for name, variables in ({_STOCK: stock_environment(folder)} | variants).items()
         }
+        for engine in engines.values():
+            engine.boot()
         for batch in args.batch:
             for context in args.context:
                 _compare(engines, batch, context, args.rounds)

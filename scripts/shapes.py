@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-QWEN3_8B = {
+QWEN3_8B: dict[str, Any] = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "dtype": "bfloat16",
@@ -26,6 +26,27 @@ QWEN3_8B_DFLASH = QWEN3_8B | {
     "num_target_layers": 36,
     "block_size": 16,
     "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
+}
+
+QWEN3_30B_A3B = QWEN3_8B | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+QWEN3_30B_A3B_DFLASH = QWEN3_8B_DFLASH | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_key_value_heads": 4,
+    "num_target_layers": 48,
+    "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 12, 23, 34, 45]},
 }
 
 # DeepSeek-V3.2's attention and indexer, in four layers with a few small experts.

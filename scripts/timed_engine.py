@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 _REPLY = "REPLY "
-_SHORT, _LONG = 16, 216  # tokens; their difference takes prefill and start-up out of the time
+_SHORT = 16  # tokens. The time of a run this short is subtracted, and prefill and start-up with it.
 
 
 class TimedEngine:
-    """Starts booting at once, so that several boot side by side."""
+    """Imports vLLM at once, and takes the GPU only when told to boot."""
 
     def __init__(self, arguments: dict[str, Any], environment: dict[str, str], log: Path) -> None:
         self.log = log
@@ -29,22 +29,35 @@ class TimedEngine:
                 text=True,
             )
 
-    def measure(self, batch: int, context: int) -> dict[str, Any]:
-        """The ms of a step, the drafts verified in it, and the tokens generated."""
-        assert self.process.stdin and self.process.stdout
-        print(batch, context, file=self.process.stdin, flush=True)
+    def boot(self) -> None:
+        """Returns at once, so that several engines can boot side by side."""
+        print(file=self.process.stdin, flush=True)
+
+    def measure(self, batch: int, context: int, tokens: int = 200) -> dict[str, Any]:
+        """The ms of a step, the drafts verified and tokens gained in it, and the tokens."""
+        return self._ask([batch, context, tokens])
+
+    def call_worker(self, method: str) -> Any:
+        return self._ask(method)
+
+    def _ask(self, question: Any) -> Any:
+        assert self.process.stdout
+        print(json.dumps(question), file=self.process.stdin, flush=True)
         for line in self.process.stdout:
             if line.startswith(_REPLY):
                 return json.loads(line.removeprefix(_REPLY))
         raise RuntimeError(f"The engine stopped:\n{self.log.read_text()[-6000:]}")
 
     def close(self) -> None:
-        self.process.communicate()
+        if self.process.returncode is None:
+            self.process.communicate()
 
 
 def _serve(arguments: dict[str, Any]) -> None:
     from vllm import LLM, SamplingParams
 
+    if not sys.stdin.readline():
+        return
     llm = LLM(**arguments, disable_log_stats=False)
 
     def totals() -> tuple[float, int, int]:
@@ -59,16 +72,23 @@ def _serve(arguments: dict[str, Any]) -> None:
         spent = [after - start for start, after in zip(before, totals(), strict=True)]
         return spent, [list(result.outputs[0].token_ids) for result in results]
 
-    for line in sys.stdin:
-        batch, context = map(int, line.split())
+    def measure(batch: int, context: int, count: int) -> dict[str, Any]:
         prompts = [
             {"prompt_token_ids": [(997 * request + 31 * i) % 2000 for i in range(context)]}
             for request in range(batch)
         ]
         generate(prompts, 1)  # fills the prefix cache for both timed runs
-        (short, _), (long, tokens) = generate(prompts, _SHORT), generate(prompts, _LONG)
+        (short, _), (long, tokens) = generate(prompts, _SHORT), generate(prompts, _SHORT + count)
         seconds, steps, drafts = (more - less for less, more in zip(short, long, strict=True))
-        reply = {"ms": 1e3 * seconds * batch / steps, "drafts": drafts / steps, "tokens": tokens}
+        return {
+            "ms": 1e3 * seconds * batch / steps,
+            "drafts": drafts / steps,
+            "gained": count * batch / steps,
+            "tokens": tokens,
+        }
+
+    for question in map(json.loads, sys.stdin):
+        reply = llm.collective_rpc(question)[0] if isinstance(question, str) else measure(*question)
         print(_REPLY + json.dumps(reply), flush=True)
 
 

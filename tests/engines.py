@@ -1,6 +1,7 @@
 """Starts the real, patched vLLM, and compares what engines generate."""
 
 import contextlib
+import json
 import os
 import random
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import pytest
 from vllm import LLM, SamplingParams
 
 from graft import emulator
+from graft.cli import main
 from graft.drafter import speculative_config
 from graft.settings import variable
 from tests.models import VOCABULARY
@@ -23,6 +25,7 @@ NEAR_TIE = 1e-4 if emulator.requested() else 0.13
 class Run:
     outputs: list  # vLLM's CompletionOutput for each prompt
     counts: dict  # from the probe, and vLLM's spec_decode counters
+    ranks: list  # the probe's counts on each rank
 
     @property
     def tokens(self):
@@ -36,6 +39,10 @@ class Run:
     def drafts_per_step(self):
         return self.counts["draft_tokens"] / self.counts["drafts"]
 
+    @property
+    def verified_per_step(self):
+        return self.counts["verified_tokens"] / self.counts["drafts"]
+
 
 class Engine:
     def __init__(self, llm):
@@ -46,8 +53,8 @@ class Engine:
         before = self._counters()
         results = self.llm.generate(prompts, params, use_tqdm=False)
         counts = {name: value - before[name] for name, value in self._counters().items()}
-        counts |= self.llm.collective_rpc("take_counts")[0]
-        return Run([result.outputs[0] for result in results], counts)
+        ranks = self.llm.collective_rpc("take_counts")
+        return Run([result.outputs[0] for result in results], counts | ranks[0], ranks)
 
     def _counters(self):
         metrics = self.llm.get_metrics() if self.llm.llm_engine.log_stats else []
@@ -89,6 +96,18 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         yield Engine(llm)
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def control(path, words):
+    """Returns once the engine has taken the change."""
+    assert main(["ctl", "--control", str(path), "--wait", "60", *words.split()]) == 0
+
+
+def load_pair(pairs, name):
+    """The target, its drafter, the prompts, and the reference results."""
+    expected = json.loads((pairs / name / "expected.json").read_text())
+    prompts = json.loads((pairs / "prompts.json").read_text())
+    return str(pairs / name / "target"), str(pairs / name / "dflash"), prompts, expected
 
 
 def random_prompts(*lengths, seed=0):

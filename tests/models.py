@@ -3,6 +3,7 @@
 import functools
 import json
 import string
+from pathlib import Path
 
 import torch
 import transformers
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 from graft import emulator
+from scripts.shapes import write_config
 
 # On a GPU, vLLM warms up with token ids as high as the number of drafts.
 VOCABULARY = 8 if emulator.requested() else 320
@@ -78,6 +80,34 @@ class Models:
         }
         (path / "config.json").write_text(json.dumps(config.to_dict() | extra))
         return str(path)
+
+    @functools.cached_property
+    def moe_with_mtp(self):
+        """Only the target's weights are saved."""
+        experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        config = transformers.Glm4MoeConfig(**SHAPE, **experts, num_nextn_predict_layers=1)
+        return self._save("moe-with-head", config)
+
+    @functools.cached_property
+    def dflash2(self):
+        """A config with no weights."""
+        config = json.loads(Path(self.dflash, "config.json").read_text())
+        selector = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16}
+        config["dflash_config"] |= selector | {"selector_top_k": 4}
+        return write_config(
+            self.folder / "second", config | {"architectures": ["DFlash2DraftModel"]}
+        )
+
+    @functools.cached_property
+    def eagle3(self):
+        """A config with no weights."""
+        config = transformers.LlamaConfig(**SHAPE | {"num_hidden_layers": 1}).to_dict()
+        config |= {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "draft_vocab_size": VOCABULARY,
+            "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
+        }
+        return write_config(self.folder / "head", config)
 
     def _save(self, name, config, noise=0.0):
         torch.manual_seed(0)

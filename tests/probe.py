@@ -3,6 +3,7 @@
 import torch
 import triton
 
+from graft.control.parser import values_of
 from graft.experiments import StepHooks
 
 
@@ -31,7 +32,7 @@ class Probe:
 class Recorder(StepHooks):
     def __init__(self, runner):
         self.trees = getattr(runner.speculator, "trees", None)
-        self.steps = []
+        self.steps, self.cuts = [], []
         self.graph_replays = 0
         replay = runner.cudagraph_manager.run_fullgraph
 
@@ -47,6 +48,10 @@ class Recorder(StepHooks):
         if fn.module.startswith("graft."):
             self.compiled.append(fn.name)
 
+    def see_batch(self, batch, slot_mappings, settings):
+        if batch.num_draft_tokens:
+            self.cuts.append((settings, batch.is_padding[: batch.num_tokens].clone()))
+
     def after_sample(self, batch, num_sampled, hidden_states, aux_hidden_states):
         if self.trees is not None and batch.num_draft_tokens:
             paths = self.trees.paths[batch.idx_mapping]
@@ -56,6 +61,8 @@ class Recorder(StepHooks):
         counts = {
             "tree_steps": len(self.steps),
             "mixed_steps": sum(has_prefill for *_, has_prefill in self.steps),
+            "dead_rows": [dead.tolist() for _, dead in self.cuts],
+            "controls": [settings and values_of(settings) for settings, _ in self.cuts],
             "compiled_after_boot": self.compiled,
             "graph_replays": self.graph_replays,
             "side_branches": sum(
@@ -64,5 +71,5 @@ class Recorder(StepHooks):
                 for path, length in zip(paths.cpu(), lengths.tolist(), strict=True)
             ),
         }
-        self.steps, self.graph_replays = [], 0
+        self.steps, self.cuts, self.graph_replays = [], [], 0
         return counts

@@ -39,7 +39,7 @@ class Server:
         }
         return json.loads(self.fetch("/v1/chat/completions", body | options))
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         families = text_string_to_metric_families(self.fetch("/metrics"))
         samples = (sample for family in families for sample in family.samples)
         return sum(

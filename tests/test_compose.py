@@ -13,6 +13,7 @@ from graft.patcher.plan import PINNED_VERSION
 from graft.settings import Settings
 
 ROOT = Path(__file__).parent.parent
+ALWAYS = {"stable_topk": True, "control": "/control/control.yaml"}
 OVERLAYS = sorted(ROOT.glob("compose/*.yaml"))
 
 
@@ -49,7 +50,7 @@ def test_the_base_has_a_gpu_a_local_port_lasting_caches_and_no_experiment():
         "/root/.triton": "volume",
         "/control": "bind",
     }
-    assert Settings.read(environ=base["environment"]) == Settings(stable_topk=True)
+    assert Settings.read(environ=base["environment"]) == Settings(**ALWAYS)
 
 
 def test_the_users_values_reach_the_server():
@@ -63,10 +64,15 @@ def test_the_tree_overlay_mounts_its_folder_and_turns_it_on(env_file):
     tree = service(ROOT / "compose/tree.yaml", env_file=env_file, NODES="31")
     mount = tree["volumes"]["/opt/graft/experimental/tree"]
     assert Path(mount["source"]) == ROOT / "experimental/tree"
-    expected = Settings(
-        drafter="z-lab/Qwen3-8B-DFlash-b16", tree="best-first", nodes=31, stable_topk=True
-    )
+    expected = Settings(drafter="z-lab/Qwen3-8B-DFlash-b16", tree="best-first", nodes=31, **ALWAYS)
     assert Settings.read(environ=tree["environment"]) == expected
+
+
+def test_the_truncation_overlay_mounts_its_folder_and_turns_it_on():
+    trunc = service(ROOT / "compose/draft_trunc.yaml", DRAFTER="d")
+    mount = trunc["volumes"]["/opt/graft/experimental/draft_trunc"]
+    assert Path(mount["source"]) == ROOT / "experimental/draft_trunc"
+    assert Settings.read(environ=trunc["environment"]) == Settings(drafter="d", trunc=0.3, **ALWAYS)
 
 
 def test_overlays_stack_in_any_order(tmp_path):
@@ -74,4 +80,4 @@ def test_overlays_stack_in_any_order(tmp_path):
     own.write_text("services: {vllm: {environment: {OWN: '1'}, volumes: ['./docs:/docs']}}")
     first, *others = (service(*order) for order in itertools.permutations([*OVERLAYS, own]))
     assert all(other == first for other in others)
-    assert {"OWN", "GRAFT_TREE"} <= first["environment"].keys()
+    assert {"OWN", "GRAFT_TREE", "GRAFT_TRUNC"} <= first["environment"].keys()

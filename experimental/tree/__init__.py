@@ -37,7 +37,7 @@ class TreeExperiment(Experiment):
 
         count_fallback(params)
 
-    def attach(self, runner: GPUModelRunner) -> StepHooks:
+    def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .limits import check_runner
         from .verifier import TreeVerifier
 

@@ -8,7 +8,7 @@ from vllm.config import CUDAGraphMode
 from vllm.config.engram import model_has_engram_layers
 from vllm.model_executor.layers.attention import Attention
 
-from graft.errors import GraftError
+from graft.errors import GraftError, refuse_any
 
 from .layers import target_layers
 
@@ -89,8 +89,5 @@ def check_runner(runner: GPUModelRunner) -> None:
 
 
 def _refuse(conditions: dict[str, object]) -> None:
-    if found := [name for name, holds in conditions.items() if holds]:
-        raise GraftError(
-            f"Trees do not work with {'; '.join(found)}. Serve without that, or leave out --tree "
-            "to get a chain."
-        )
+    remedy = "Serve without that, or leave out --tree to get a chain."
+    refuse_any(conditions, f"Trees do not work with {{}}. {remedy}")

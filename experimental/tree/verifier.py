@@ -2,10 +2,12 @@
 
 import numpy as np
 from torch import Tensor
+from vllm import envs
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from graft.experiments import StepHooks
+from graft.settings import Settings
 
 from .attention import Split, TreeAttention
 from .kernels.compact import CacheTable, compact_cache, compact_rows
@@ -18,7 +20,9 @@ class TreeVerifier(StepHooks):
     def __init__(self, runner: GPUModelRunner) -> None:
         self.trees = runner.speculator.trees
         self.request_states = runner.req_states
-        self.slot_mappings = runner.block_tables.slot_mappings
+        self.kv_slots: Tensor | None = None
+        # Otherwise vLLM never clears is_padding.
+        self.padding_is_dead = envs.VLLM_MOE_SKIP_PADDING
         self.attention = TreeAttention(self.trees)
         layers = target_layers(runner).values()
         for layer, _ in layers:
@@ -27,6 +31,12 @@ class TreeVerifier(StepHooks):
         runner.rejection_sampler = TreeSampler(
             runner.sampler, runner.speculative_config, runner.device, self.trees
         )
+
+    def see_batch(
+        self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
+    ) -> None:
+        # A dead row loses its KV slot, and an accepted node may have to move into that slot.
+        self.kv_slots = slot_mappings.clone() if batch.num_draft_tokens else None
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
         drafts = batch.num_draft_tokens_per_req
@@ -42,6 +52,7 @@ class TreeVerifier(StepHooks):
                 batch.idx_mapping[:requests],
                 self.request_states.prefill_len.gpu,
                 self.trees,
+                batch.is_padding if self.padding_is_dead else None,
             )
 
     def after_sample(
@@ -53,9 +64,9 @@ class TreeVerifier(StepHooks):
     ) -> None:
         split, self.attention.split = self.attention.split, None
         assert split is not None
-        if split.requests:
+        if self.kv_slots is not None:
             paths = (batch.query_start_loc, batch.idx_mapping[: split.requests], num_sampled)
-            compact_cache(self.caches, self.slot_mappings, *paths, self.trees)
+            compact_cache(self.caches, self.kv_slots, *paths, self.trees)
             for_drafter = [
                 batch.input_ids,
                 batch.positions,

@@ -36,7 +36,7 @@ class StableTopk(Experiment):
             _check_sparse_model(config)
             os.environ[_FUSED_KERNEL] = "0"  # before the workers start
 
-    def attach(self, runner: GPUModelRunner) -> StepHooks:
+    def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from vllm import envs
         from vllm.logger import init_logger
         from vllm.model_executor.layers.indexer_topk import get_indexer_topk

@@ -1,17 +1,9 @@
 """Trained pairs, against the results of the DDTree authors' reference implementation."""
 
-import json
-
 import pytest
 from vllm import SamplingParams
 
-from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy
-
-
-def load(pairs, name):
-    expected = json.loads((pairs / name / "expected.json").read_text())
-    prompts = json.loads((pairs / "prompts.json").read_text())
-    return str(pairs / name / "target"), str(pairs / name / "dflash"), prompts, expected
+from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, load_pair
 
 
 def best_first(nodes):
@@ -22,7 +14,7 @@ def best_first(nodes):
 @pytest.mark.parametrize("nodes", [15, 31, 63])
 @pytest.mark.parametrize("name", ["dense", "moe"])
 def test_tokens_and_tokens_a_step_match_the_reference(pairs, name, nodes):
-    target, drafter, prompts, expected = load(pairs, name)
+    target, drafter, prompts, expected = load_pair(pairs, name)
     with engine(target, drafter, settings=best_first(nodes)) as tree:
         run = tree.generate(prompts, greedy(96))
     wanted = expected[f"best-first-{nodes}"]["tokens_per_step"]
@@ -34,7 +26,7 @@ def test_tokens_and_tokens_a_step_match_the_reference(pairs, name, nodes):
 @pytest.mark.emulated
 @pytest.mark.parametrize("name", ["dense", "moe"])
 def test_seeded_sampling_equals_no_speculation(pairs, name):
-    target, drafter, prompts, _ = load(pairs, name)
+    target, drafter, prompts, _ = load_pair(pairs, name)
     params = [
         SamplingParams(temperature=(1.0, 0.7)[seed % 2], seed=seed, max_tokens=16, ignore_eos=True)
         for seed in range(len(prompts))
@@ -49,7 +41,7 @@ def test_seeded_sampling_equals_no_speculation(pairs, name):
 
 @pytest.mark.gpu
 def test_63_nodes_gain_on_the_chain_and_differ_only_at_near_ties(pairs):
-    target, drafter, prompts, _ = load(pairs, "dense")
+    target, drafter, prompts, _ = load_pair(pairs, "dense")
     with engine(target) as plain:
         reference = plain.generate(prompts, greedy(96, logprobs=5))
     with engine(target, drafter) as stock:

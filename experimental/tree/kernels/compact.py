@@ -84,7 +84,7 @@ class CacheTable:
         return cls(table.to(caches[0][0].device), int((table[:, 2] * table[:, 4]).max()))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["kv_slots_stride"])
 def _compact_cache_kernel(
     table_ptr: tl.tensor,
     kv_slots_ptr: tl.tensor,

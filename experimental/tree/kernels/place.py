@@ -11,6 +11,7 @@ from .trees import Trees
 def _place_kernel(
     input_ids_ptr: tl.tensor,
     positions_ptr: tl.tensor,
+    is_dead_ptr: tl.tensor,
     row_starts_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     prefill_lengths_ptr: tl.tensor,
@@ -43,6 +44,8 @@ def _place_kernel(
     # A request that is still in its prefill has no drafts, whatever it was padded with.
     token = tl.load(input_ids_ptr + start + node, scheduled, -1)
     token = tl.where(context < tl.load(prefill_lengths_ptr + slot), -1, token)
+    if is_dead_ptr is not None:
+        token = tl.where(tl.load(is_dead_ptr + start + node, scheduled, 0) != 0, -1, token)
     is_draft = scheduled & (node > 0)
     tl.store(input_ids_ptr + start + node, tl.maximum(token, 0), is_draft)
     tl.store(positions_ptr + start + node, context + depth, is_draft)
@@ -61,10 +64,12 @@ def place(
     slots: Tensor,  # [requests]
     prefill_lengths: Tensor,  # [slots]
     trees: Trees,
+    is_dead: Tensor | None = None,  # [tokens]: rows that another experiment has cut
 ) -> None:
     _place_kernel[(len(slots),)](
         input_ids,
         positions,
+        is_dead,
         row_starts,
         slots,
         prefill_lengths,

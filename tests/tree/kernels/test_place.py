@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from graft.experimental.tree.kernels.place import place
 from tests.tree.kernels.random_trees import path_to, random_batch
 
 
@@ -22,6 +24,14 @@ def test_dead_nodes_stay_dead_but_can_be_embedded(device):
     tokens = batch.trees.tokens[batch.slots[0]]
     assert (tokens == -1).any()
     assert batch.input_ids.equal(tokens.clamp(min=0))
+
+
+def test_rows_that_were_cut_are_dead(device):
+    batch = random_batch(device, 0, 15, contexts=[5])
+    is_dead = torch.arange(16, device=device) % 3 == 1
+    arguments = (batch.row_starts, batch.slots, torch.zeros_like(batch.trees.slots), batch.trees)
+    place(batch.input_ids, batch.positions, *arguments, is_dead)
+    assert (batch.trees.tokens[batch.slots[0]] == -1).equal(is_dead)
 
 
 def test_padding_of_a_request_in_prefill_is_dead(device):

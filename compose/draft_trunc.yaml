@@ -1,0 +1,9 @@
+# Cuts hopeless drafts on a MoE. Set MODEL and DRAFTER in .env. See docs/truncation.md.
+services:
+  vllm:
+    volumes:
+      - ./experimental/draft_trunc:/opt/graft/experimental/draft_trunc:ro
+    environment:
+      GRAFT_TRUNC: ${TRUNC:-0.3}
+      GRAFT_UNCUT_EVERY: ${UNCUT_EVERY:-}
+      GRAFT_TRUNC_LOG: ${TRUNC_LOG:-}

@@ -1,0 +1,88 @@
+"""One step's cut: which drafts are dead, and keeping them from the experts, cache and sampler."""
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from graft.experiments import StepHooks
+from graft.settings import DEFAULT_UNCUT_EVERY, Settings
+
+from .estimator import give_estimator
+from .step_log import StepLog
+
+
+class Cut(StepHooks):
+    def __init__(self, runner: GPUModelRunner, boot: Settings) -> None:
+        self.boot = boot
+        self.speculator = runner.speculator
+        self.estimator = give_estimator(runner.speculator, runner.device)
+        runner.sampler.graft_before_verify = self.withdraw_dead_drafts
+        self.steps = 0  # with drafts
+        self.dead: Tensor | None = None  # [logit rows], in a cut step
+        self.live_drafts: Tensor | None = None  # [requests], in a cut step
+        self.log = None
+        if boot.trunc_log and get_tp_group().is_first_rank:
+            self.log = StepLog(boot.trunc_log, self.estimator)
+
+    def see_batch(
+        self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
+    ) -> None:
+        self.dead = self.live_drafts = None
+        if batch.num_draft_tokens:
+            self.steps += 1
+            self.dead = self._dead_rows(batch, settings or self.boot)
+        self.estimator.is_learning = batch.num_draft_tokens > 0 and self.dead is None
+        if self.dead is not None:
+            # The routers send a padding row to expert -1.
+            batch.is_padding[batch.logits_indices] = self.dead
+            self.live_drafts = _count_live_drafts(batch, ~self.dead)
+        if self.log and batch.num_draft_tokens:
+            self.log.begin(self.steps, self.dead is not None, _count_live_drafts(batch, True))
+
+    def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        if self.dead is not None:
+            # A dead row holds whatever the experts' workspace did, even NaN. In the KV cache that
+            # would reach the live rows, since attention multiplies a masked value by zero.
+            slot_mappings.masked_fill_(batch.is_padding, -1)
+
+    def withdraw_dead_drafts(self, logits: Tensor, drafts: Tensor) -> None:
+        """The sampler stops at a draft of -1, and samples there from the target alone."""
+        if self.dead is not None:
+            drafts.masked_fill_(self.dead, -1)
+            logits.masked_fill_(self.dead[:, None], 0)
+
+    def count_verified(self, num_verified: Tensor) -> Tensor:
+        return num_verified if self.live_drafts is None else self.live_drafts
+
+    def after_sample(
+        self,
+        batch: InputBatch,
+        num_sampled: Tensor,
+        hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+    ) -> None:
+        if self.log and batch.num_draft_tokens:
+            self.log.end(batch, self.live_drafts, num_sampled)
+
+    def _dead_rows(self, batch: InputBatch, settings: Settings) -> Tensor | None:
+        draft = batch.expanded_local_pos  # row 0 holds the last sampled token
+        if settings.live is not None:
+            return draft > settings.live
+        if not settings.trunc or self.steps % (settings.uncut_every or DEFAULT_UNCUT_EVERY) == 0:
+            return None
+        # A drafter that proposes more than a chain knows the survival of its own drafts.
+        if hasattr(self.speculator, "draft_survival"):
+            survival = self.speculator.draft_survival()
+        else:
+            survival = self.estimator.predictions.cumprod(1)
+        dead = (survival[batch.expanded_idx_mapping, draft - 1] < settings.trunc) & (draft > 0)
+        # Ranks that cut differently would sum the outputs of different sets of experts.
+        return get_tp_group().broadcast(dead.view(torch.uint8)).view(torch.bool)
+
+
+def _count_live_drafts(batch: InputBatch, is_live: Tensor | bool) -> Tensor:
+    """[requests]. A drafter pads with -1, which is no draft."""
+    totals = (is_live & (batch.input_ids[batch.logits_indices] >= 0)).cumsum(0)
+    return totals[batch.cu_num_logits[1:] - 1] - totals[batch.cu_num_logits[:-1]]

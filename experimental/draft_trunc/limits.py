@@ -1,0 +1,92 @@
+"""Refuses, at boot, the settings and MoE backends under which a cut is unsafe or saves nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm import envs
+
+from graft.errors import GraftError, refuse_any
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+# The drafters that feed the acceptance estimator.
+_DRAFTERS = (
+    "DFlash",
+    "DFlash2",
+    "Eagle",
+    "Eagle3",
+    "MTP",
+    "MultiModuleMTP",
+    "Gemma4MTP",
+    "StandaloneAR",
+)
+# The modules of vLLM's experts that skip a route to -1.
+_SKIPPING_EXPERTS = (
+    "cutlass_moe",
+    "deep_gemm_moe",
+    "fused_humming_moe",
+    "marlin_moe",
+    "triton_cutlass_moe",
+    "triton_deep_gemm_moe",
+    "triton_moe",
+)
+
+
+def check_config(config: VllmConfig) -> None:
+    """What is known before the weights load."""
+    spec, parallel = config.speculative_config, config.parallel_config
+    if spec is None:
+        raise GraftError("--trunc needs a drafter. Give --drafter, or a speculative config.")
+    stock = next(
+        c for c in type(spec.speculator_config).__mro__ if c.__module__.startswith("vllm.")
+    )
+    drafter = stock.__name__.removesuffix("SpeculatorConfig")
+    conditions = {
+        f"{drafter} drafters": drafter not in _DRAFTERS,
+        "VLLM_MOE_SKIP_PADDING=0": not envs.VLLM_MOE_SKIP_PADDING,
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "sequence parallelism": parallel.use_sequence_parallel_moe or parallel.enable_hc_sp,
+        "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
+        "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
+        "enable_adaptive_verification": spec.enable_adaptive_verification,
+        "use_local_argmax_reduction": spec.use_local_argmax_reduction,
+        f"rejection_sample_method={spec.rejection_sample_method}": (
+            spec.rejection_sample_method != "standard"
+        ),
+    }
+    refuse_any(conditions, "Truncation does not work with {}. Serve without that, or --trunc.")
+
+
+def check_experts(runner: GPUModelRunner) -> None:
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    modules = list(runner.model.modules())
+    layers = [module for module in modules if isinstance(module, MoERunner)]
+    if not layers and not any("MegaMoE" in type(module).__name__ for module in modules):
+        raise GraftError("Truncation cannot reach this model's experts. Leave out --trunc.")
+    # Gemma-4's own router masks dead rows, and does not declare it.
+    is_gemma4 = runner.model_config.hf_text_config.model_type.startswith("gemma4")
+    for layer in layers:
+        if not (layer.router.masks_padding or is_gemma4):
+            raise GraftError(
+                f"This model's router, {type(layer.router).__name__}, sends dead drafts to experts "
+                "too. Leave out --trunc."
+            )
+        _check_backend(layer)
+
+
+def _check_backend(layer: MoERunner) -> None:
+    method = layer.routed_experts.quant_method
+    experts = type(method.moe_kernel.fused_experts if method.moe_kernel else method)
+    modules = {base.__module__.rpartition(".")[2] for base in experts.__mro__}
+    if method.is_monolithic or modules.isdisjoint(_SKIPPING_EXPERTS):
+        raise GraftError(
+            f"The MoE backend {experts.__name__} is not known to skip expert -1, which truncation "
+            "needs. Give --moe-backend triton, or marlin for 4-bit weights."
+        )

@@ -1,0 +1,1 @@
+"""The control file, which changes the settings of a running server."""

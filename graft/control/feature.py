@@ -1,0 +1,50 @@
+"""--control: joins the watcher to the engine."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graft.errors import GraftError
+from graft.experiments import Experiment
+from graft.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+
+class Control(Experiment):
+    switch = "control"
+    patches = ("before_forward", "configure", "join_scheduler", "stamp_step")
+
+    def configure(self, config: VllmConfig, settings: Settings) -> None:
+        from graft.control.metrics import collector
+
+        path = _path(settings)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise GraftError(
+                f"--control needs a folder to write its status in, and {path.parent} is none: "
+                f"{error.strerror}."
+            ) from None
+        collector().path = path
+
+    def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        from graft.control.watcher import Watcher
+
+        scheduler.graft_control = watcher = Watcher(_path(settings), settings)
+        weakref.finalize(scheduler, watcher.stopped.set)
+        watcher.start()
+
+
+def _path(settings: Settings) -> Path:
+    assert settings.control
+    return Path(settings.control).expanduser().absolute()
+
+
+EXPERIMENT = Control()

@@ -1,0 +1,65 @@
+"""Reads a control file. docs/control.md has the format."""
+
+import dataclasses
+import re
+from typing import Any
+
+import yaml
+
+from graft.errors import GraftError
+from graft.settings import DEFAULT_UNCUT_EVERY, Settings
+
+MAX_BYTES = 4096
+_SETTINGS = {"tau": "trunc", "live": "live", "uncut_every": "uncut_every"}
+
+
+def parse(content: bytes) -> dict[str, Any]:
+    """The file's values, by its own keys. `off` reads as tau 0, which cuts nothing."""
+    if len(content) > MAX_BYTES:
+        raise GraftError(f"It is over the limit of {MAX_BYTES} bytes.")
+    try:
+        # This loader leaves every value a string, and builds no objects.
+        document = yaml.load(_as_yaml(content.decode("utf-8-sig").lower()), Loader=yaml.BaseLoader)
+    except UnicodeDecodeError:
+        raise GraftError("It is not UTF-8 text.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise GraftError(f"It is not valid YAML: {' '.join(str(error).split())[:200]}") from None
+    if not isinstance(document, dict | None):
+        raise GraftError("It must hold lines such as `tau: 0.3`.")
+
+    values = {}
+    for key, text in (document or {}).items():
+        key = key.replace("-", "_")
+        if key not in _SETTINGS:
+            raise GraftError(f"{key[:40]!r} is not one of {', '.join(_SETTINGS)}, off.")
+        if not isinstance(text, str):
+            raise GraftError(f"{key} must have a single value.")
+        text = "0" if (key, text) == ("tau", "off") else text
+        values[key] = Settings.parse(_SETTINGS[key], text, key)
+    if not values:
+        raise GraftError("It is empty. To restore the boot settings, delete it.")
+    if {"tau", "live"} <= values.keys():
+        raise GraftError("It has both tau and live, and only one can decide the cut.")
+    return values
+
+
+def override(boot: Settings, values: dict[str, Any]) -> Settings:
+    if values and boot.trunc is None:
+        raise GraftError("Truncation is not on. Start the server with --trunc; 0 cuts nothing.")
+    changes = {_SETTINGS[key]: value for key, value in values.items()}
+    return dataclasses.replace(boot, **({"live": None} if "tau" in values else {}) | changes)
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
+    """What a control file would hold to give these settings."""
+    if settings.trunc is None:
+        return {}
+    if settings.live is not None:
+        return {"live": settings.live}
+    return {"tau": settings.trunc, "uncut_every": settings.uncut_every or DEFAULT_UNCUT_EVERY}
+
+
+def _as_yaml(text: str) -> str:
+    """Rewrites the one-line forms: `off`, and `tau 0.3` with a space, = or : in between."""
+    text = re.sub(r"(?m)^[ \t]*off\b", "tau off", text)
+    return re.sub(r"(?m)^[ \t]*([a-z][\w-]*)([ \t:=]+|\r?$)", r"\1: ", text).replace("\t", " ")

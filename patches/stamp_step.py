@@ -1,0 +1,10 @@
+"""Send the control file's settings to every rank, with the step that they apply to."""
+
+from graft.patcher import Patch
+
+PATCH = Patch(
+    file="v1/core/sched/scheduler.py",
+    anchor="        scheduler_output.kv_connector_block_state = None\n",
+    where="after",
+    insert="graft_hooks.stamp_step(self, scheduler_output)",
+)

@@ -1,0 +1,88 @@
+"""A vLLM worker extension that makes a MoE with random weights behave like a trained pair.
+
+The target is set up to count: after token t it says t + 1. So the drafts can be replaced with ones
+that are right for as long as the drafts in a --trunc-log were, and that carry the same features.
+The real drafter still runs, and its cost counts.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LOG_VARIABLE = "REPLAYED_LOG"
+# Weight of a part that all embeddings share, which makes some experts popular. At 0.55, sixteen
+# tokens touch four fifths of the experts that even routing would, as in a trained MoE.
+_SHARED = 0.55
+_GOLDEN_RATIO = 0.6180339887
+
+
+def read_log(path: Path) -> tuple[Tensor, Tensor]:
+    """Accepted drafts [steps] and features [steps, depth], ordered so any run is a fair mix."""
+    records = map(json.loads, filter(str.strip, path.read_text("utf-8-sig").splitlines()))
+    steps = [each for each in records if each["kind"] == "step" and not each["cut"]]
+    if not steps:
+        raise ValueError(f"{path} has no uncut step. Record it with --trunc 0.")
+    steps.sort(key=lambda step: step["sampled"])
+    order = (torch.arange(len(steps)) * _GOLDEN_RATIO).frac().argsort().argsort()
+    accepted = torch.tensor([step["sampled"] - 1 for step in steps])
+    return accepted[order], torch.tensor([step["features"] for step in steps])[order]
+
+
+class Replay:
+    model_runner: Any
+
+    @torch.inference_mode()
+    def start_replay(self) -> None:
+        torch.manual_seed(0)
+        model = self.model_runner.model
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.fill_(1)
+            elif name.endswith("mlp.gate.weight"):
+                weight.normal_(0, 0.02)
+        embedding = model.model.embed_tokens.weight.normal_()
+        model.lm_head.weight.copy_(0.01 * embedding.roll(1, 0))
+        embedding += _SHARED * torch.randn_like(embedding[0])
+        self._replace_drafts(*read_log(Path(os.environ[LOG_VARIABLE])))
+
+    @torch.inference_mode()
+    def experts_touched(self) -> dict[int, float]:
+        """By 8 and by 16 tokens in a row, on average. The layers barely change an embedding."""
+        model = self.model_runner.model.model
+        tokens = model.embed_tokens.weight[:512]
+        top_k = self.model_runner.model_config.hf_config.num_experts_per_tok
+        routes = torch.stack(
+            [(tokens @ layer.mlp.gate.weight.T).topk(top_k)[1] for layer in model.layers]
+        )
+        groups = {rows: routes.view(-1, rows * top_k).sort().values for rows in (8, 16)}
+        return {rows: 1 + ids.diff().bool().sum().item() / len(ids) for rows, ids in groups.items()}
+
+    def _replace_drafts(self, accepted: Tensor, features: Tensor) -> None:
+        runner = self.model_runner
+        speculator, propose = runner.speculator, runner.speculator.propose
+        estimator, depth = speculator.acceptance_estimator, speculator.num_speculative_steps
+        ahead = torch.arange(1, depth + 1)
+        offsets = ahead + (ahead > accepted[:, None]) * (runner.vocab_size // 2)
+        # Twice over, so that a batch's steps are one slice.
+        offsets, features = (each.repeat(2, 1).to(runner.device) for each in (offsets, features))
+        position = 0
+
+        def replay(batch: Any, *args: Any, **kwargs: Any) -> Tensor:
+            nonlocal position
+            propose(batch, *args, **kwargs)
+            steps, slots = slice(position, position + batch.num_reqs), batch.idx_mapping
+            position = steps.stop % len(accepted)
+            if estimator is not None:
+                chances = speculator.draft_token_confidence_probs[: batch.num_reqs]
+                logits = torch.addcmul(estimator.intercepts, estimator.slope, features[steps])
+                estimator.predictions[slots] = torch.sigmoid(logits, out=chances)
+                estimator.features[slots] = features[steps]
+            return (
+                runner.req_states.last_sampled_tokens[slots] + offsets[steps]
+            ) % runner.vocab_size
+
+        speculator.propose = replay
