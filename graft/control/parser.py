@@ -61,5 +61,6 @@ def values_of(settings: Settings) -> dict[str, Any]:
 
 def _as_yaml(text: str) -> str:
     """Rewrites the one-line forms: `off`, and `tau 0.3` with a space, = or : in between."""
-    text = re.sub(r"(?m)^[ \t]*off\b", "tau off", text)
-    return re.sub(r"(?m)^[ \t]*([a-z][\w-]*)([ \t:=]+|\r?$)", r"\1: ", text).replace("\t", " ")
+    text = re.sub(r"[^\S\r\n]", " ", text)  # YAML takes no tab or no-break space for a space
+    text = re.sub(r"(?m)^ *off\b", "tau off", text)
+    return re.sub(r"(?m)^ *([a-z][\w-]*)([ :=]+|\r?$)", r"\1: ", text)

@@ -12,6 +12,8 @@ FORMS = {
     "{tau: 0.3}": {"tau": 0.3},
     "tau=.3": {"tau": 0.3},
     "live 4": {"live": 4},
+    "live\t4": {"live": 4},
+    "live:\xa04": {"live": 4},
     "live: 0": {"live": 0},
     "off": {"tau": 0},
     "tau: off": {"tau": 0},
