@@ -50,6 +50,12 @@ def join_scheduler(scheduler: Scheduler) -> None:
         experiment.join_scheduler(scheduler, settings)
 
 
+def may_pad(scheduler: Scheduler, params: SamplingParams) -> bool:
+    """Asks the function that an experiment set as `scheduler.graft_may_pad`."""
+    function = getattr(scheduler, "graft_may_pad", None)
+    return function is None or function(params)
+
+
 def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
     """Every rank receives the step, so all of them change their settings on the same one."""
     if scheduler.graft_control is not None:

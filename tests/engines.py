@@ -50,13 +50,13 @@ class Engine:
         llm.collective_rpc("start_probe")
 
     def generate(self, prompts, params):
-        before = self._counters()
+        before = self.counters()
         results = self.llm.generate(prompts, params, use_tqdm=False)
-        counts = {name: value - before[name] for name, value in self._counters().items()}
+        counts = {name: value - before[name] for name, value in self.counters().items()}
         ranks = self.llm.collective_rpc("take_counts")
         return Run([result.outputs[0] for result in results], counts | ranks[0], ranks)
 
-    def _counters(self):
+    def counters(self):
         metrics = self.llm.get_metrics() if self.llm.llm_engine.log_stats else []
         return {
             metric.name.removeprefix("vllm:").removeprefix("spec_decode_").removeprefix("num_"): (

@@ -13,12 +13,22 @@ from graft.settings import Settings
 if TYPE_CHECKING:
     from vllm import SamplingParams
     from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
 class TreeExperiment(Experiment):
     switch = "tree"
-    patches = ("admit", "after_sample", "attach", "attend", "before_forward", "configure")
+    patches = (
+        "admit",
+        "after_sample",
+        "attach",
+        "attend",
+        "before_forward",
+        "configure",
+        "join_scheduler",
+        "may_pad",
+    )
 
     def register(self) -> None:
         from .config import register_methods
@@ -36,6 +46,10 @@ class TreeExperiment(Experiment):
         from .fallback import count_fallback
 
         count_fallback(params)
+
+    def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        # vLLM would report the padding rows as more tokens of the prompt.
+        scheduler.graft_may_pad = lambda params: params.prompt_logprobs is None
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .limits import check_runner

@@ -6,6 +6,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
+from tests.tree.traffic import Request, serve
 
 pytestmark = pytest.mark.emulated
 
@@ -100,6 +101,12 @@ def test_a_cached_prompt_padded_with_placeholders_is_unchanged(tree, plain):
     prompts = random_prompts(33, seed=2)  # two whole blocks, and one token to compute
     expected = plain.generate(prompts, greedy(6)).tokens
     assert [tree.generate(prompts, greedy(6)).tokens for _ in range(2)] == [expected, expected]
+
+
+def test_a_one_token_prompt_that_joins_a_running_batch_has_no_prompt_logprobs(tree, plain):
+    options = {"temperature": 0, "max_tokens": 12}
+    requests = [Request([1, 2], options), Request([3], options | {"prompt_logprobs": 1}, delay=2)]
+    assert serve(tree.llm.llm_engine, requests) == serve(plain.llm.llm_engine, requests)
 
 
 def test_the_last_tokens_before_max_model_len_are_unchanged(tree, plain):

@@ -1,0 +1,97 @@
+"""Random mixes of the requests that a server gets, and a driver that staggers and aborts them."""
+
+from dataclasses import dataclass
+
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.models import VOCABULARY
+
+MAX_MODEL_LEN = 80
+
+
+@dataclass
+class Request:
+    prompt: list
+    options: dict  # for SamplingParams, which an engine changes in place
+    delay: int = 0  # steps after the request before it
+    lifetime: int | None = None  # steps until it is aborted
+
+
+def random_request(generator, shared_prefix):
+    def tokens(count):
+        return generator.choices(range(VOCABULARY), k=count)
+
+    def text(length):
+        return "".join(generator.choices("abcdefg", k=length))
+
+    features = [
+        {"top_k": generator.randint(1, 5)},
+        {"top_p": generator.uniform(0.5, 1)},
+        {"min_p": generator.uniform(0, 0.3)},
+        {"logit_bias": {tokens(1)[0]: generator.uniform(-3, 3)}},
+        {"stop_token_ids": tokens(1), "min_tokens": generator.randint(0, 4)},
+        {"stop": [text(2)]},
+        {"logprobs": 3},
+        {"prompt_logprobs": 1},
+    ]
+    with_history = [
+        {"repetition_penalty": 1.3},
+        {"presence_penalty": 0.8, "frequency_penalty": 0.3},
+        {"bad_words": [text(2), text(3)]},
+        {"structured_outputs": StructuredOutputsParams(regex="([ab][c-g])+")},
+    ]
+    options = {
+        "temperature": generator.choice([0, 0, 0.6, 1, 1.5]),
+        "seed": generator.getrandbits(31),
+        "max_tokens": generator.randint(4, 16),
+    }
+    for feature in generator.sample(features, generator.randint(0, 3)):
+        options |= feature
+    if generator.random() < 0.2:
+        options |= generator.choice(with_history)
+    if options["temperature"] and generator.random() < 0.1:
+        options["n"] = 2
+
+    prompt = shared_prefix[: generator.choice([0, 0, 16, 32])] + tokens(generator.randint(1, 14))
+    if generator.random() < 0.1:
+        prompt += tokens(MAX_MODEL_LEN - generator.randint(1, 10) - len(prompt))
+    lifetime = generator.randint(1, 6) if generator.random() < 0.1 else None
+    return Request(prompt, options, generator.choice([0, 0, 1]), lifetime)
+
+
+def serve(engine, requests):
+    """The result of each request that is never aborted, by its index."""
+    results, aborts, waiting = {}, {}, list(enumerate(requests))
+    step = last_arrival = 0
+    while waiting or engine.has_unfinished_requests():
+        while waiting and step >= last_arrival + waiting[0][1].delay:
+            (index, request), last_arrival = waiting.pop(0), step
+            params = SamplingParams(**request.options).clone()
+            engine.add_request(str(index), {"prompt_token_ids": request.prompt}, params)
+            if request.lifetime:
+                aborts.setdefault(step + request.lifetime, []).append(str(index))
+        engine.abort_request(aborts.pop(step, []))
+        for result in engine.step() if engine.has_unfinished_requests() else []:
+            if not requests[int(result.request_id)].lifetime:
+                results.setdefault(int(result.request_id), {}).update(_summary(result))
+        step += 1
+    return results
+
+
+def _summary(result):
+    """Flat, so that one approximate comparison covers it. Samples may finish in different steps."""
+    summary = _logprobs("prompt", result.prompt_logprobs)
+    for output in result.outputs:
+        ending = (list(output.token_ids), output.text, output.finish_reason, output.stop_reason)
+        summary |= {f"sample {output.index}": repr(ending)}
+        summary |= _logprobs(f"sample {output.index}", output.logprobs)
+    return summary
+
+
+def _logprobs(name, steps):
+    return {
+        f"{name}, position {position}, token {token}": entry.logprob
+        for position, step in enumerate(steps or [])
+        for token, entry in (step or {}).items()
+    }
