@@ -45,7 +45,6 @@ def admit(config: VllmConfig, params: SamplingParams | None) -> None:
 
 def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
-    scheduler.graft_control = None
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
 
@@ -58,8 +57,8 @@ def may_pad(scheduler: Scheduler, params: SamplingParams) -> bool:
 
 def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
     """Every rank receives the step, so all of them change their settings on the same one."""
-    if scheduler.graft_control is not None:
-        step.graft_settings = scheduler.graft_control.settings
+    if watcher := getattr(scheduler, "graft_control", None):
+        step.graft_settings = watcher.settings
 
 
 def attach(runner: GPUModelRunner) -> None:
@@ -70,8 +69,9 @@ def attach(runner: GPUModelRunner) -> None:
 def before_forward(
     runner: GPUModelRunner, scheduled: SchedulerOutput, batch: InputBatch, slot_mappings: Tensor
 ) -> None:
+    settings = getattr(scheduled, "graft_settings", None)
     for step in runner.graft_steps:
-        step.see_batch(batch, slot_mappings, getattr(scheduled, "graft_settings", None))
+        step.see_batch(batch, slot_mappings, settings)
     for step in runner.graft_steps:
         step.before_forward(batch, slot_mappings)
 
