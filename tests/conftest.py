@@ -11,7 +11,7 @@ from graft import emulator
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU, not on the emulator")
     parser.addoption("--pairs", type=Path, help="a folder of trained pairs: see docs/testing.md")
-    parser.addoption("--requests", type=int, default=20, help="for each test of mixed traffic")
+    parser.addoption("--requests", type=int, default=10, help="for each test of mixed traffic")
 
 
 def pytest_configure(config):

@@ -19,6 +19,7 @@ from tests.models import VOCABULARY
 # Nats between two tokens' log-probabilities that rounding can undo. A bfloat16 logit between 8 and
 # 16 moves in steps of 0.0625.
 NEAR_TIE = 1e-4 if emulator.requested() else 0.13
+NO_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 
 
 @dataclass
@@ -49,9 +50,9 @@ class Engine:
         self.llm = llm
         llm.collective_rpc("start_probe")
 
-    def generate(self, prompts, params):
+    def generate(self, prompts, params, **options):
         before = self.counters()
-        results = self.llm.generate(prompts, params, use_tqdm=False)
+        results = self.llm.generate(prompts, params, use_tqdm=False, **options)
         counts = {name: value - before[name] for name, value in self.counters().items()}
         ranks = self.llm.collective_rpc("take_counts")
         return Run([result.outputs[0] for result in results], counts | ranks[0], ranks)
@@ -96,6 +97,18 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         yield Engine(llm)
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+@contextlib.contextmanager
+def engine_with(models, drafter, settings, depth=4, target=None, **arguments):
+    """An engine for any of the models' drafters, by name."""
+    has_weights = drafter in ("dflash", "standalone")
+    target = target or (models.moe_with_mtp if drafter == "moe_with_mtp" else models.dense)
+    speculation = {} if has_weights else NO_WEIGHTS
+    with engine(target, getattr(models, drafter), depth, settings, speculation, **arguments) as new:
+        if not has_weights:
+            new.llm.collective_rpc("spread_drafter_weights")
+        yield new
 
 
 def control(path, words):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import string
 from pathlib import Path
 
 import torch
@@ -53,6 +52,59 @@ class Models:
         features = {"sliding_window": 5, "attn_logit_softcapping": 4.0, "query_pre_attn_scalar": 32}
         shape = SHAPE | {"tie_word_embeddings": True, "initializer_range": 0.1, "hidden_size": 128}
         return self._save("windowed", transformers.Gemma2Config(**shape, **features))
+
+    @functools.cached_property
+    def shared_kv(self):
+        """Heads of 64 and 256. The last two layers read the KV of the first two."""
+        features = {
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "sliding_window": 5,
+            "head_dim": 64,
+            "global_head_dim": 256,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        }
+        config = transformers.Gemma4TextConfig(**SHAPE | features)
+        return self._save("shared-kv", config, scale={"q_norm": 0.1})
+
+    @functools.cached_property
+    def sinks(self):
+        layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+        shape = SHAPE | {"hidden_size": 128, "attention_multiplier": 0.1}
+        return self._save("sinks", transformers.GraniteSWAConfig(**shape, **layers), noise=0.05)
+
+    @functools.cached_property
+    def mrope(self):
+        """A vision model, for text alone."""
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+        text = SHAPE | {"hidden_size": 128, "rope_parameters": rope}
+        vision = {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 1}
+        config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
+        return self._save("mrope", config, kind=transformers.AutoModelForImageTextToText)
+
+    @functools.cached_property
+    def lora(self):
+        """An adapter for the dense model's queries and values."""
+        torch.manual_seed(1)
+        config = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
+        weights = {
+            f"base_model.model.model.layers.{layer}.self_attn.{name}.weight": torch.randn(size) / 6
+            for layer in range(2)
+            for module, width in (("q_proj", 128), ("v_proj", 64))
+            for name, size in ((f"{module}.lora_A", (8, 64)), (f"{module}.lora_B", (width, 8)))
+        }
+        (path := self.folder / "adapter").mkdir()
+        (path / "adapter_config.json").write_text(json.dumps(config))
+        save_file(weights, path / "adapter_model.safetensors")
+        return str(path)
+
+    @functools.cached_property
+    def json_tokenizer(self):
+        _tokenizer('ab{}":g').save_pretrained(self.folder / "json")
+        return str(self.folder / "json")
 
     @functools.cached_property
     def standalone(self):
@@ -109,21 +161,22 @@ class Models:
         }
         return write_config(self.folder / "head", config)
 
-    def _save(self, name, config, noise=0.0):
+    def _save(self, name, config, noise=0.0, scale=None, kind=transformers.AutoModelForCausalLM):
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = kind.from_config(config)
         if config.tie_word_embeddings:  # or the model would only repeat its last token
             model.model.norm.weight.data = torch.randn(config.hidden_size) - 1
-        for weight in model.parameters():
+        for path, weight in model.named_parameters():
+            weight.data *= (scale or {}).get(path.split(".")[-2], 1)
             weight.data += noise * torch.randn_like(weight)
         model.save_pretrained(self.folder / name)
         _tokenizer().save_pretrained(self.folder / name)
         return str(self.folder / name)
 
 
-def _tokenizer():
-    """One token for each of a to g, after one that ends the text."""
-    pieces = ["<end>", *string.ascii_lowercase[:7], *(f"<{i}>" for i in range(8, VOCABULARY))]
+def _tokenizer(letters="abcdefg"):
+    """One token for each letter, after one that ends the text."""
+    pieces = ["<end>", *letters, *(f"<{i}>" for i in range(8, VOCABULARY))]
     ids = {piece: i for i, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(ids, merges=[], unk_token="g"))
     tokenizer.decoder = decoders.Fuse()

@@ -22,6 +22,22 @@ class Probe:
             else:
                 weight.data.fill_(0 if "bias" in name else 1)
 
+    def spread_drafter_weights(self):
+        runner = self.model_runner
+        shared = {weight.data_ptr() for weight in runner.model.parameters()}
+        generator = torch.Generator().manual_seed(0)
+        for name, weight in runner.speculator.model.named_parameters():
+            if weight.data_ptr() not in shared and weight.is_floating_point():
+                values = 0.15 * torch.randn(weight.shape, generator=generator)
+                weight.data.copy_(values + ("norm" in name))
+
+    def scale_kv(self):
+        """Scales other than 1, as a checkpoint made for an fp8 KV cache has."""
+        for layer in self.model_runner.compilation_config.static_forward_context.values():
+            for name, scale in (("_q_scale", 0.5), ("_k_scale", 0.25), ("_v_scale", 2.0)):
+                getattr(layer, name).fill_(scale)
+                setattr(layer, f"{name}_float", scale)
+
     def take_counts(self):
         from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 

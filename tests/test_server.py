@@ -1,10 +1,16 @@
 """A real server with trees, and `graft drift` as its client."""
 
+import json
+
 import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
 from graft import drift
 from graft.cli import main
+from tests.engines import engine
 from tests.servers import API_KEY, server
+from tests.tree.traffic import SCHEMA
 
 pytestmark = pytest.mark.emulated
 
@@ -12,6 +18,8 @@ pytestmark = pytest.mark.emulated
 @pytest.fixture(scope="module")
 def star(models, tmp_path_factory):
     flags = ["--drafter", models.standalone, "--tree", "star", "--width", "3"]
+    flags += ["--tokenizer", models.json_tokenizer]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "xlam"]
     with server(tmp_path_factory.mktemp("server"), models.dense, *flags) as started:
         yield started
 
@@ -35,8 +43,29 @@ def test_it_says_that_it_is_emulated_and_answers_a_chat_through_a_tree(star):
 
 
 def test_a_fallback_shows_in_the_metrics(star):
-    star.chat(presence_penalty=1, max_tokens=1)
-    assert star.metric("graft:chain_fallbacks_total", reason="penalties") == 1
+    star.chat(bad_words=["ab"], max_tokens=1)
+    assert star.metric("graft:chain_fallbacks_total", reason="bad_words") == 1
+
+
+def test_streams_and_tool_calls_are_those_without_speculation(star, models):
+    options = {"seed": 3, "max_tokens": 24, "frequency_penalty": 0.2}
+    grammar = StructuredOutputsParams(json=SCHEMA)
+    with engine(models.dense, tokenizer=models.json_tokenizer) as plain:
+        free = SamplingParams(**options, ignore_eos=True)
+        forced = SamplingParams(**options, structured_outputs=grammar)
+        text, arguments = (
+            each.text for each in plain.generate(["abg"] * 2, [free, forced]).outputs
+        )
+
+    body = options | {"messages": [{"role": "user", "content": "abg"}], "ignore_eos": True}
+    events = star.fetch("/v1/chat/completions", body | {"stream": True}).split("data: ")[1:-1]
+    assert "".join(json.loads(each)["choices"][0]["delta"]["content"] for each in events) == text
+
+    tool = {"type": "function", "function": {"name": "note", "parameters": SCHEMA}}
+    choice = {"type": "function", "function": {"name": "note"}}
+    answer = star.chat(**body | {"ignore_eos": False}, tools=[tool], tool_choice=choice)
+    (call,) = answer["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == json.loads(arguments)
 
 
 def test_drift_finds_none_and_misses_the_prefix_cache(star, check):

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
@@ -41,9 +42,10 @@ class TreeAttention:
         if split.requests == 0:
             return False
 
+        is_fp8 = layer.kv_cache_dtype.startswith("fp8")
         tree_attention(
             query[: split.tokens],
-            layer.kv_cache,
+            layer.kv_cache.view(torch.float8_e4m3fn) if is_fp8 else layer.kv_cache,
             output,
             metadata.block_table,
             metadata.query_start_loc,
@@ -53,6 +55,7 @@ class TreeAttention:
             window=layer.sliding_window,
             soft_cap=layer.impl.logits_soft_cap,
             sinks=layer.impl.sinks,
+            scales=_scales_of(layer, query) if is_fp8 else (),
         )
         if split.is_mixed:
             if id(metadata) not in split.rest:
@@ -71,6 +74,13 @@ class TreeAttention:
         all_trees = 1 < metadata.max_query_len <= self.trees.size
         requests = len(metadata.seq_lens) if all_trees else 0
         return Split(requests, metadata.num_actual_tokens, is_mixed=False)
+
+
+def _scales_of(layer: Attention, query: Tensor) -> tuple[Tensor, ...]:
+    scales = [layer._v_scale, layer._k_scale]
+    if query.dtype == torch.float8_e4m3fn:
+        scales.append(layer._q_scale)
+    return tuple(scale.expand(layer.num_kv_heads) for scale in scales)
 
 
 def _metadata_after(split: Split, metadata: Any) -> Any:

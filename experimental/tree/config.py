@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING
 
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
@@ -33,28 +36,51 @@ def shape_of(spec: SpeculativeConfig) -> Shape:
     return Shape(**spec.speculator_options)
 
 
-class DFlashTreeConfig(DFlashSpeculatorConfig):
-    speculator_class = f"{__package__}.speculator.DFlashTreeSpeculator"
+class _BlockTreeConfig:
     builders = ("best-first", "star")
+    spec_config: SpeculativeConfig
+    sample_from_anchor: bool
 
     @property
     def num_query_tokens(self) -> int:
         return shape_of(self.spec_config).depth + (0 if self.sample_from_anchor else 1)
 
 
-class StandaloneTreeConfig(StandaloneARSpeculatorConfig):
-    speculator_class = f"{__package__}.speculator.StandaloneTreeSpeculator"
-    # Its scores hold only along its own chain, so side nodes must be leaves.
-    builders = ("star",)
+class _ChainTreeConfig:
+    builders = ("best-first", "star")
+    spec_config: SpeculativeConfig
 
     @property
     def num_lookahead_tokens(self) -> int:
         return shape_of(self.spec_config).depth
 
 
-_METHODS: dict[str, type[DFlashTreeConfig | StandaloneTreeConfig]] = {
+class DFlashTreeConfig(_BlockTreeConfig, DFlashSpeculatorConfig):
+    speculator_class = f"{__package__}.speculator.DFlashTreeSpeculator"
+
+
+class DFlash2TreeConfig(_BlockTreeConfig, DFlash2SpeculatorConfig):
+    speculator_class = f"{__package__}.dflash2.DFlash2TreeSpeculator"
+
+
+class StandaloneTreeConfig(_ChainTreeConfig, StandaloneARSpeculatorConfig):
+    speculator_class = f"{__package__}.speculator.StandaloneTreeSpeculator"
+
+
+class EagleTreeConfig(_ChainTreeConfig, Eagle3SpeculatorConfig):
+    speculator_class = f"{__package__}.eagle.EagleTreeSpeculator"
+
+
+class MTPTreeConfig(_ChainTreeConfig, MTPSpeculatorConfig):
+    speculator_class = f"{__package__}.eagle.MTPTreeSpeculator"
+
+
+_METHODS: dict[str, type] = {
     "graft_tree_dflash": DFlashTreeConfig,
+    "graft_tree_dflash2": DFlash2TreeConfig,
     "graft_tree_draft_model": StandaloneTreeConfig,
+    "graft_tree_eagle3": EagleTreeConfig,
+    "graft_tree_mtp": MTPTreeConfig,
 }
 
 
@@ -71,7 +97,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             f"A tree of {shape.nodes} nodes and its root do not fit in a step. Raise "
             "--max-num-batched-tokens, or lower --nodes."
         )
-    spec.custom_method = _method_for(spec, shape)
+    spec.custom_method = _method_for(spec)
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
@@ -98,18 +124,13 @@ def drafter_config(config: VllmConfig) -> VllmConfig:
     return config
 
 
-def _method_for(spec: SpeculativeConfig, shape: Shape) -> str:
-    # Compared exactly: a subclass such as DFlash2's drafts by another route.
+def _method_for(spec: SpeculativeConfig) -> str:
+    # Compared exactly: a subclass may draft by another route.
     stock = type(spec.speculator_config)
     for name, config_class in _METHODS.items():
-        if config_class.__base__ is stock:
-            if shape.builder not in config_class.builders:
-                raise GraftError(
-                    f"A {spec.method} drafter cannot score a {shape.builder} tree. Use --tree "
-                    f"{config_class.builders[0]}."
-                )
+        if stock in config_class.__bases__:
             return name
     raise GraftError(
-        f"Trees need a DFlash drafter or a standalone draft model, and {spec.model} is "
+        f"Trees need a DFlash, DFlash2, EAGLE-3, MTP or standalone drafter, and {spec.model} is "
         f"{stock.__name__.removesuffix('SpeculatorConfig')}. Leave out --tree to get a chain."
     )

@@ -2,7 +2,6 @@
 
 from prometheus_client import Counter
 from vllm import SamplingParams
-from vllm.v1.worker.gpu.sample.penalties import use_penalty
 
 _FALLBACKS = Counter(
     "graft:chain_fallbacks", "Requests that get a chain in place of a tree.", ["reason"]
@@ -13,8 +12,6 @@ def chain_reason(params: SamplingParams) -> str | None:
     """vLLM computes these features as if every earlier draft slot were a row's history."""
     if params.structured_outputs is not None:
         return "structured_output"
-    if use_penalty(params):
-        return "penalties"
     if params.bad_words_token_ids:
         return "bad_words"
     if params.thinking_token_budget is not None:

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 _BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
-_KV_DTYPES = ("auto", "bfloat16", "float16")
+_KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
 def check_config(config: VllmConfig) -> None:
     """What is known before the weights load."""
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
+    cache = config.cache_config
     if spec is None:
         raise GraftError("--tree needs a drafter. Give --drafter, or a speculative config.")
     _refuse(
@@ -36,15 +37,13 @@ def check_config(config: VllmConfig) -> None:
             "bidirectional attention over images": model.is_mm_prefix_lm,
             "reference sliding windows": model.rswa_window is not None,
             "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-            "--data-parallel-size": parallel.data_parallel_size > 1,
             "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
             "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-            "a quantized KV cache": config.cache_config.cache_dtype not in _KV_DTYPES,
-            "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+            f"a KV cache in {cache.cache_dtype}": cache.cache_dtype not in _KV_DTYPES,
+            "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
             "--kv-transfer-config": config.kv_transfer_config is not None,
-            "--enable-lora": config.lora_config is not None,
             "--logits-processors": model.logits_processors,
             "watermarking": config.watermark_config is not None,
             "--enable-trace-replay": model.enable_trace_replay,
@@ -72,7 +71,7 @@ def check_runner(runner: GPUModelRunner) -> None:
             )
         _refuse(
             {
-                "a quantized KV cache": layer.kv_cache_dtype not in _KV_DTYPES,
+                f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in _KV_DTYPES,
                 "ALiBi": layer.impl.alibi_slopes is not None,
                 "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
                 "keys and values of different sizes": layer.head_size != layer.head_size_v,

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from .kernels.compact import compact_rows
 from .kernels.trees import Trees
 from .kernels.walk import Noise, walk
+from .penalties import with_tree_penalties
 
 
 class TreeSampler(RejectionSampler):
@@ -19,6 +20,7 @@ class TreeSampler(RejectionSampler):
     ) -> None:
         super().__init__(sampler, spec, device)
         self.trees = trees
+        self.process = with_tree_penalties(sampler, trees).apply_sampling_params
 
     def _verify(
         self,
@@ -34,7 +36,7 @@ class TreeSampler(RejectionSampler):
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
         sampler = self.sampler
-        processed = sampler.apply_sampling_params(
+        processed = self.process(
             logits,
             expanded_idx_mapping=expanded_idx_mapping,
             idx_mapping=idx_mapping,

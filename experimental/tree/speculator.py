@@ -19,8 +19,6 @@ from .kernels.star import build_star
 from .kernels.survival import Odds, grade_chain, predict_survival
 from .kernels.trees import Choices, Trees
 
-_BUILDERS = {"best-first": build_best_first, "star": build_star}
-
 
 class TreeSpeculator(DraftModelSpeculator):
     """Goes before a stock speculator among a class's bases."""
@@ -33,11 +31,11 @@ class TreeSpeculator(DraftModelSpeculator):
         super().__init__(drafter_config(vllm_config), device)
         self.trees = Trees.allocate(self.max_num_reqs, shape.nodes, shape.depth, device)
         self.odds = Odds.like(self.trees)
-        size = (self.max_num_reqs, shape.depth, min(shape.choices, self.vocab_size))
-        self.choices = Choices(
-            tokens=torch.zeros(size, dtype=torch.int64, device=device),
-            scores=torch.zeros(size, dtype=torch.float32, device=device),
-        )
+        self.choices, self.follows = self.allocate_choices()
+
+    def allocate_choices(self) -> tuple[Choices, Tensor | None]:
+        size = (self.max_num_reqs, self.shape.depth, min(self.shape.choices, self.vocab_size))
+        return Choices.allocate(size, self.device), None
 
     def load_draft_model(self, *args: Any) -> torch.nn.Module:
         # Loading validates the configuration again, and its CUDA graph sizes were made for N.
@@ -62,11 +60,19 @@ class TreeSpeculator(DraftModelSpeculator):
         depth = 0 if num_speculative_tokens == 0 else self.shape.depth
         super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
         slots = input_batch.idx_mapping
-        drafts = _BUILDERS[self.shape.builder](self.choices, self.trees, slots)
+        if kwargs.get("dummy_run"):  # as on an idle data-parallel rank. Its slots may be in use.
+            return slots.new_zeros(len(slots), self.shape.nodes)
+        drafts = self.build(slots)
         if self.acceptance_estimator is not None:
             predictions = self.acceptance_estimator.predictions
-            predict_survival(drafts, self.choices, predictions, slots, self.trees, self.odds)
+            chain = self.choices.along_chain(self.shape.depth)
+            predict_survival(drafts, chain, predictions, slots, self.trees, self.odds)
         return drafts
+
+    def build(self, slots: Tensor) -> Tensor:
+        if self.shape.builder == "star":
+            return build_star(self.choices.along_chain(self.shape.depth), self.trees, slots)
+        return build_best_first(self.choices, self.trees, slots, self.follows)
 
     def draft_survival(self) -> Tensor:
         """[slots, N]: each node's chance to be accepted. Needs an acceptance estimator."""
@@ -101,7 +107,7 @@ class TreeSpeculator(DraftModelSpeculator):
                 kept[: len(new)].index_copy_(1, draft_step.view(1), new.unsqueeze(1))
             else:  # every depth of every request
                 kept.flatten(0, 1)[: len(new)] = new
-        return tokens[:, 0]
+        return tokens[:, 0].contiguous()  # vLLM's kernels take no stride
 
 
 class DFlashTreeSpeculator(TreeSpeculator, DFlashSpeculator):
@@ -110,11 +116,28 @@ class DFlashTreeSpeculator(TreeSpeculator, DFlashSpeculator):
         return min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)
 
 
-class StandaloneTreeSpeculator(TreeSpeculator, StandaloneARSpeculator):
+class ChainTreeSpeculator(TreeSpeculator):
+    """For drafters that run once for each token. Their scores hold only along their own chain."""
+
+    first_pass_rows = 1  # beyond the N nodes
+
+    def allocate_choices(self) -> tuple[Choices, Tensor]:
+        choices, _ = super().allocate_choices()
+        follows = torch.full_like(choices.tokens[0], -1, dtype=torch.int32)
+        follows[:-1, 0] = torch.arange(1, self.shape.depth)
+        return choices, follows.expand_as(choices.tokens)
+
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
-        # The first pass takes in the target's N + 1 rows and the newly sampled token.
-        rows = self.engine_config.get_decode_cudagraph_query_lens(self.shape.nodes + 2)
+        # The first pass takes in all of the target's rows.
+        rows = self.shape.nodes + self.first_pass_rows
         self.prefill_cudagraph_manager = SpeculatorCudaGraphManager(
-            self.vllm_config, self.device, cudagraph_mode, rows
+            self.vllm_config,
+            self.device,
+            cudagraph_mode,
+            self.engine_config.get_decode_cudagraph_query_lens(rows),
         )
+
+
+class StandaloneTreeSpeculator(ChainTreeSpeculator, StandaloneARSpeculator):
+    first_pass_rows = 2  # the root, and the newly sampled token

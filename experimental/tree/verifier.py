@@ -5,6 +5,7 @@ from torch import Tensor
 from vllm import envs
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from graft.experiments import StepHooks
 from graft.settings import Settings
@@ -19,6 +20,7 @@ from .sampler import TreeSampler
 class TreeVerifier(StepHooks):
     def __init__(self, runner: GPUModelRunner) -> None:
         self.trees = runner.speculator.trees
+        self.model = runner.model
         self.request_states = runner.req_states
         self.kv_slots: Tensor | None = None
         # Otherwise vLLM never clears is_padding.
@@ -70,6 +72,6 @@ class TreeVerifier(StepHooks):
             for_drafter = [
                 batch.input_ids,
                 batch.positions,
-                *(aux_hidden_states or [hidden_states]),
+                *(aux_hidden_states or [get_drafter_hidden_states(self.model, hidden_states)]),
             ]
             compact_rows(for_drafter, *paths, self.trees)

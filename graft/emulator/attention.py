@@ -19,13 +19,20 @@ def install() -> None:
 
 
 def _write_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Any
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    dtype: str,
+    key_scale: Tensor,
+    value_scale: Tensor,
 ) -> None:
     (rows,) = torch.where(slots >= 0)
     block_size = key_cache.shape[1]
     places = (slots[rows] // block_size, slots[rows] % block_size)
-    key_cache[places] = key[rows]
-    value_cache[places] = value[rows]
+    key_cache[places] = (key[rows] / key_scale).to(key_cache.dtype)
+    value_cache[places] = (value[rows] / value_scale).to(value_cache.dtype)
 
 
 def _attend(
@@ -41,6 +48,8 @@ def _attend(
     causal: bool,
     window_size: tuple[int, int],  # keys before the query's own; -1 for all
     softcap: float,
+    k_descale: Tensor,  # [requests, KV heads]
+    v_descale: Tensor,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
     mm_prefix_range: Tensor | None,
@@ -60,7 +69,9 @@ def _attend(
         places = (blocks[key_positions // block_size], key_positions % block_size)
 
         queries = q[start:end].unflatten(1, (kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", queries, k[places]) * softmax_scale
+        keys = k[places].float() * k_descale[0, :, None]
+        values = v[places].float() * v_descale[0, :, None]
+        scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * softmax_scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         distance = query_positions[:, None] - key_positions
@@ -72,4 +83,4 @@ def _attend(
         if sinks is not None:
             total = torch.logaddexp(total, sinks.view(kv_heads, -1, 1, 1))
         weights = (scores - total).exp()
-        out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, v[places]).flatten(1, 2)
+        out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)

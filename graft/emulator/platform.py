@@ -55,8 +55,8 @@ class EmulatedPlatform(Platform):
                 "The emulator runs in float32 only: Triton's interpreter computes wrong results "
                 f"in {config.model_config.dtype}. Leave out --dtype."
             )
-        if config.cache_config.cache_dtype != "auto":
-            raise GraftError("The emulator's KV cache is float32. Leave out --kv-cache-dtype.")
+        if config.cache_config.cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
+            raise GraftError("The emulator's KV cache is float32 or fp8. Change --kv-cache-dtype.")
         if config.parallel_config.worker_cls == "auto":
             config.parallel_config.worker_cls = "graft.emulator.worker.EmulatedWorker"
         logger.warning_once(
@@ -66,6 +66,14 @@ class EmulatedPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "graft.emulator.communicator.EmulatedCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -7,13 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
-from tests.engines import assert_same_logprobs, control, engine, greedy, random_prompts
+from tests.engines import NO_WEIGHTS, assert_same_logprobs, control, engine, greedy, random_prompts
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("routes")]
 
 PROMPTS = random_prompts(3, 20)
 DEPTH = 4
-NO_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 
 
 def unspeculated(model, params):

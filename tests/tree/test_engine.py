@@ -6,7 +6,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
-from tests.tree.traffic import Request, serve
+from tests.tree.traffic import THINKING, Request, serve
 
 pytestmark = pytest.mark.emulated
 
@@ -16,7 +16,7 @@ DEPTH = 4
 
 @pytest.fixture(scope="module")
 def plain(models):
-    with engine(models.dense) as started:
+    with engine(models.dense, **THINKING) as started:
         yield started
 
 
@@ -24,7 +24,8 @@ def plain(models):
 def tree(request, models):
     drafter = {"best-first": models.dflash, "star": models.standalone}[request.param]
     settings = {"tree": request.param, "nodes": 15}
-    with engine(models.dense, drafter, DEPTH, settings, max_num_batched_tokens=64) as started:
+    arguments = THINKING | {"max_num_batched_tokens": 64}
+    with engine(models.dense, drafter, DEPTH, settings, **arguments) as started:
         yield started
 
 
@@ -71,7 +72,7 @@ def test_stops_and_min_tokens_count_along_the_path(tree, plain):
 @pytest.mark.parametrize(
     ("reason", "feature"),
     [
-        ("penalties", {"repetition_penalty": 1.4, "frequency_penalty": 0.3}),
+        ("thinking_budget", {"thinking_token_budget": 2}),
         ("bad_words", {"bad_words": ["ab", "cc", "dg"]}),
         (
             "structured_output",
@@ -90,8 +91,19 @@ def test_requests_that_read_their_history_get_a_counted_chain(tree, plain, reaso
     assert fallbacks() == before + 1
 
 
+def test_penalties_get_a_tree_and_count_each_nodes_own_path(tree, plain):
+    params = [
+        greedy(16, repetition_penalty=1.4),
+        greedy(16, presence_penalty=0.7, frequency_penalty=0.3),
+        sampled(6, repetition_penalty=1.2, frequency_penalty=-0.2),
+    ]
+    run = tree.generate(PROMPTS, params)
+    assert run.tokens == plain.generate(PROMPTS, params).tokens
+    assert (run.drafts_per_step, run.counts["side_branches"] >= 3) == (15, True)
+
+
 def test_a_chain_and_a_tree_share_a_batch(tree, plain):
-    params = [greedy(10, presence_penalty=1.0), greedy(10)]
+    params = [greedy(10, bad_words=["ab"]), greedy(10)]
     run = tree.generate(PROMPTS[:2], params)
     assert run.tokens == plain.generate(PROMPTS[:2], params).tokens
     assert DEPTH < run.drafts_per_step < 15

@@ -25,10 +25,9 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
     ("arguments", "reason"),
     [
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
-        ({"kv_cache_dtype": "fp8"}, "a quantized KV cache"),
-        ({"enable_lora": True}, "--enable-lora"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache in int8_per_token_head"),
+        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"max_num_batched_tokens": 12, "max_num_seqs": 1}, "Raise --max-num-batched-tokens"),
-        ({"tree": "best-first"}, "cannot score a best-first tree. Use --tree star"),
         ({"speculation": {"draft_sample_method": "probabilistic"}}, "draft_sample_method"),
         ({"speculation": {"enable_adaptive_verification": True}}, "enable_adaptive_verification"),
         ({"speculation": {"method": "ngram", "model": None}}, "is Ngram. Leave out --tree"),

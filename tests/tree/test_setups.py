@@ -1,6 +1,7 @@
 """Trees on other models and engine settings, against no speculation. Exact, in float32."""
 
 import pytest
+import torch
 
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
 
@@ -10,12 +11,18 @@ PROMPTS = random_prompts(3, 21)
 BEST_FIRST = {"tree": "best-first", "nodes": 20}
 
 
-def run_unchanged(model, drafter, settings, tokens=12, prompts=PROMPTS, **arguments):
-    params = greedy(tokens, logprobs=2)
-    with engine(model) as plain:
-        expected = plain.generate(prompts, params)
-    with engine(model, drafter, settings=settings, **arguments) as tree:
-        run = tree.generate(prompts, params)
+def run_unchanged(
+    model, drafter, settings, tokens=12, prompts=PROMPTS, both=None, first=None, **arguments
+):
+    """`both` holds arguments for both engines, and `first` names a probe's method for both."""
+
+    def generate(*setup, **options):
+        with engine(model, *setup, **options, **both or {}) as started:
+            if first:
+                started.llm.collective_rpc(first)
+            return started.generate(prompts, greedy(tokens, logprobs=2))
+
+    expected, run = generate(), generate(drafter, settings=settings, **arguments)
     assert_same_logprobs(run, expected)
     assert run.counts["side_branches"] > 0
     return run
@@ -23,6 +30,25 @@ def run_unchanged(model, drafter, settings, tokens=12, prompts=PROMPTS, **argume
 
 def test_sliding_windows_soft_caps_and_two_kv_groups(models):
     run_unchanged(models.windowed, models.standalone, {"tree": "star", "width": 7}, tokens=24)
+
+
+@pytest.mark.parametrize("target", ["shared_kv", "sinks"])
+def test_layers_that_share_kv_heads_of_64_to_256_and_sinks(models, target):
+    run_unchanged(getattr(models, target), models.standalone, {"tree": "star", "width": 5})
+
+
+def test_m_rope_after_a_prompt_whose_positions_lag(models, monkeypatch):
+    def as_after_an_image(self, tokens, features):
+        return torch.arange(len(tokens)) // torch.tensor([[3], [2], [4]]), -(len(tokens) // 2)
+
+    model = "vllm.model_executor.models.qwen2_vl.Qwen2VLForConditionalGeneration"
+    monkeypatch.setattr(f"{model}.get_mrope_input_positions", as_after_an_image)
+    run_unchanged(models.mrope, models.standalone, BEST_FIRST, both={"language_model_only": True})
+
+
+def test_an_fp8_kv_cache_with_scales(models):
+    fp8 = {"kv_cache_dtype": "fp8"}
+    run_unchanged(models.dense, models.dflash, BEST_FIRST, both=fp8, first="scale_kv")
 
 
 def test_mixture_of_experts(models):

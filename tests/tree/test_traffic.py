@@ -4,16 +4,22 @@ import random
 
 import pytest
 import torch
+from vllm.lora.request import LoRARequest
 
-from graft.experimental.tree import speculator
-from tests.engines import engine
+from graft.experimental.tree.speculator import TreeSpeculator
+from tests.engines import engine, engine_with
 from tests.models import VOCABULARY
-from tests.tree.traffic import MAX_MODEL_LEN, random_request, serve
+from tests.tree.traffic import MAX_MODEL_LEN, THINKING, random_request, serve
 
 pytestmark = pytest.mark.emulated
 
 DEPTH, NODES = 4, 15
-CRAMPED = {"block_size": 16, "num_gpu_blocks_override": 16, "max_num_batched_tokens": 96}
+SETUPS = {  # the target, the drafter, the builder, and the KV blocks
+    "lora": ("dense", "dflash", "best-first", 12),
+    "shared-kv": ("shared_kv", "standalone", "star", 24),
+    "eagle3": ("dense", "eagle3", "best-first", 12),
+    "moe": ("moe", "dflash2", "best-first", 12),
+}
 
 
 def random_tree(generator):
@@ -31,8 +37,8 @@ def random_tree(generator):
 def with_random_trees(build, generator):
     """Half of the trees stay the drafter's, since those are accepted to a greater depth."""
 
-    def build_some(choices, trees, slots):
-        drafts = build(choices, trees, slots)
+    def build_some(speculator, slots, *others):
+        drafts, trees = build(speculator, slots, *others), speculator.trees
         for request, slot in enumerate(slots):
             if not trees.is_chain[slot] and generator.random() < 0.5:
                 trees.parents[slot], tokens = random_tree(generator)
@@ -42,26 +48,28 @@ def with_random_trees(build, generator):
     return build_some
 
 
-@pytest.mark.parametrize(("builder", "drafter"), [("best-first", "dflash"), ("star", "standalone")])
-def test_every_response_is_the_one_without_speculation(
-    models, monkeypatch, pytestconfig, builder, drafter
-):
-    generator = random.Random(builder)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_every_response_is_the_one_without_speculation(models, monkeypatch, pytestconfig, setup):
+    target, drafter, builder, blocks = SETUPS[setup]
+    target, generator = getattr(models, target), random.Random(setup)
     prefix = generator.choices(range(VOCABULARY), k=32)
-    requests = [random_request(generator, prefix) for _ in range(pytestconfig.option.requests)]
-    build = with_random_trees(speculator._BUILDERS[builder], generator)
-    monkeypatch.setitem(speculator._BUILDERS, builder, build)
+    adapter = LoRARequest("adapter", 1, models.lora) if setup == "lora" else None
+    count = pytestconfig.option.requests
+    requests = [random_request(generator, prefix, adapter) for _ in range(count)]
+    monkeypatch.setattr(TreeSpeculator, "build", with_random_trees(TreeSpeculator.build, generator))
 
-    with engine(models.dense, max_model_len=MAX_MODEL_LEN) as plain:
+    common = THINKING | {"max_model_len": MAX_MODEL_LEN, "enable_lora": bool(adapter)}
+    with engine(target, **common) as plain:
         expected = serve(plain.llm.llm_engine, requests)
-    setup = (models.dense, getattr(models, drafter), DEPTH, {"tree": builder, "nodes": NODES})
-    with engine(*setup, max_model_len=MAX_MODEL_LEN, **CRAMPED) as tree:
+    cramped = {"block_size": 16, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": 96}
+    settings = {"tree": builder, "nodes": NODES}
+    with engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
         results = serve(tree.llm.llm_engine, requests)
         counts = tree.counters() | tree.llm.collective_rpc("take_counts")[0]
         cache = tree.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
 
     seen = {name: counts[name] for name in ("side_branches", "mixed_steps", "preemptions")}
-    print(f"FIGURE {builder}: {len(results)} responses, {seen}")
+    print(f"FIGURE {setup}: {len(results)} responses, {seen}")
     assert len(results) == sum(not request.lifetime for request in requests)
     differences = {
         index: (requests[index], result, expected[index])

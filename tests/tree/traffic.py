@@ -3,11 +3,18 @@
 from dataclasses import dataclass
 
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from tests.models import VOCABULARY
 
 MAX_MODEL_LEN = 80
+THINKING = {"reasoning_config": {"reasoning_start_str": "a", "reasoning_end_str": "g"}}
+SCHEMA = {  # for the tokenizer that can write JSON
+    "type": "object",
+    "properties": {"a": {"type": "string", "pattern": "^[abg]{4,8}$"}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
 
 
 @dataclass
@@ -16,9 +23,10 @@ class Request:
     options: dict  # for SamplingParams, which an engine changes in place
     delay: int = 0  # steps after the request before it
     lifetime: int | None = None  # steps until it is aborted
+    adapter: object = None
 
 
-def random_request(generator, shared_prefix):
+def random_request(generator, shared_prefix, adapter=None):
     def tokens(count):
         return generator.choices(range(VOCABULARY), k=count)
 
@@ -34,10 +42,12 @@ def random_request(generator, shared_prefix):
         {"stop": [text(2)]},
         {"logprobs": 3},
         {"prompt_logprobs": 1},
-    ]
-    with_history = [
         {"repetition_penalty": 1.3},
         {"presence_penalty": 0.8, "frequency_penalty": 0.3},
+        {"output_kind": RequestOutputKind.DELTA},
+    ]
+    chained = [
+        {"thinking_token_budget": generator.randint(0, 3)},
         {"bad_words": [text(2), text(3)]},
         {"structured_outputs": StructuredOutputsParams(regex="([ab][c-g])+")},
     ]
@@ -46,10 +56,10 @@ def random_request(generator, shared_prefix):
         "seed": generator.getrandbits(31),
         "max_tokens": generator.randint(4, 16),
     }
-    for feature in generator.sample(features, generator.randint(0, 3)):
+    for feature in generator.sample(features, generator.randint(0, 4)):
         options |= feature
     if generator.random() < 0.2:
-        options |= generator.choice(with_history)
+        options |= generator.choice(chained)
     if options["temperature"] and generator.random() < 0.1:
         options["n"] = 2
 
@@ -57,7 +67,8 @@ def random_request(generator, shared_prefix):
     if generator.random() < 0.1:
         prompt += tokens(MAX_MODEL_LEN - generator.randint(1, 10) - len(prompt))
     lifetime = generator.randint(1, 6) if generator.random() < 0.1 else None
-    return Request(prompt, options, generator.choice([0, 0, 1]), lifetime)
+    delay = generator.choice([0, 0, 1])
+    return Request(prompt, options, delay, lifetime, generator.choice([None, adapter]))
 
 
 def serve(engine, requests):
@@ -68,19 +79,22 @@ def serve(engine, requests):
         while waiting and step >= last_arrival + waiting[0][1].delay:
             (index, request), last_arrival = waiting.pop(0), step
             params = SamplingParams(**request.options).clone()
-            engine.add_request(str(index), {"prompt_token_ids": request.prompt}, params)
+            prompt = {"prompt_token_ids": request.prompt}
+            engine.add_request(str(index), prompt, params, lora_request=request.adapter)
             if request.lifetime:
                 aborts.setdefault(step + request.lifetime, []).append(str(index))
         engine.abort_request(aborts.pop(step, []))
         for result in engine.step() if engine.has_unfinished_requests() else []:
-            if not requests[int(result.request_id)].lifetime:
-                results.setdefault(int(result.request_id), {}).update(_summary(result))
+            request = requests[index := int(result.request_id)]
+            is_streamed = request.options.get("output_kind") == RequestOutputKind.DELTA
+            if results.setdefault(index, result) is not result:
+                results[index].add(result, aggregate=is_streamed)
         step += 1
-    return results
+    return {key: _summary(each) for key, each in results.items() if not requests[key].lifetime}
 
 
 def _summary(result):
-    """Flat, so that one approximate comparison covers it. Samples may finish in different steps."""
+    """Flat, so that one approximate comparison covers it."""
     summary = _logprobs("prompt", result.prompt_logprobs)
     for output in result.outputs:
         ending = (list(output.token_ids), output.text, output.finish_reason, output.stop_reason)

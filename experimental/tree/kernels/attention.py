@@ -24,24 +24,24 @@ def _attend_tile(
     load_mask: tl.tensor,
     visible: tl.tensor,  # [BLOCK_Q, BLOCK_K], or None for all
     state: tl.tuple,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
     SOFT_CAP: tl.constexpr,
     HEAD: tl.constexpr,
 ) -> tl.tuple:
     """One step of the online softmax, in base 2."""
     maximum, total, weighted = state
-    keys = tl.load(keys_at, load_mask, 0.0)
+    keys = tl.load(keys_at, load_mask, 0.0).to(query.dtype)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
     if SOFT_CAP > 0:
-        scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
+        scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
     else:
-        scores *= SCALE * _LOG2_E
+        scores *= scale * _LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_maximum = tl.maximum(maximum, tl.max(scores, 1))
     weights = tl.exp2(scores - new_maximum[:, None])
     decay = tl.exp2(maximum - new_maximum)
-    values = tl.load(keys_at + HEAD, load_mask, 0.0)
+    values = tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
     weighted = tl.dot(
         weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
     )
@@ -56,6 +56,8 @@ def _attention_kernel(
     query_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
+    scales: tl.tuple,
+    scale_strides: tl.tuple,
     block_table_ptr: tl.tensor,
     row_starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
@@ -98,7 +100,14 @@ def _attention_kernel(
     column = tl.arange(0, PADDED_HEAD)[None, :]
     in_head = column < HEAD
     query_at = query_ptr + ((start + node) * query_stride + head * query_head_stride)[:, None]
-    query = tl.load(query_at + column, in_head, 0.0)
+    query = tl.load(query_at + column, in_head, 0.0).to(output_ptr.dtype.element_ty)
+    scale, value_scale = SCALE, 1.0
+    for index in tl.static_range(len(scales)):
+        factor = tl.load(scales[index] + kv_head * scale_strides[index]).to(tl.float32)
+        if index == 0:
+            value_scale = factor
+        else:
+            scale *= factor
 
     # The keys that any query of this tile can see, shared out among the splits in whole tiles.
     low = 0
@@ -128,9 +137,9 @@ def _attention_kernel(
         keys_at = cache_ptr + (block * block_stride + key % PAGE * token_stride)[:, None] + column
         if WINDOW > 0:
             visible = key[None, :] > horizon
-            state = _attend_tile(query, keys_at, in_head, visible, state, SCALE, SOFT_CAP, HEAD)
+            state = _attend_tile(query, keys_at, in_head, visible, state, scale, SOFT_CAP, HEAD)
         else:
-            state = _attend_tile(query, keys_at, in_head, None, state, SCALE, SOFT_CAP, HEAD)
+            state = _attend_tile(query, keys_at, in_head, None, state, scale, SOFT_CAP, HEAD)
 
     for first in tl.range(middle, high, BLOCK_K, num_stages=1):  # tiles that reach into the tree
         key = first + tl.arange(0, BLOCK_K)
@@ -145,10 +154,10 @@ def _attention_kernel(
             position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
             visible &= position[None, :] > horizon
         mask = exists[:, None] & in_head
-        state = _attend_tile(query, keys_at, mask, visible, state, SCALE, SOFT_CAP, HEAD)
+        state = _attend_tile(query, keys_at, mask, visible, state, scale, SOFT_CAP, HEAD)
 
     maximum, total, weighted = state
-    result = weighted / tl.where(total > 0, total, 1.0)[:, None]
+    result = weighted * (value_scale / tl.where(total > 0, total, 1.0))[:, None]
     entry = (start + node).to(tl.int64) * (KV_HEADS * GROUP) + head
     if splits == 1:
         tl.store(output_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
@@ -201,6 +210,7 @@ def tree_attention(
     window: int | None = None,  # counts depth, and includes the node itself
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,  # [heads]
+    scales: tuple[Tensor, ...] = (),  # each [KV heads]: of the values, keys and query in fp8
     splits: int | None = None,  # default: enough to fill the GPU
 ) -> None:
     assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
@@ -209,7 +219,7 @@ def tree_attention(
     kv_heads, padded_head = cache.shape[1], max(16, triton.next_power_of_2(head_size))
     packed = trees.size * heads // kv_heads
     if query.is_cuda:
-        block_q, block_k = 64, (64 if padded_head * query.element_size() <= 256 else 32)
+        block_q, block_k = 64, (64 if padded_head * output.element_size() <= 256 else 32)
     else:
         block_q, block_k = min(512, max(16, triton.next_power_of_2(packed))), 128
     tiles = triton.cdiv(packed, block_q)
@@ -227,6 +237,8 @@ def tree_attention(
         query,
         cache,
         sinks,
+        scales,
+        tuple(each.stride(0) for each in scales),
         block_table,
         row_starts,
         lengths,

@@ -12,6 +12,7 @@ from .trees import Choices, Trees
 def _star_kernel(
     drafts_ptr: tl.tensor,
     choice_tokens_ptr: tl.tensor,
+    choices_stride: tl.tensor,
     slots_ptr: tl.tensor,
     is_chain_ptr: tl.tensor,
     parents_ptr: tl.tensor,
@@ -28,19 +29,22 @@ def _star_kernel(
     rank = draft // DEPTH
     parent = draft % DEPTH  # the chain's node at each depth has that depth as its number
     live = (draft < NODES) & (rank < width)
-    token = tl.load(choice_tokens_ptr + (request * DEPTH + parent) * CHOICES + rank, live, -1)
+    token = tl.load(
+        choice_tokens_ptr + request * choices_stride + parent * CHOICES + rank, live, -1
+    )
     tl.store(drafts_ptr + request * NODES + draft, token, draft < NODES)
     tl.store(parents_ptr + slot * (NODES + 1) + 1 + draft, parent, draft < NODES)
 
 
 def build_star(choices: Choices, trees: Trees, slots: Tensor) -> Tensor:
     """Write the parents, and return [requests, N] tokens."""
-    assert choices.tokens.is_contiguous()
+    assert choices.tokens[0].is_contiguous()
     nodes = trees.size - 1
     drafts = slots.new_empty(len(slots), nodes, dtype=torch.int64)
     _star_kernel[(len(slots),)](
         drafts,
         choices.tokens,
+        choices.tokens.stride(0),
         slots,
         trees.is_chain,
         trees.parents,

@@ -28,6 +28,7 @@ def _survival_kernel(
     drafts_ptr: tl.tensor,
     choice_tokens_ptr: tl.tensor,
     choice_scores_ptr: tl.tensor,
+    choices_stride: tl.tensor,
     predictions_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     parents_ptr: tl.tensor,
@@ -49,7 +50,7 @@ def _survival_kernel(
         step += (above > 0).to(tl.int32)
         above = tl.gather(parent, above, 0)
 
-    choices = (request * DEPTH + step) * CHOICES
+    choices = request * choices_stride + step * CHOICES
     drafted = tl.zeros([BLOCK], tl.float32)  # the drafter's probability of the node's token
     for first in range(0, CHOICES, BLOCK_CHOICES):
         rank = first + tl.arange(0, BLOCK_CHOICES)[None, :]
@@ -86,6 +87,7 @@ def predict_survival(
         *odds,
         drafts,
         *choices,
+        choices.tokens.stride(0),
         predictions,
         slots,
         trees.parents,

@@ -9,10 +9,21 @@ from torch import Tensor
 
 
 class Choices(NamedTuple):
-    """A drafter's best tokens at each depth, best first: [requests, depth, choices]."""
+    """A drafter's lists of next tokens, best first: [requests, lists, choices].
+
+    The first K lists lie along its chain of first choices. A builder's `follows`, of the same shape,
+    names the list that comes after each choice, or -1 for none. Without it, that is the next list.
+    """
 
     tokens: Tensor
     scores: Tensor  # log-probabilities
+
+    @classmethod
+    def allocate(cls, size: tuple[int, int, int], device: torch.device) -> "Choices":
+        return cls(*(torch.zeros(size, dtype=t, device=device) for t in (torch.long, torch.float)))
+
+    def along_chain(self, depth: int) -> "Choices":
+        return Choices(self.tokens[:, :depth], self.scores[:, :depth])
 
 
 @dataclass(frozen=True)

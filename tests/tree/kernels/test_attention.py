@@ -4,6 +4,7 @@ import torch
 from graft.experimental.tree.kernels.attention import tree_attention
 from tests.tree.kernels.random_trees import path_to, random_batch
 
+FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
@@ -23,8 +24,9 @@ def reference(query, keys, values, parents, scale, window=None, soft_cap=0.0, si
 
 
 def check(
-    device, dtype, nodes, heads, kv_heads, size, splits, page=16, head_major=False, **options
+    device, dtype, nodes, heads, kv_heads, size, splits, page=16, head_major=False, fp8=0, **options
 ):
+    """`fp8` is 2 for keys and values in fp8, and 3 for the query too."""
     torch.manual_seed(nodes)
     contexts = [150, 1, 29]
     batch = random_batch(device, nodes, nodes, contexts)
@@ -37,6 +39,10 @@ def check(
     cache = cache.transpose(1, 2).contiguous() if head_major else cache.transpose(1, 2)
     rows = len(batch.positions)
     query = torch.randn(rows, heads + 2, size, device=device).to(dtype)[:, :heads]
+    scales = [torch.rand(kv_heads, device=device) + 0.5 for _ in range(fp8)]
+    value_scale, key_scale, query_scale = [*scales, *torch.ones(3, kv_heads, device=device)][:3]
+    query = query.to(FP8) if fp8 == 3 else query
+    true_query = query.float() * query_scale.repeat_interleave(heads // kv_heads)[:, None]
     if options.get("sinks"):
         options["sinks"] = torch.randn(heads, device=device)
 
@@ -44,18 +50,28 @@ def check(
     for request, start, parents in batch.requests():
         lengths.append(contexts[request] + len(parents))
         kv = torch.randn(lengths[-1], kv_heads, 2 * size, device=device).to(dtype)
+        kv = kv.to(FP8).to(dtype) if fp8 else kv
         evicted = max(0, contexts[request] + 1 - options.get("window", 10**6))
         position = torch.arange(evicted, lengths[-1], device=device)
         cache[table[request, position // page], :, position % page] = kv[evicted:]
         keys, values = kv.float().split(size, -1)
-        expected.append(reference(query[start:].float(), keys, values, parents, 0.2, **options))
+        keys, values = keys * key_scale[:, None], values * value_scale[:, None]
+        expected.append(reference(true_query[start:], keys, values, parents, 0.2, **options))
 
     # A CUDA graph pads the batch with requests that have no rows.
     row_starts = torch.cat([batch.row_starts, batch.row_starts[-1:]])
     lengths = torch.tensor([*lengths, 0], dtype=torch.int32, device=device)
     output = torch.full(query.shape, torch.nan, dtype=dtype, device=device)
-    arguments = (query, cache, output, table, row_starts, lengths, batch.trees)
-    tree_attention(*arguments, scale=0.2, splits=splits, **options)
+    arguments = (
+        query,
+        cache.to(FP8) if fp8 else cache,
+        output,
+        table,
+        row_starts,
+        lengths,
+        batch.trees,
+    )
+    tree_attention(*arguments, scale=0.2, splits=splits, scales=tuple(scales), **options)
     tolerance = TOLERANCE[dtype]
     torch.testing.assert_close(output.float(), torch.cat(expected), atol=tolerance, rtol=tolerance)
 
@@ -85,6 +101,11 @@ def test_a_sliding_window_counts_depth(device, dtype, window, splits):
 @pytest.mark.parametrize("splits", [1, 16])
 def test_soft_caps_apply_and_sinks_count_once(device, dtype, splits):
     check(device, dtype, 20, 2, 1, 64, splits, soft_cap=2.0, sinks=True)
+
+
+@pytest.mark.parametrize("fp8", [2, 3])
+def test_fp8_is_scaled_by_head(device, dtype, fp8):
+    check(device, dtype, 20, 4, 2, 64, 2, fp8=fp8, soft_cap=3.0)
 
 
 def test_other_cache_layouts_are_read_by_their_strides(device, dtype):

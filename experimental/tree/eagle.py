@@ -1,0 +1,12 @@
+"""Trees from the drafters that continue the target's hidden states one token at a time."""
+
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+
+from .speculator import ChainTreeSpeculator
+
+
+class EagleTreeSpeculator(ChainTreeSpeculator, EagleSpeculator): ...
+
+
+class MTPTreeSpeculator(ChainTreeSpeculator, MTPSpeculator): ...
