@@ -11,7 +11,7 @@ EMULATED_DEFAULT := HuggingFaceTB/SmolLM2-360M-Instruct \
 HAS_GPU = $(shell $(BIN)/python -c 'from graft.emulator import needed; print("" if needed() else 1)')
 SERVE ?= $(if $(HAS_GPU),$(GPU_DEFAULT),$(EMULATED_DEFAULT))
 
-.PHONY: serve test test-gpu lint patch lock
+.PHONY: serve test test-gpu bench lint patch lock
 
 serve: patch
 	$(BIN)/graft serve $(SERVE) --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -21,6 +21,9 @@ test: patch
 
 test-gpu: patch
 	$(BIN)/pytest --gpu $(ARGS)
+
+bench: patch
+	$(BIN)/python -m scripts.bench $(if $(MODEL),--model $(MODEL)) $(if $(DRAFTER),--drafter $(DRAFTER)) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from graft.errors import GraftError
 from graft.patcher.plan import require_applied
@@ -53,6 +53,10 @@ class StepHooks:
         aux_hidden_states: list[Tensor] | None,
     ) -> None: ...
 
+    def report(self) -> dict[str, Any]:
+        """What goes with the step's output to the functions in `scheduler.graft_observers`."""
+        return {}
+
 
 class Experiment:
     """Each folder of experimental/ defines one, as EXPERIMENT. Importing it must be cheap."""
@@ -63,8 +67,16 @@ class Experiment:
     def register(self) -> None:
         """Use vLLM's plugin points. Runs in every process, whether this is on or not."""
 
-    def configure(self, config: VllmConfig, settings: Settings) -> None:
-        """Adjust the configuration, or raise GraftError. Runs once, before weights load."""
+    def configure(self, config: VllmConfig, settings: Settings) -> Settings | None:
+        """Adjust the configuration, or raise GraftError. Runs once, before weights load.
+
+        May return the settings with its defaults filled in, for the rest of the engine.
+        """
+        return None
+
+    def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
+        """The most requests to capture for each number of rows a request; empty for vLLM's own."""
+        return {}
 
     def admit(self, params: SamplingParams) -> None:
         """See a new request, in the process that serves /metrics."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -33,8 +34,15 @@ def configure(config: VllmConfig) -> None:
     experiments.require_ready(settings)
     for experiment in experiments.turned_on(settings):
         experiment.register()  # VLLM_PLUGINS may have left our plugin out
-        experiment.configure(config, settings)
+        settings = experiment.configure(config, settings) or settings
         config.additional_config = {**config.additional_config, "graft": settings.given()}
+
+
+def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
+    graphs: dict[int, int] = {}
+    for experiment in experiments.turned_on(Settings(**_stored(config))):
+        graphs |= experiment.decode_graphs(config, widest)
+    return graphs
 
 
 def admit(config: VllmConfig, params: SamplingParams | None) -> None:
@@ -45,6 +53,7 @@ def admit(config: VllmConfig, params: SamplingParams | None) -> None:
 
 def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
+    scheduler.graft_observers = []
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
 
@@ -59,6 +68,11 @@ def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
     """Every rank receives the step, so all of them change their settings on the same one."""
     if watcher := getattr(scheduler, "graft_control", None):
         step.graft_settings = watcher.settings
+
+
+def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+    for observer in scheduler.graft_observers:
+        observer(step, getattr(output, "graft_reports", {}))
 
 
 def attach(runner: GPUModelRunner) -> None:
@@ -111,6 +125,15 @@ def after_sample(
 ) -> None:
     for step in runner.graft_steps:
         step.after_sample(batch, num_sampled, hidden_states, aux_hidden_states)
+
+
+def report_step(runner: GPUModelRunner, output: ModelRunnerOutput) -> ModelRunnerOutput:
+    reports = {name: each for step in runner.graft_steps for name, each in step.report().items()}
+    if not reports:
+        return output
+    from graft.report import ReportingOutput  # vLLM imports this module before its outputs
+
+    return ReportingOutput(output, reports)
 
 
 def topk_is_replaced(selector: SparseIndexerTopk) -> bool:

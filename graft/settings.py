@@ -9,6 +9,7 @@ from typing import Any
 from graft.errors import GraftError
 
 MAX_NODES = 255
+NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # that --nodes auto chooses among, up to its most
 DEFAULT_UNCUT_EVERY = 4
 
 
@@ -22,6 +23,16 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
 
 
 _count = _whole(1, MAX_NODES)
+
+
+def _or_auto(parse: Callable[[str], int]) -> Callable[[str], int | str]:
+    def parse_or_auto(text: str) -> int | str:
+        try:
+            return "auto" if text.lower() == "auto" else parse(text)
+        except ValueError as expected:
+            raise ValueError(f"{expected}, or auto") from None
+
+    return parse_or_auto
 
 
 def _probability(text: str) -> float:
@@ -70,14 +81,20 @@ class Settings:
     tree: str | None = _setting(
         _one_of("star", "best-first"), "star|best-first", "verify a tree of drafts, not a chain"
     )
-    nodes: int | None = _setting(
-        _count, "N", "nodes in a tree (default: 63, or depth times width for a star)", needs="tree"
+    nodes: int | str | None = _setting(
+        _or_auto(_count), "N|auto", "nodes in a tree (default: auto, unless --width)", needs="tree"
+    )
+    max_nodes: int | None = _setting(
+        _count, "N", "auto's most (default: 63, or depth times width for a star)", needs="tree"
     )
     width: int | None = _setting(
         _count, "W", "a star's choices at each depth (default: 4)", needs="tree"
     )
     scores: str | None = _setting(
-        _one_of("drafter"), "drafter", "what ranks the nodes (default: drafter)", needs="tree"
+        _one_of("tuned", "drafter"),
+        "tuned|drafter",
+        "what ranks the nodes (default: tuned)",
+        needs="tree",
     )
     trunc: float | None = _setting(
         _probability, "TAU", "cut the drafts whose predicted survival is under TAU (for MoE models)"

@@ -1,4 +1,4 @@
-"""An engine in a process of its own, which times decode steps when asked."""
+"""An engine in a process of its own, which times decode steps or traffic when asked."""
 
 import json
 import os
@@ -33,6 +33,15 @@ class TimedEngine:
         """Returns at once, so that several engines can boot side by side."""
         print(file=self.process.stdin, flush=True)
 
+    def wait(self) -> None:
+        self._ask({})
+
+    def serve(
+        self, prompts: list[Any], concurrency: int, requests: int, temperature: float, tokens: int
+    ) -> dict[str, float]:
+        """Keeps that many requests in flight. Gives the tokens a second and the tokens a step."""
+        return self._ask({"serve": [prompts, concurrency, requests, temperature, tokens]})
+
     def measure(self, batch: int, context: int, tokens: int = 200) -> dict[str, Any]:
         """The ms of a step, the drafts verified and tokens gained in it, and the tokens."""
         return self._ask([batch, context, tokens])
@@ -55,6 +64,8 @@ class TimedEngine:
 
 def _serve(arguments: dict[str, Any]) -> None:
     from vllm import LLM, SamplingParams
+
+    from scripts.closed_loop import closed_loop
 
     if not sys.stdin.readline():
         return
@@ -88,7 +99,12 @@ def _serve(arguments: dict[str, Any]) -> None:
         }
 
     for question in map(json.loads, sys.stdin):
-        reply = llm.collective_rpc(question)[0] if isinstance(question, str) else measure(*question)
+        if isinstance(question, dict):
+            reply = question and closed_loop(llm, *question["serve"])
+        elif isinstance(question, str):
+            reply = llm.collective_rpc(question)[0]
+        else:
+            reply = measure(*question)
         print(_REPLY + json.dumps(reply), flush=True)
 
 

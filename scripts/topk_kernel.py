@@ -16,6 +16,7 @@ from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from graft.topk import stable_topk
+from scripts.graph_timer import microseconds_a_call
 
 DECODE = [(1, 8192), (8, 32768), (8, 131072), (64, 8192), (64, 65536), (256, 32768)]
 PREFILL = (2048, 32768)
@@ -23,7 +24,7 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "random": lambda normal: normal,
     "tied": lambda normal: (4 * normal).round(),  # about 35 values
 }
-_CALLS, _REPLAYS, _COLD_BYTES = 20, 15, 200 << 20
+_CALLS, _COLD_BYTES = 20, 200 << 20
 
 Select = Callable[[Tensor, Tensor | None, Tensor, Tensor], None]
 
@@ -50,18 +51,9 @@ def microseconds(select: Select, shape: tuple[int, int], k: int, kind: str, cold
     starts = torch.zeros_like(ends) if shape == PREFILL else None
     out = ends.new_empty(rows, k)
 
-    select(buffers[0], starts, ends, out)
-    graph, calls = torch.cuda.CUDAGraph(), max(_CALLS, copies)
-    with torch.cuda.graph(graph):
-        for call in range(calls):
-            select(buffers[call % copies], starts, ends, out)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    times = map(torch.cuda.Event.elapsed_time, events, events[1:])
-    return 1e3 * statistics.median(times) / calls
+    return microseconds_a_call(
+        lambda call: select(buffers[call % copies], starts, ends, out), max(_CALLS, copies)
+    )
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU, not on the emulator")
     parser.addoption("--pairs", type=Path, help="a folder of trained pairs: see docs/testing.md")
     parser.addoption("--requests", type=int, default=10, help="for each test of mixed traffic")
+    parser.addoption("--soak", type=int, default=30, help="seconds for each soak test on a GPU")
 
 
 def pytest_configure(config):

@@ -53,7 +53,7 @@ class Engine:
     def generate(self, prompts, params, **options):
         before = self.counters()
         results = self.llm.generate(prompts, params, use_tqdm=False, **options)
-        counts = {name: value - before[name] for name, value in self.counters().items()}
+        counts = {name: value - before.get(name, 0) for name, value in self.counters().items()}
         ranks = self.llm.collective_rpc("take_counts")
         return Run([result.outputs[0] for result in results], counts | ranks[0], ranks)
 
@@ -79,7 +79,7 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         "max_num_seqs": 12,
         "kv_cache_memory_bytes": 128 << 20,
         # A process has one set of metrics, which a reference engine must not take over.
-        "disable_log_stats": drafter is None,
+        "disable_log_stats": drafter is None and not settings,
         "worker_extension_cls": "tests.probe.Probe",
     }
     if not emulator.requested():
@@ -102,10 +102,11 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
 @contextlib.contextmanager
 def engine_with(models, drafter, settings, depth=4, target=None, **arguments):
     """An engine for any of the models' drafters, by name."""
-    has_weights = drafter in ("dflash", "standalone")
-    target = target or (models.moe_with_mtp if drafter == "moe_with_mtp" else models.dense)
+    has_weights = drafter in ("dflash", "standalone", None)
+    path = drafter and getattr(models, drafter)
+    target = target or (path if path and drafter.endswith("_mtp") else models.dense)
     speculation = {} if has_weights else NO_WEIGHTS
-    with engine(target, getattr(models, drafter), depth, settings, speculation, **arguments) as new:
+    with engine(target, path, depth, settings, speculation, **arguments) as new:
         if not has_weights:
             new.llm.collective_rpc("spread_drafter_weights")
         yield new

@@ -141,6 +141,15 @@ class Models:
         return self._save("moe-with-head", config)
 
     @functools.cached_property
+    def dense_with_mtp(self):
+        """Only the target's weights are saved."""
+        config = transformers.Qwen2Config(
+            **SHAPE | {"hidden_size": 128}, num_nextn_predict_layers=1
+        )
+        path = self._save("dense-with-head", config)
+        return write_config(Path(path), config.to_dict() | {"architectures": ["MiMoForCausalLM"]})
+
+    @functools.cached_property
     def dflash2(self):
         """A config with no weights."""
         config = json.loads(Path(self.dflash, "config.json").read_text())

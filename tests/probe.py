@@ -1,5 +1,6 @@
 """A vLLM worker extension that shows which paths the steps took."""
 
+import psutil
 import torch
 import triton
 
@@ -31,6 +32,10 @@ class Probe:
                 values = 0.15 * torch.randn(weight.shape, generator=generator)
                 weight.data.copy_(values + ("norm" in name))
 
+    def memory_mib(self):
+        sizes = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+        return [size >> 20 for size in (*sizes, psutil.Process().memory_info().rss)]
+
     def scale_kv(self):
         """Scales other than 1, as a checkpoint made for an fp8 KV cache has."""
         for layer in self.model_runner.compilation_config.static_forward_context.values():
@@ -48,7 +53,7 @@ class Probe:
 class Recorder(StepHooks):
     def __init__(self, runner):
         self.trees = getattr(runner.speculator, "trees", None)
-        self.steps, self.cuts = [], []
+        self.steps, self.cuts, self.sizes = [], [], set()
         self.graph_replays = 0
         replay = runner.cudagraph_manager.run_fullgraph
 
@@ -66,6 +71,7 @@ class Recorder(StepHooks):
 
     def see_batch(self, batch, slot_mappings, settings):
         if batch.num_draft_tokens:
+            self.sizes.add(int(batch.num_draft_tokens_per_req.max()))
             self.cuts.append((settings, batch.is_padding[: batch.num_tokens].clone()))
 
     def after_sample(self, batch, num_sampled, hidden_states, aux_hidden_states):
@@ -75,6 +81,7 @@ class Recorder(StepHooks):
 
     def take_counts(self):
         counts = {
+            "sizes": self.sizes,
             "tree_steps": len(self.steps),
             "mixed_steps": sum(has_prefill for *_, has_prefill in self.steps),
             "dead_rows": [dead.tolist() for _, dead in self.cuts],
@@ -87,5 +94,5 @@ class Recorder(StepHooks):
                 for path, length in zip(paths.cpu(), lengths.tolist(), strict=True)
             ),
         }
-        self.steps, self.cuts, self.graph_replays = [], [], 0
+        self.steps, self.cuts, self.sizes, self.graph_replays = [], [], set(), 0
         return counts

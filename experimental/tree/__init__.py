@@ -5,6 +5,7 @@ vLLM loads this module in every process, so the parts that need torch are import
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from graft.experiments import Experiment, StepHooks
@@ -26,8 +27,11 @@ class TreeExperiment(Experiment):
         "attend",
         "before_forward",
         "configure",
+        "decode_graphs",
         "join_scheduler",
         "may_pad",
+        "report_step",
+        "see_result",
     )
 
     def register(self) -> None:
@@ -35,12 +39,24 @@ class TreeExperiment(Experiment):
 
         register_methods()
 
-    def configure(self, config: VllmConfig, settings: Settings) -> None:
-        from .config import turn_chain_into_tree
+    def configure(self, config: VllmConfig, settings: Settings) -> Settings:
+        from .config import add_lookup_drafter, shape_of, turn_chain_into_tree
         from .limits import check_config
 
+        can_look_up = settings.tree == "best-first" and settings.scores != "drafter"
+        if config.speculative_config is None and can_look_up:
+            add_lookup_drafter(config)
         check_config(config)
         turn_chain_into_tree(config, settings)
+        shape = shape_of(config.speculative_config)
+        if shape.is_auto:
+            return replace(settings, nodes="auto", max_nodes=shape.nodes)
+        return replace(settings, nodes=shape.nodes, max_nodes=None)
+
+    def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
+        from .config import decode_graphs
+
+        return decode_graphs(config, widest)
 
     def admit(self, params: SamplingParams) -> None:
         from .fallback import count_fallback
@@ -50,6 +66,11 @@ class TreeExperiment(Experiment):
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
         # vLLM would report the padding rows as more tokens of the prompt.
         scheduler.graft_may_pad = lambda params: params.prompt_logprobs is None
+        if settings.nodes == "auto":
+            from .pacer import Pacer
+
+            scheduler.dynamic_sd_lookup = pacer = Pacer(scheduler, settings)
+            scheduler.graft_observers.append(pacer.see_result)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .limits import check_runner

@@ -20,6 +20,7 @@ class Split:
     is_mixed: bool
     # Stock metadata for the rest, by the id of the batch's, which a group of layers shares.
     rest: dict[int, Any] = dataclasses.field(default_factory=dict)
+    rows: int | None = None  # of the largest tree
 
 
 class TreeAttention:
@@ -51,6 +52,7 @@ class TreeAttention:
             metadata.query_start_loc,
             metadata.seq_lens[: split.requests],
             self.trees,
+            max_rows=split.rows,
             scale=layer.impl.scale,
             window=layer.sliding_window,
             soft_cap=layer.impl.logits_soft_cap,
@@ -73,7 +75,9 @@ class TreeAttention:
         """A decode graph of more than one row a request is replayed only for trees."""
         all_trees = 1 < metadata.max_query_len <= self.trees.size
         requests = len(metadata.seq_lens) if all_trees else 0
-        return Split(requests, metadata.num_actual_tokens, is_mixed=False)
+        return Split(
+            requests, metadata.num_actual_tokens, is_mixed=False, rows=metadata.max_query_len
+        )
 
 
 def _scales_of(layer: Attention, query: Tensor) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ The engine gets the nodes N there. The drafter gets a copy that still holds its 
 from __future__ import annotations
 
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from vllm.logger import init_logger
@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
@@ -30,6 +31,7 @@ logger = init_logger("vllm.graft.tree")
 
 # vLLM's own default of 512 would leave a 63-node tree without graphs from 9 requests on.
 _DECODE_GRAPH_TOKENS = 2048
+_DECODE_GRAPH_REQUESTS = 512
 
 
 def shape_of(spec: SpeculativeConfig) -> Shape:
@@ -75,7 +77,13 @@ class MTPTreeConfig(_ChainTreeConfig, MTPSpeculatorConfig):
     speculator_class = f"{__package__}.eagle.MTPTreeSpeculator"
 
 
+class LookupTreeConfig(NgramGPUSpeculatorConfig):
+    speculator_class = f"{__package__}.proposer.LookupSpeculator"
+    prefer_dense_token_history = False
+
+
 _METHODS: dict[str, type] = {
+    "graft_tree_lookup": LookupTreeConfig,
     "graft_tree_dflash": DFlashTreeConfig,
     "graft_tree_dflash2": DFlash2TreeConfig,
     "graft_tree_draft_model": StandaloneTreeConfig,
@@ -91,13 +99,19 @@ def register_methods() -> None:
 
 def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     spec = config.speculative_config
-    shape = Shape.of(settings, depth=spec.num_speculative_tokens)
+    is_lookup = spec.custom_method == "graft_tree_lookup"
+    shape = Shape.of(settings, depth=0 if is_lookup else spec.num_speculative_tokens)
+    if shape.is_auto and (reason := _why_not_auto(config)):
+        if settings.nodes == "auto":
+            raise GraftError(f"--nodes auto does not work with {reason}. Give --nodes a number.")
+        logger.warning("graft: with %s, the nodes are not chosen for each step.", reason)
+        shape = replace(shape, is_auto=False)
     if shape.nodes >= config.scheduler_config.max_num_batched_tokens:
         raise GraftError(
             f"A tree of {shape.nodes} nodes and its root do not fit in a step. Raise "
             "--max-num-batched-tokens, or lower --nodes."
         )
-    spec.custom_method = _method_for(spec)
+    spec.custom_method = spec.custom_method if is_lookup else _method_for(spec)
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
@@ -109,8 +123,46 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
         graphs.cudagraph_capture_sizes,
     )
     if all(value is None for value in chosen_by_user):
-        graphs.max_decode_cudagraph_capture_requests = _DECODE_GRAPH_TOKENS // (shape.nodes + 1)
-    logger.info("graft: %s trees of %d nodes, depth %d.", shape.builder, shape.nodes, shape.depth)
+        requests = _DECODE_GRAPH_TOKENS // (shape.sizes[0] + 1)
+        graphs.max_decode_cudagraph_capture_requests = min(requests, _DECODE_GRAPH_REQUESTS)
+    logger.info(
+        "graft: %s trees of %s nodes, depth %d, %s scores.",
+        shape.builder,
+        f"up to {shape.nodes}" if shape.is_auto else shape.nodes,
+        shape.depth,
+        "tuned" if shape.is_tuned else "drafter",
+    )
+
+
+def add_lookup_drafter(config: VllmConfig) -> None:
+    from vllm.config import SpeculativeConfig  # which imports the speculators' configurations
+
+    config.speculative_config = SpeculativeConfig(
+        method="graft_tree_lookup",
+        num_speculative_tokens=1,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+
+
+def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
+    """The most requests for each number of rows a request, where `widest` goes with N nodes."""
+    spec = config.speculative_config
+    if not spec.speculator_options or not (shape := shape_of(spec)).is_auto:
+        return {}
+    most = config.scheduler_config.max_num_seqs
+    return {
+        widest - shape.nodes + nodes: min(most, _DECODE_GRAPH_TOKENS // (nodes + 1))
+        for nodes in shape.sizes
+    }
+
+
+def _why_not_auto(config: VllmConfig) -> str | None:
+    if config.speculative_config.uses_dynamic_speculative_decoding():
+        return "num_speculative_tokens_per_batch_size"
+    if config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe:
+        return "a MoE's data-parallel ranks, which must all draft alike"
+    return None
 
 
 def drafter_config(config: VllmConfig) -> VllmConfig:
@@ -128,7 +180,7 @@ def _method_for(spec: SpeculativeConfig) -> str:
     # Compared exactly: a subclass may draft by another route.
     stock = type(spec.speculator_config)
     for name, config_class in _METHODS.items():
-        if stock in config_class.__bases__:
+        if stock in config_class.__bases__ and config_class is not LookupTreeConfig:
             return name
     raise GraftError(
         f"Trees need a DFlash, DFlash2, EAGLE-3, MTP or standalone drafter, and {spec.model} is "

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 
+from .kernels.shortlist import noise_of
 from .kernels.trees import Choices
 from .speculator import DFlashTreeSpeculator
 
@@ -20,7 +21,12 @@ class DFlash2TreeSpeculator(DFlashTreeSpeculator, DFlash2Speculator):
 
     def _prepare_candidates(self, output: Tensor, requests: int) -> tuple[Tensor, Tensor]:
         # [requests, depth, candidates] and [requests, depth, parents, candidates]
-        self.candidates = super()._prepare_candidates(output, requests)
+        tokens, logits = super()._prepare_candidates(output, requests)
+        if self.shape.is_tuned:
+            rows = requests * self.shape.depth
+            draws = (self.sample_idx_mapping[:rows], self.sample_pos[:rows] - 1, self.noise)
+            logits = logits + noise_of(tokens.flatten(0, 1), *draws).view_as(tokens).unsqueeze(2)
+        self.candidates = tokens, logits
         return self.candidates
 
     def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:

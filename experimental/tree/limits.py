@@ -10,6 +10,7 @@ from vllm.model_executor.layers.attention import Attention
 
 from graft.errors import GraftError, refuse_any
 
+from .kernels.lookup import MAX_VOCABULARY
 from .layers import target_layers
 
 if TYPE_CHECKING:
@@ -26,12 +27,16 @@ def check_config(config: VllmConfig) -> None:
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     cache = config.cache_config
     if spec is None:
-        raise GraftError("--tree needs a drafter. Give --drafter, or a speculative config.")
+        raise GraftError(
+            "--tree needs a drafter, except for best-first with tuned scores. Give --drafter, or a "
+            "speculative config."
+        )
     _refuse(
         {
             "a model with MLA attention": model.use_mla,
             "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
             "a model with Engram layers": model_has_engram_layers(model),
+            "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
             "an encoder-decoder model": model.is_encoder_decoder,
             "a diffusion model": model.is_diffusion,
             "bidirectional attention over images": model.is_mm_prefix_lm,

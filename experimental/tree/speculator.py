@@ -5,33 +5,40 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
-from .config import drafter_config, shape_of
-from .fallback import chain_reason
-from .kernels.best_first import build_best_first
-from .kernels.star import build_star
+from .config import drafter_config
+from .kernels.shortlist import shortlist
 from .kernels.survival import Odds, grade_chain, predict_survival
-from .kernels.trees import Choices, Trees
+from .kernels.trees import Choices
+from .kernels.walk import Noise
+from .proposer import Proposer
+
+_FREE_CONTEXT_ROWS = 256  # that cost DFlash little more than one does
 
 
-class TreeSpeculator(DraftModelSpeculator):
+class TreeSpeculator(Proposer, DraftModelSpeculator):
     """Goes before a stock speculator among a class's bases."""
 
     vllm_config: VllmConfig  # the drafter's view, with K drafts
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState | None = None
+    ) -> None:
         self.engine_config = vllm_config
-        self.shape = shape = shape_of(vllm_config.speculative_config)
+        self.allocate_trees(vllm_config, device, req_states)
         super().__init__(drafter_config(vllm_config), device)
-        self.trees = Trees.allocate(self.max_num_reqs, shape.nodes, shape.depth, device)
         self.odds = Odds.like(self.trees)
         self.choices, self.follows = self.allocate_choices()
+        self.noise = Noise(
+            gumbel_noised_argmax, self.temperatures, self.seeds, self.use_fp64_gumbel
+        )
 
     def allocate_choices(self) -> tuple[Choices, Tensor | None]:
         size = (self.max_num_reqs, self.shape.depth, min(self.shape.choices, self.vocab_size))
@@ -44,39 +51,21 @@ class TreeSpeculator(DraftModelSpeculator):
         self.vllm_config = own
         return model
 
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        super().add_request(req_index, new_req_data)
-        is_chain = chain_reason(new_req_data.sampling_params) is not None
-        self.trees.is_chain[req_index].fill_(is_chain)
+    def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
+        depth = self.shape.depth if nodes else 0
+        super(Proposer, self).propose(batch, *args, num_speculative_tokens=depth, **kwargs)
 
-    def propose(
-        self,
-        input_batch: InputBatch,
-        *args: Any,
-        num_speculative_tokens: int | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        """[requests, N] tokens, with -1 for a dead node."""
-        depth = 0 if num_speculative_tokens == 0 else self.shape.depth
-        super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
-        slots = input_batch.idx_mapping
-        if kwargs.get("dummy_run"):  # as on an idle data-parallel rank. Its slots may be in use.
-            return slots.new_zeros(len(slots), self.shape.nodes)
-        drafts = self.build(slots)
+    def build(self, slots: Tensor, num_sampled: Tensor, nodes: int) -> Tensor:
+        drafts = super().build(slots, num_sampled, nodes)
         if self.acceptance_estimator is not None:
             predictions = self.acceptance_estimator.predictions
             chain = self.choices.along_chain(self.shape.depth)
             predict_survival(drafts, chain, predictions, slots, self.trees, self.odds)
         return drafts
 
-    def build(self, slots: Tensor) -> Tensor:
-        if self.shape.builder == "star":
-            return build_star(self.choices.along_chain(self.shape.depth), self.trees, slots)
-        return build_best_first(self.choices, self.trees, slots, self.follows)
-
     def draft_survival(self) -> Tensor:
         """[slots, N]: each node's chance to be accepted. Needs an acceptance estimator."""
-        return self.odds.survival[:, 1:]
+        return (self.tuned.scratch if self.tuned else self.odds).survival[:, 1:]
 
     def observe_verification(
         self, slots: Tensor, num_sampled: Tensor, num_rejected: Tensor
@@ -97,11 +86,15 @@ class TreeSpeculator(DraftModelSpeculator):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """Drafts greedily, and keeps the runners-up. Runs inside the drafter's CUDA graph."""
+        """Drafts the first choice, and keeps the rest. Runs inside the drafter's CUDA graph."""
         logits = self.compute_draft_logits(hidden_states, 0)
         self._maybe_predict_acceptance(logits, slots, draft_step)
-        tokens = logits.topk(self.choices.tokens.shape[-1]).indices
-        scores = logits.log_softmax(-1, dtype=torch.float32).gather(-1, tokens)
+        count = self.choices.tokens.shape[-1]
+        if self.shape.is_tuned:
+            tokens, scores = shortlist(logits, count, slots, positions, self.noise)
+        else:
+            tokens = logits.topk(count).indices
+            scores = logits.log_softmax(-1, dtype=torch.float32).gather(-1, tokens)
         for kept, new in zip(self.choices, (tokens, scores), strict=True):
             if draft_step.dim() == 0:  # one depth of every request
                 kept[: len(new)].index_copy_(1, draft_step.view(1), new.unsqueeze(1))
@@ -113,7 +106,9 @@ class TreeSpeculator(DraftModelSpeculator):
 class DFlashTreeSpeculator(TreeSpeculator, DFlashSpeculator):
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # The drafter takes in the target's rows, of which a tree has N + 1.
-        return min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)
+        rows = min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)
+        # Large batches get small trees. Rows beyond the graph's are taken in before it.
+        return min(rows, max(_FREE_CONTEXT_ROWS, 4 * num_reqs)) if self.shape.is_auto else rows
 
 
 class ChainTreeSpeculator(TreeSpeculator):

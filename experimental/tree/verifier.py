@@ -1,6 +1,9 @@
 """One step of verification: place the trees, attend, walk, and compact the accepted paths."""
 
+from typing import Any
+
 import numpy as np
+import torch
 from torch import Tensor
 from vllm import envs
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -13,6 +16,7 @@ from graft.settings import Settings
 from .attention import Split, TreeAttention
 from .kernels.compact import CacheTable, compact_cache, compact_rows
 from .kernels.place import place
+from .kernels.tally import tally
 from .layers import target_layers
 from .sampler import TreeSampler
 
@@ -21,6 +25,12 @@ class TreeVerifier(StepHooks):
     def __init__(self, runner: GPUModelRunner) -> None:
         self.trees = runner.speculator.trees
         self.model = runner.model
+        self.counts = self.seen_counts = None
+        if runner.speculator.shape.is_auto:
+            self.counts = self.trees.parents.new_zeros(2, self.trees.size, dtype=torch.int64)
+            self.seen_counts = torch.zeros_like(
+                self.counts, device="cpu", pin_memory=self.counts.is_cuda
+            )
         self.request_states = runner.req_states
         self.kv_slots: Tensor | None = None
         # Otherwise vLLM never clears is_padding.
@@ -44,8 +54,9 @@ class TreeVerifier(StepHooks):
         drafts = batch.num_draft_tokens_per_req
         requests = 0 if drafts is None else int(np.count_nonzero(drafts))
         tokens = int(batch.query_start_loc_np[requests])
+        rows = 1 if drafts is None else 1 + int(drafts.max())
         assert tokens == requests + batch.num_draft_tokens, "a tree's rows are a root and its nodes"
-        self.attention.split = Split(requests, tokens, is_mixed=requests < batch.num_reqs)
+        self.attention.split = Split(requests, tokens, requests < batch.num_reqs, rows=rows)
         if requests:
             place(
                 batch.input_ids,
@@ -75,3 +86,10 @@ class TreeVerifier(StepHooks):
                 *(aux_hidden_states or [get_drafter_hidden_states(self.model, hidden_states)]),
             ]
             compact_rows(for_drafter, *paths, self.trees)
+            if self.counts is not None and self.seen_counts is not None:
+                tally(self.counts, *paths, self.trees)
+                self.seen_counts.copy_(self.counts, non_blocking=True)
+
+    def report(self) -> dict[str, Any]:
+        """The counts may be a few steps old, since nothing waits for their copy."""
+        return {} if self.seen_counts is None else {"tree": self.seen_counts.tolist()}

@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="SETTING",
-        help="tau 0.3 | live 4 | off | uncut_every 8 | reset; with none, show the settings",
+        help="tau 0.3 | live 4 | off | uncut_every 8 | nodes 31 | nodes auto | max_nodes 15 | "
+        "reset; with none, show the settings",
     )
     default = os.environ.get(variable("control")) or "control/control.yaml"
     parser.add_argument("--control", type=Path, metavar="FILE", default=default, help="%(default)s")
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         changes = parse(
-            re.sub(r" (?=tau|live|uncut)", "\n", request.lower()).encode(errors="replace")
+            re.sub(r" (?=tau|live|uncut|nodes|max)", "\n", request.lower()).encode(errors="replace")
         )
     except GraftError as error:
         raise GraftError(f"{request[:80]!r} was not written. {error}") from None

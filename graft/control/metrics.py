@@ -23,7 +23,8 @@ class ControlCollector(Collector):
         yield GaugeMetricFamily("graft:control_ok", "0 while the file is bad.", not status.error)
         values = GaugeMetricFamily("graft:control_value", "Settings in effect.", labels=["name"])
         for name, value in status.values.items():
-            values.add_metric([name], value)
+            if value != "auto":
+                values.add_metric([name], value)
         yield values
 
 

@@ -7,10 +7,12 @@ from typing import Any
 import yaml
 
 from graft.errors import GraftError
-from graft.settings import DEFAULT_UNCUT_EVERY, Settings
+from graft.settings import DEFAULT_UNCUT_EVERY, NODE_SIZES, Settings
 
 MAX_BYTES = 4096
-_SETTINGS = {"tau": "trunc", "live": "live", "uncut_every": "uncut_every"}
+_CUTTING = {"tau": "trunc", "live": "live", "uncut_every": "uncut_every"}
+_SIZING = ("nodes", "max_nodes")
+_SETTINGS = _CUTTING | {key: key for key in _SIZING}
 
 
 def parse(content: bytes) -> dict[str, Any]:
@@ -35,7 +37,8 @@ def parse(content: bytes) -> dict[str, Any]:
         if not isinstance(text, str):
             raise GraftError(f"{key} must have a single value.")
         text = "0" if (key, text) == ("tau", "off") else text
-        values[key] = Settings.parse(_SETTINGS[key], text, key)
+        is_undrafted = key in _SIZING and text == "0"  # which only a running server can be
+        values[key] = 0 if is_undrafted else Settings.parse(_SETTINGS[key], text, key)
     if not values:
         raise GraftError("It is empty. To restore the boot settings, delete it.")
     if {"tau", "live"} <= values.keys():
@@ -44,7 +47,8 @@ def parse(content: bytes) -> dict[str, Any]:
 
 
 def override(boot: Settings, values: dict[str, Any]) -> Settings:
-    if values and boot.trunc is None:
+    _check_sizing(boot, values)
+    if values.keys() & _CUTTING and boot.trunc is None:
         raise GraftError("Truncation is not on. Start the server with --trunc; 0 cuts nothing.")
     changes = {_SETTINGS[key]: value for key, value in values.items()}
     return dataclasses.replace(boot, **({"live": None} if "tau" in values else {}) | changes)
@@ -52,6 +56,25 @@ def override(boot: Settings, values: dict[str, Any]) -> Settings:
 
 def values_of(settings: Settings) -> dict[str, Any]:
     """What a control file would hold to give these settings."""
+    if settings.max_nodes is None:
+        return _cut_of(settings)
+    return _cut_of(settings) | {"nodes": settings.nodes, "max_nodes": settings.max_nodes}
+
+
+def _check_sizing(boot: Settings, values: dict[str, Any]) -> None:
+    if not values.keys() & _SIZING:
+        return
+    if boot.max_nodes is None:
+        raise GraftError("The nodes are fixed. Start the server with --tree and --nodes auto.")
+    most = values.get("max_nodes", boot.max_nodes)
+    if most > boot.max_nodes:
+        raise GraftError(f"max_nodes is at most {boot.max_nodes}, unless --max-nodes raises it.")
+    sizes = sorted(size for size in {*NODE_SIZES, boot.max_nodes} if size <= most)
+    if values.get("nodes", "auto") not in ["auto", *sizes]:
+        raise GraftError(f"nodes must be auto or one of {', '.join(map(str, sizes))}.")
+
+
+def _cut_of(settings: Settings) -> dict[str, Any]:
     if settings.trunc is None:
         return {}
     if settings.live is not None:

@@ -23,6 +23,7 @@ def install() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     libdevice.isnan = lambda value: value != value
     libdevice.log1p = _log1p
+    tl.topk, tl.xor_sum = _topk, _xor_sum  # their own code runs element by element
     np.seterr(all="ignore")  # masked lanes compute on anything
 
 
@@ -86,3 +87,16 @@ def _make_loop_index_a_tensor(transformer: ast.NodeTransformer, loop: ast.For) -
 def _log1p(value: tl.tensor) -> tl.tensor:
     handle = interpreter.TensorHandle(np.log1p(value.handle.data), value.handle.dtype)
     return tl.tensor(handle, value.type)
+
+
+def _topk(values: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    return _like(values, np.sort(values.handle.data)[..., ::-1][..., : int(count)])
+
+
+def _xor_sum(values: tl.tensor, axis: int) -> tl.tensor:
+    return _like(values, np.bitwise_xor.reduce(values.handle.data, axis))
+
+
+def _like(values: tl.tensor, data: np.ndarray) -> tl.tensor:
+    handle = interpreter.TensorHandle(data.copy(), values.handle.dtype)
+    return tl.tensor(handle, tl.block_type(values.dtype, list(data.shape)))

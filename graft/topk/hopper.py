@@ -21,6 +21,7 @@ def build(
 ) -> bytes:
     macros = {
         "THREADS": threads,
+        "MAX_CLUSTER": _MAX_CLUSTER,
         "SOLO_LENGTH": _SOLO_LENGTH,
         "IS_BFLOAT16": int(dtype == torch.bfloat16),
         "Id": "int" if id_dtype == torch.int32 else "long long",

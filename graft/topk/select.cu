@@ -3,7 +3,7 @@
 // A cluster of blocks takes a row, each block a stretch of it. Only the first pass reads from
 // memory; the cache serves the others. Atomics only count, so their order cannot show.
 //
-// The launcher defines THREADS, SOLO_LENGTH, IS_BFLOAT16 and Id.
+// The launcher defines THREADS, MAX_CLUSTER, SOLO_LENGTH, IS_BFLOAT16 and Id.
 
 #include "cluster.cuh"
 
@@ -11,7 +11,6 @@ typedef unsigned int u32;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int WARPS = THREADS / 32;
-constexpr int MAX_CLUSTER = 8;
 constexpr int UNROLL = 4;  // loads in flight for each thread
 constexpr int BINS = 2048;
 constexpr int SPARE_BIN = BINS;  // counting in it is cheaper than a branch around the count

@@ -93,3 +93,34 @@ def test_a_cut_in_the_file_replaces_either_kind_at_boot():
 def test_a_cut_needs_truncation_at_boot():
     with pytest.raises(GraftError, match="Start the server with --trunc"):
         override(Settings(), {"tau": 0.3})
+
+
+AUTO = Settings(tree="best-first", nodes="auto", max_nodes=40)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"nodes 15", (15, 40)),
+        (b"\xef\xbb\xbfNodes: AUTO\r\n\r\nMax-Nodes = 9\r\n", ("auto", 9)),
+        (b"nodes: 40", (40, 40)),
+        (b"nodes: 0", (0, 40)),
+    ],
+)
+def test_nodes_are_pinned_or_capped(content, expected):
+    assert tuple(values_of(override(AUTO, parse(content))).values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("boot", "content", "cause"),
+    [
+        (AUTO, b"nodes 16", "one of 0, 1, 3, 7, 15, 31, 40"),
+        (AUTO, b"nodes 15\nmax_nodes 7", "one of 0, 1, 3, 7."),
+        (AUTO, b"max_nodes 41", "at most 40"),
+        (AUTO, b"nodes some", "1 to 255, or auto"),
+        (Settings(tree="star", nodes=15), b"nodes 7", "--nodes auto"),
+    ],
+)
+def test_nodes_that_have_no_graph_are_refused(boot, content, cause):
+    with pytest.raises(GraftError, match=cause):
+        override(boot, parse(content))

@@ -12,7 +12,7 @@ DEPTH = 3
 
 
 def record(started):
-    """The run, and by (prompt, tokens so far) the first choices and how many drafts were accepted."""
+    """The run, and by (prompt, tokens so far) the first choices and the drafts accepted."""
     runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
     propose, steps, last = runner.speculator.propose, {}, {}
 
@@ -45,9 +45,9 @@ def test_from_the_same_state_siblings_only_add_to_what_the_stock_chain_gains(mod
 
 
 def test_best_first_from_an_mtp_head(models):
-    with engine(models.moe_with_mtp) as plain:
+    with engine(models.dense_with_mtp) as plain:
         expected = plain.generate(PROMPTS, PARAMS)
-    with engine_with(models, "moe_with_mtp", {"tree": "best-first", "nodes": 12}) as tree:
+    with engine_with(models, "dense_with_mtp", {"tree": "best-first", "nodes": 12}) as tree:
         run = tree.generate(PROMPTS, PARAMS)
     assert_same_logprobs(run, expected)
     assert run.counts["side_branches"] >= 3

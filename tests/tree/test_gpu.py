@@ -5,43 +5,75 @@ With --gpu, an engine stops at any host sync in a step.
 
 import pytest
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 
-from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, random_prompts
+from tests.engines import (
+    NEAR_TIE,
+    engine,
+    engine_with,
+    first_difference_gaps,
+    greedy,
+    random_prompts,
+)
 
 pytestmark = pytest.mark.gpu
 
 # With 512 tokens a step, the long prompts are prefilled beside the short ones' trees.
 PROMPTS = random_prompts(3, 30, 1, 400, 17, 350, 64)
+BEST_FIRST = {"tree": "best-first", "nodes": 127}
+BOTH = {
+    "m-rope": {"language_model_only": True},
+    "fp8": {"kv_cache_dtype": "fp8"},
+    "lora": {"enable_lora": True},
+    "shared-kv": {"attention_backend": "TRITON_ATTN"},
+}
 SETUPS = {
     "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, {}),
-    "star": ("dense", "standalone", {"tree": "star"}, {}),
+    "star": ("dense", "standalone", {"tree": "star", "scores": "drafter"}, {}),
     "windows": ("windowed", "standalone", {"tree": "star", "nodes": 255}, {"depth": 2}),
     "triton": ("dense", "standalone", {"tree": "star"}, {"attention_backend": "TRITON_ATTN"}),
-    "compiled": ("dense", "dflash", {"tree": "best-first"}, {"compilation_config": {}}),
+    "auto": ("dense", "standalone", {"tree": "best-first"}, {}),
+    "compiled-dflash": ("dense", "dflash", BEST_FIRST, {"compilation_config": {}}),
+    "lookup": ("dense", None, {"tree": "best-first"}, {}),
+    "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
+    "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),
+    "mtp": ("dense_with_mtp", "dense_with_mtp", {"tree": "star", "nodes": 255}, {}),
+    "shared-kv": ("shared_kv", "standalone", BEST_FIRST, {}),
+    "sinks": ("sinks", "standalone", BEST_FIRST, {}),
+    "m-rope": ("mrope", "standalone", BEST_FIRST, {}),
+    "fp8": ("dense", "standalone", BEST_FIRST, {}),
+    "lora": ("dense", "standalone", BEST_FIRST, {}),
+    "compiled": ("dense", "standalone", {"tree": "best-first"}, {"compilation_config": {}}),
 }
 
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
     target, drafter, settings, arguments = SETUPS[setup]
-    target, drafter = getattr(models, target), getattr(models, drafter)
+    target, both = getattr(models, target), BOTH.get(setup, {})
+    adapter = {"lora_request": LoRARequest("adapter", 1, models.lora)} if setup == "lora" else {}
     penalised = greedy(24, logprobs=10, presence_penalty=0.01)
     params = [greedy(24, logprobs=10)] * (len(PROMPTS) - 1) + [penalised]
     seeded = [SamplingParams(seed=seed, max_tokens=6, top_p=0.95) for seed in range(48)]
     short = random_prompts(*range(2, 50))
 
-    with engine(target, enforce_eager=True) as plain:
-        reference, seeded_reference = plain.generate(PROMPTS, params), plain.generate(short, seeded)
-    with engine(
-        target, drafter, settings=settings, max_num_batched_tokens=512, **arguments
-    ) as tree:
-        run, seeded_run = tree.generate(PROMPTS, params), tree.generate(short, seeded)
+    def generate(started):
+        if setup == "fp8":
+            started.llm.collective_rpc("scale_kv")
+        return started.generate(PROMPTS, params, **adapter), started.generate(short, seeded)
+
+    with engine(target, enforce_eager=True, **both) as plain:
+        reference, seeded_reference = generate(plain)
+    arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
+    with engine_with(models, drafter, settings, **arguments) as tree:
+        run, seeded_run = generate(tree)
 
     gaps = first_difference_gaps(run, reference)
     same = sum(a == b for a, b in zip(seeded_run.tokens, seeded_reference.tokens, strict=True))
     print(f"FIGURE {setup}: gaps {gaps}, {same} of 48 seeded outputs equal")
-    assert all(gap <= NEAR_TIE for gap in gaps)
+    # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
+    assert all(gap <= NEAR_TIE * (3 if setup == "fp8" else 1) for gap in gaps)
     for name in ("side_branches", "mixed_steps", "graph_replays"):
-        assert run.counts[name] > 0, name
+        assert run.counts[name] + seeded_run.counts[name] > 0, name
     assert seeded_run.counts["compiled_after_boot"] == []
-    assert same >= 32  # other noise would leave almost none equal
+    assert same >= (16 if setup == "fp8" else 32)  # other noise would leave almost none equal

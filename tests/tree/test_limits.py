@@ -38,7 +38,21 @@ def test_settings_are_refused_before_weights_load(models, arguments, reason):
         configure(models.dense, models.standalone, **arguments)
 
 
-def test_a_tree_needs_a_drafter(models):
+def test_auto_is_refused_or_dropped_beside_a_schedule_of_the_users(models):
+    schedule = {"num_speculative_tokens_per_batch_size": [(1, 4, 3)]}
+    config = configure(models.dense, models.standalone, speculation=schedule)
+    assert config.additional_config["graft"]["nodes"] == 12
+    with with_settings(nodes="auto"), pytest.raises(ValueError, match="Give --nodes a number"):
+        configure(models.dense, models.standalone, speculation=schedule)
+
+
+def test_auto_has_decode_graphs_at_every_size(models):
+    config = configure(models.dense, models.standalone, "best-first", max_num_seqs=100)
+    expected = {1: 100, 2: 100, 4: 100, 8: 100, 16: 100, 32: 64, 64: 32}
+    assert config.get_decode_cudagraph_query_lens(64) == expected
+
+
+def test_a_star_needs_a_drafter(models):
     with pytest.raises(ValueError, match="--tree needs a drafter"):
         configure(models.dense, None)
 
@@ -83,6 +97,7 @@ def test_depth_and_nodes_follow_the_settings(settings, expected):
     ("settings", "reason"),
     [
         ({"tree": "best-first", "width": 2}, "--width shapes a star"),
+        ({"tree": "star", "nodes": 9, "max_nodes": 15}, "--max-nodes limits --nodes auto"),
         ({"tree": "star", "width": 60}, "300 nodes, and the limit is 255"),
         ({"tree": "star", "width": 2, "nodes": 11}, "cannot fill 11 nodes"),
     ],

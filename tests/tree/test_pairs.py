@@ -33,10 +33,20 @@ def test_seeded_sampling_equals_no_speculation(pairs, name):
     ]
     with engine(target) as plain:
         expected = plain.generate(prompts, params)
-    with engine(target, drafter, settings=best_first(15)) as tree:
+    with engine(target, drafter, settings={"tree": "best-first", "nodes": 15}) as tree:
         run = tree.generate(prompts, params)
     assert run.tokens == expected.tokens
     assert run.counts["side_branches"] > len(prompts)
+
+
+@pytest.mark.emulated
+def test_tuned_scores_gain_a_quarter_on_the_drafters(pairs):
+    target, drafter, prompts, expected = load_pair(pairs, "dense")
+    with engine(target, drafter, settings={"tree": "best-first", "nodes": 63}) as tree:
+        run = tree.generate(prompts, greedy(96))
+    print(f"FIGURE tuned: {run.tokens_per_step:.3f}")
+    assert run.tokens == expected["greedy_token_ids"]
+    assert run.tokens_per_step >= 1.25 * expected["best-first-63"]["tokens_per_step"]
 
 
 @pytest.mark.gpu

@@ -56,7 +56,7 @@ def test_mixture_of_experts(models):
 
 
 def test_synchronous_scheduling_and_a_star_from_dflash(models):
-    run_unchanged(models.dense, models.dflash, {"tree": "star"}, async_scheduling=False)
+    run_unchanged(models.dense, models.dflash, {"tree": "star", "width": 4}, async_scheduling=False)
 
 
 def test_255_nodes(models):

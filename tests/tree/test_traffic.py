@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.lora.request import LoRARequest
 
-from graft.experimental.tree.speculator import TreeSpeculator
+from graft.experimental.tree.proposer import Proposer
 from tests.engines import engine, engine_with
 from tests.models import VOCABULARY
 from tests.tree.traffic import MAX_MODEL_LEN, THINKING, random_request, serve
@@ -56,7 +56,7 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     adapter = LoRARequest("adapter", 1, models.lora) if setup == "lora" else None
     count = pytestconfig.option.requests
     requests = [random_request(generator, prefix, adapter) for _ in range(count)]
-    monkeypatch.setattr(TreeSpeculator, "build", with_random_trees(TreeSpeculator.build, generator))
+    monkeypatch.setattr(Proposer, "build", with_random_trees(Proposer.build, generator))
 
     common = THINKING | {"max_model_len": MAX_MODEL_LEN, "enable_lora": bool(adapter)}
     with engine(target, **common) as plain:

@@ -5,6 +5,7 @@ together, and one split of the keys. A second kernel merges the splits.
 """
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -148,7 +149,10 @@ def _attention_kernel(
         keys_at = cache_ptr + (block * block_stride + key % PAGE * token_stride)[:, None] + column
         # Context counts as the root, which every node sees.
         other = tl.where(exists, tl.maximum(key - context, 0), 0)
-        words = tl.load(ancestors_ptr + (tree + node)[:, None] * WORDS + (other // 32)[None, :])
+        words = tl.zeros([BLOCK_Q, BLOCK_K], tl.int32)
+        for word in tl.static_range(WORDS):
+            own = tl.load(ancestors_ptr + (tree + node) * WORDS + word)
+            words = tl.where((other // 32 == word)[None, :], own[:, None], words)
         visible = exists[None, :] & (((words >> (other % 32)[None, :]) & 1) != 0)
         if WINDOW > 0:
             position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
@@ -191,10 +195,21 @@ def _merge_kernel(
     tl.store(output_ptr + entry * HEAD + column, result, (entry < entries) & (column < HEAD))
 
 
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    stages: int  # the block table takes every other one, so 3 and 5 hold 2 and 3 tiles of keys
+    processors: int
+
+
 @functools.cache
-def _processors(device: torch.device) -> int:
-    is_gpu = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
+def _tiling(device: torch.device, head_bytes: int, packed: int) -> Tiling:
+    if device.type != "cuda":
+        return Tiling(min(512, max(16, triton.next_power_of_2(packed))), 128, 1, processors=0)
+    properties: Any = torch.cuda.get_device_properties(device)
+    is_roomy = properties.shared_memory_per_block_optin > 200_000 and head_bytes <= 512
+    keys = 64 if head_bytes <= 256 else 32
+    return Tiling(64, keys, 5 if is_roomy else 3, properties.multi_processor_count)
 
 
 def tree_attention(
@@ -207,6 +222,7 @@ def tree_attention(
     trees: Trees,  # after `place`
     *,
     scale: float,
+    max_rows: int | None = None,  # of a request; default: a whole tree
     window: int | None = None,  # counts depth, and includes the node itself
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,  # [heads]
@@ -217,15 +233,16 @@ def tree_attention(
     assert output.is_contiguous()
     rows, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], max(16, triton.next_power_of_2(head_size))
-    packed = trees.size * heads // kv_heads
-    if query.is_cuda:
-        block_q, block_k = 64, (64 if padded_head * output.element_size() <= 256 else 32)
-    else:
-        block_q, block_k = min(512, max(16, triton.next_power_of_2(packed))), 128
+    packed = (max_rows or trees.size) * heads // kv_heads
+    block_q, block_k, stages, processors = _tiling(
+        query.device, padded_head * output.element_size(), packed
+    )
     tiles = triton.cdiv(packed, block_q)
     if splits is None:
+        # One program on each processor keeps the merge small. Two still fit side by side.
         programs = tiles * kv_heads * len(lengths)
-        splits = max(1, min(_MAX_SPLITS, 2 * _processors(query.device) // programs))
+        splits = max(processors // programs, min(2, 2 * processors // programs), 1)
+        splits = min(splits, _MAX_SPLITS)
 
     parts = rows * heads * splits if splits > 1 else 1
     partial = query.new_empty(parts, head_size, dtype=torch.float32)
@@ -261,6 +278,7 @@ def tree_attention(
         PAGE=cache.shape[2],
         BLOCK_Q=block_q,
         BLOCK_K=block_k,
+        num_stages=stages,
     )
     if splits > 1:
         block = 4 if query.is_cuda else 256
@@ -272,6 +290,6 @@ def tree_attention(
             splits,
             HEAD=head_size,
             PADDED_HEAD=padded_head,
-            MAX_SPLITS=_MAX_SPLITS,
+            MAX_SPLITS=triton.next_power_of_2(splits),
             BLOCK=block,
         )

@@ -50,6 +50,8 @@ def _survival_kernel(
         step += (above > 0).to(tl.int32)
         above = tl.gather(parent, above, 0)
 
+    is_drafted = step < DEPTH  # a tuned path may go on without the drafter
+    step = tl.minimum(step, DEPTH - 1)
     choices = request * choices_stride + step * CHOICES
     drafted = tl.zeros([BLOCK], tl.float32)  # the drafter's probability of the node's token
     for first in range(0, CHOICES, BLOCK_CHOICES):
@@ -60,7 +62,7 @@ def _survival_kernel(
         drafted += tl.sum(tl.exp(scores), 1)
 
     # The runners-up share the chance that the first choice is wrong, as the drafter would.
-    is_first = tl.load(choice_tokens_ptr + choices) == token
+    is_first = is_drafted & (tl.load(choice_tokens_ptr + choices) == token)
     predicted = tl.load(predictions_ptr + slot * DEPTH + step)
     others = tl.maximum(1 - tl.exp(tl.load(choice_scores_ptr + choices)), 1e-6)
     chance = tl.where(is_first, predicted, (1 - predicted) * tl.minimum(drafted / others, 1.0))

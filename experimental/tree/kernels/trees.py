@@ -11,8 +11,8 @@ from torch import Tensor
 class Choices(NamedTuple):
     """A drafter's lists of next tokens, best first: [requests, lists, choices].
 
-    The first K lists lie along its chain of first choices. A builder's `follows`, of the same shape,
-    names the list that comes after each choice, or -1 for none. Without it, that is the next list.
+    The first K lists lie along its chain of first choices. A builder's `follows` has the same
+    shape, and names the list after each choice, or -1 for none. Without it, that is the next list.
     """
 
     tokens: Tensor

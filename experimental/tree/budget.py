@@ -1,0 +1,135 @@
+"""`--nodes auto`: picks each step's nodes for the most tokens a second.
+
+The sizes form a ladder. What each rung adds to a step's tokens is counted from the accepted paths.
+What it adds to a step's time is measured between neighbouring stretches of steps, so that a change
+of context or load in between cannot pass for a difference of size.
+"""
+
+import math
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+# Starting points, which measurements replace.
+_ROWS_THAT_MATCH_THE_WEIGHTS = 300  # at which arithmetic takes as long as reading the weights
+_DRAFTING_COST = 1.25
+_FIRST_GAIN, _NEXT_GAIN, _GUESS_WEIGHT = 0.6, 0.8, 4
+
+_DECAY = 0.999  # of the counts, in each step
+_TRIAL_STEPS = 5  # the first and the last overlap with the other size, and are not timed
+_TRIAL_SHARE = 0.002  # of the time, that the trials of one neighbour may lose
+
+
+class Gains:
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.rungs = [slice(low + 1, high + 1) for low, high in pairwise(sizes)]
+        self.totals = [(0, 0)] * len(self.rungs)
+        self.recent = [(0.0, 0.0)] * len(self.rungs)
+
+    def observe(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
+        """Takes the counts since boot, by node number."""
+        totals = [(verified[rung.start], sum(accepted[rung])) for rung in self.rungs]
+        self.recent = [
+            (_DECAY * recent[0] + new[0] - old[0], _DECAY * recent[1] + new[1] - old[1])
+            for recent, new, old in zip(self.recent, totals, self.totals, strict=True)
+        ]
+        self.totals = totals
+
+    def tokens(self) -> list[float]:
+        """A step's, at each size. A rung that is out of use follows from the one below."""
+        gains, guess = [1.0], _FIRST_GAIN
+        for steps, wins in self.recent:
+            gains.append(max(0.0, wins + _GUESS_WEIGHT * guess) / (steps + _GUESS_WEIGHT))
+            guess = _NEXT_GAIN * gains[-1]
+        return list(accumulate(gains))
+
+
+@dataclass
+class _Edge:
+    """From one size to the next, at one load."""
+
+    correction: float = 0.0  # to the logarithm of the ratio of their guessed costs
+    measurements: int = 0
+    trials: int = 0
+    last_trial: int = 0
+
+
+@dataclass
+class _Stretch:
+    batch: int
+    rung: int
+    seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_TRIAL_STEPS))
+
+
+def _load(batch: int) -> int:
+    return math.ceil(2 * math.log2(batch))
+
+
+class Budget:
+    def __init__(self, sizes: Sequence[int], max_rows: int, has_drafter: bool = True) -> None:
+        self.sizes, self.max_rows = sizes, max_rows
+        self.drafting_cost = _DRAFTING_COST if has_drafter else 1.0
+        self.gains = Gains(sizes)
+        self.edges: dict[int, list[_Edge]] = defaultdict(lambda: [_Edge() for _ in sizes[1:]])
+        self.steps: dict[int, int] = defaultdict(int)  # chosen at each load
+        self.trial: list[int] = []  # the rungs of its remaining steps
+        self.stretches: deque[_Stretch] = deque(maxlen=2)
+
+    def choose(self, batch: int, cap: int) -> int:
+        """The nodes for the next step."""
+        rungs = sum(n == 0 or (n <= cap and batch * (n + 1) <= self.max_rows) for n in self.sizes)
+        self.steps[_load(batch)] += 1
+        if not self.trial:
+            costs, tokens = self._log_costs(batch), self.gains.tokens()
+            speeds = [math.log(tokens[rung]) - costs[rung] for rung in range(rungs)]
+            best = speeds.index(max(speeds))
+            self._plan_trial(batch, best, speeds)
+            if not self.trial:
+                return self.sizes[best]
+        return self.sizes[min(self.trial.pop(), rungs - 1)]
+
+    def observe_time(self, batch: int, nodes: int, seconds: float) -> None:
+        """Of a step with no prefill, whose neighbours had the same nodes."""
+        rung, last = self.sizes.index(nodes), self.stretches[-1] if self.stretches else None
+        if last is None or (_load(last.batch), last.rung) != (_load(batch), rung):
+            if len(self.stretches) == 2:
+                self._compare(*self.stretches)
+            self.stretches.append(last := _Stretch(batch, rung))
+        last.batch = batch
+        last.seconds.append(seconds)
+        if len(self.stretches) == 2 and len(last.seconds) == _TRIAL_STEPS:
+            self._compare(self.stretches.popleft(), last)
+
+    def _log_costs(self, batch: int) -> list[float]:
+        corrections = accumulate((edge.correction for edge in self.edges[_load(batch)]), initial=0)
+        return [
+            correction
+            + math.log(math.hypot(1, batch * (nodes + 1) / _ROWS_THAT_MATCH_THE_WEIGHTS))
+            + math.log(self.drafting_cost if nodes else 1)
+            for nodes, correction in zip(self.sizes, corrections, strict=True)
+        ]
+
+    def _compare(self, one: _Stretch, other: _Stretch) -> None:
+        if _load(one.batch) != _load(other.batch):
+            return
+        low, high = sorted((one, other), key=lambda stretch: stretch.rung)
+        measured = math.log(statistics.median(high.seconds) / statistics.median(low.seconds))
+        expected = self._log_costs(high.batch)[high.rung] - self._log_costs(low.batch)[low.rung]
+        surprise = max(-0.7, min(0.7, measured - expected)) / (high.rung - low.rung)
+        for edge in self.edges[_load(one.batch)][low.rung : high.rung]:
+            edge.measurements += 1
+            edge.correction += surprise / min(edge.measurements, 4)
+
+    def _plan_trial(self, batch: int, best: int, speeds: list[float]) -> None:
+        edges, step = self.edges[_load(batch)], self.steps[_load(batch)]
+        rest = step - max(edge.last_trial for edge in edges)
+        for rung in (best + 1, best - 1):
+            if 0 <= rung < len(speeds) and rest > 2 * _TRIAL_STEPS:
+                edge, loss = edges[min(rung, best)], 0.02 + math.expm1(speeds[best] - speeds[rung])
+                pause = min(edge.trials / 2, 1) * _TRIAL_STEPS * loss / _TRIAL_SHARE
+                if step - edge.last_trial > pause:
+                    edge.trials, edge.last_trial = edge.trials + 1, step
+                    self.trial = [rung] * _TRIAL_STEPS
+                    return

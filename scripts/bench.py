@@ -1,0 +1,90 @@
+"""Trees beside stock vLLM: prints the tables, saves them as JSON, and plots the throughput.
+
+With no --model, it runs Qwen3-8B's shape on random weights, whose drafts are never accepted.
+The gains alone need no GPU.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from graft import emulator, prompts
+from graft.errors import GraftError
+from scripts import bench_plot, bench_tables
+from scripts.bench_engines import Fleet, Workload
+from scripts.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
+
+VERSION = 1
+SECTIONS = ("kernels", "steps", "throughput", "gains")
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model")
+    parser.add_argument("--drafter")
+    parser.add_argument("--depth", type=int, help="default: from the drafter's config")
+    parser.add_argument(
+        "--prompts", nargs="+", default=prompts.BUILT_IN, help="files, chat or edit"
+    )
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS)
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
+    parser.add_argument("--tokens", type=int, default=96, help="generated for each prompt")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--together", type=int, default=1, help="engines on the GPU at once")
+    parser.add_argument("--kv-gib", type=float, default=3, help="each engine's KV cache")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    args = parser.parse_args(argv)
+    if bool(args.model) != bool(args.drafter):
+        parser.error("give both --model and --drafter, or neither")
+    if min(*args.concurrency, args.tokens, args.rounds, args.together) < 1:
+        parser.error("--concurrency, --tokens, --rounds and --together are at least 1")
+    args.sections = args.sections or (SECTIONS if args.model else SECTIONS[:3])
+    if emulator.needed() and (set(args.sections) != {"gains"} or not args.model):
+        parser.error("with no GPU, give --model, --drafter and --sections gains")
+    return args
+
+
+def measure(args: argparse.Namespace, folder: Path) -> dict[str, list[dict[str, Any]]]:
+    tables = {}
+    sets = {Path(source).name: prompts.load(source) for source in args.prompts}
+    if "kernels" in args.sections:
+        command = [sys.executable, "-m", "scripts.tree_kernels"]
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        tables = json.loads(output.splitlines()[-1])
+    model = args.model or write_config(folder / "target", QWEN3_8B)
+    drafter = args.drafter or write_config(folder / "drafter", QWEN3_8B_DFLASH)
+    samples = Fleet(model, drafter, args, folder).run(Workload(args, sets))
+    return tables | bench_tables.summarise(samples)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        tables = measure(args, Path(folder))
+    results = {
+        "version": VERSION,
+        "model": args.model or "Qwen3-8B's shape, random weights",
+        "drafter": args.drafter,
+        "emulated": emulator.needed(),
+        "rounds": args.rounds,
+        "tables": tables,
+    }
+    (args.out / "bench.json").write_text(json.dumps(results, indent=1) + "\n")
+    for title, rows in tables.items():
+        print(f"\n{title}\n\n{tabulate(rows, 'keys', 'github', floatfmt='.5g')}")
+    if rows := tables.get(bench_tables.THROUGHPUT, []):
+        bench_plot.draw(rows, results["model"], args.out / "throughput.svg")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (GraftError, OSError) as error:
+        sys.exit(f"bench: {error}")
