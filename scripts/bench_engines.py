@@ -104,8 +104,10 @@ class Fleet:
                 wave = engines[first : first + self.args.together]
                 for _, engine in wave:
                     engine.boot()
-                for _, engine in wave:
-                    engine.wait()
+                for variant, engine in wave:
+                    samples["memory", (), variant.name] = [engine.call_worker("allocated_gib")]
+                    if not self.args.model:
+                        engine.call_worker("scramble_head")
                 self._measure([job for pair in wave for job in workload.jobs(*pair)], samples)
                 for _, engine in wave:
                     engine.close()
@@ -136,6 +138,7 @@ class Fleet:
             "max_num_seqs": max(8, *self.args.concurrency) if is_loaded else 8,
             "max_num_batched_tokens": 4096,
             "kv_cache_memory_bytes": int(self.args.kv_gib * 2**30),
+            "worker_extension_cls": "scripts.bench_worker.BenchWorker",
             "gpu_memory_utilization": 0.02,
             "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         }

@@ -26,6 +26,8 @@ def summarise(samples: Samples) -> dict[str, list[dict[str, Any]]]:
         elif section == "throughput":
             title, row = THROUGHPUT, {"concurrency": case[0], **figures}
             row["ratio"] = figures[TREE] / max(figures[CHAIN], figures[PLAIN])
+        elif section == "memory":
+            title, row = "GiB of tensors on the GPU", dict(figures)
         else:
             title, row = "tokens a step", {"prompts": case[0], "temperature": case[1], **figures}
             row["ratio"] = figures["tuned scores"] / figures[PAPER]

@@ -33,9 +33,6 @@ class TimedEngine:
         """Returns at once, so that several engines can boot side by side."""
         print(file=self.process.stdin, flush=True)
 
-    def wait(self) -> None:
-        self._ask({})
-
     def serve(
         self, prompts: list[Any], concurrency: int, requests: int, temperature: float, tokens: int
     ) -> dict[str, float]:
@@ -100,7 +97,7 @@ def _serve(arguments: dict[str, Any]) -> None:
 
     for question in map(json.loads, sys.stdin):
         if isinstance(question, dict):
-            reply = question and closed_loop(llm, *question["serve"])
+            reply = closed_loop(llm, *question["serve"])
         elif isinstance(question, str):
             reply = llm.collective_rpc(question)[0]
         else:

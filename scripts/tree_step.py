@@ -1,6 +1,7 @@
 """The cost of a decode step with trees, beside stock vLLM's DFlash chain. Needs a GPU.
 
-The models have Qwen3-8B's shape and random weights. Each engine takes 22 GiB.
+The models have Qwen3-8B's shape and random weights. Each engine takes 22 GiB. The scores are
+the drafter's; scripts.bench times the tuned ones.
 """
 
 import argparse
@@ -19,7 +20,11 @@ def main() -> None:
     args = parser.parse_args()
     variants = {
         "patched, nothing on": {},
-        f"best-first {args.nodes}": {"GRAFT_TREE": "best-first", "GRAFT_NODES": str(args.nodes)},
+        f"best-first {args.nodes}": {
+            "GRAFT_TREE": "best-first",
+            "GRAFT_NODES": str(args.nodes),
+            "GRAFT_SCORES": "drafter",
+        },
     }
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(Path(folder, "target"), QWEN3_8B)

@@ -15,6 +15,7 @@ from torch import Tensor
 from .trees import Trees
 
 _MAX_SPLITS = 16
+_SHORT_SHARE = tl.constexpr(5)  # tiles of keys
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -116,9 +117,16 @@ def _attention_kernel(
         low = tl.maximum(context - WINDOW + 1, 0)
         horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
     high = context + tl.minimum(rows, (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1)
-    share = tl.cdiv(tl.cdiv(high - low, BLOCK_K), splits) * BLOCK_K
+    # A short context uses only half of them, which halves the merge.
+    tiles = tl.cdiv(high - low, BLOCK_K)
+    share = tl.minimum(tl.cdiv(2 * tiles, splits), _SHORT_SHARE)
+    share = tl.maximum(tl.cdiv(tiles, splits), share) * BLOCK_K
     low += split * share
     high = tl.minimum(high, low + share)
+    entry = (start + node).to(tl.int64) * (KV_HEADS * GROUP) + head
+    if low >= high:
+        tl.store(log_totals_ptr + entry * splits + split, float("-inf"), is_real)
+        return
     middle = low + tl.maximum(tl.minimum(context, high) - low, 0) // BLOCK_K * BLOCK_K
 
     # A finite start keeps a split that sees no key clear of inf - inf.
@@ -162,7 +170,6 @@ def _attention_kernel(
 
     maximum, total, weighted = state
     result = weighted * (value_scale / tl.where(total > 0, total, 1.0))[:, None]
-    entry = (start + node).to(tl.int64) * (KV_HEADS * GROUP) + head
     if splits == 1:
         tl.store(output_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
     else:
@@ -188,7 +195,9 @@ def _merge_kernel(
     column = tl.arange(0, PADDED_HEAD)
     part, mask = entry * splits + split, (entry < entries) & (split < splits)
     log_totals = tl.load(log_totals_ptr + part, mask, float("-inf"))
-    partial_mask = mask[:, :, None] & (column < HEAD)[None, None, :]
+    partial_mask = (mask & (log_totals > float("-inf")))[:, :, None] & (column < HEAD)[
+        None, None, :
+    ]
     partial = tl.load(partial_ptr + part[:, :, None] * HEAD + column, partial_mask, 0.0)
     weights = tl.exp2(log_totals - tl.max(log_totals, 1)[:, None])
     result = tl.sum(partial * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
@@ -239,10 +248,8 @@ def tree_attention(
     )
     tiles = triton.cdiv(packed, block_q)
     if splits is None:
-        # One program on each processor keeps the merge small. Two still fit side by side.
-        programs = tiles * kv_heads * len(lengths)
-        splits = max(processors // programs, min(2, 2 * processors // programs), 1)
-        splits = min(splits, _MAX_SPLITS)
+        programs = tiles * kv_heads * len(lengths)  # of which two fit on a processor
+        splits = max(1, min(_MAX_SPLITS, 2 * processors // programs))
 
     parts = rows * heads * splits if splits > 1 else 1
     partial = query.new_empty(parts, head_size, dtype=torch.float32)

@@ -18,7 +18,7 @@ def reference(query, keys, values, parents, scale, window=None, soft_cap=0.0, si
         key, value = (part[seen].repeat_interleave(group, 1) for part in (keys, values))
         scores = torch.einsum("hd,khd->hk", query[node], key) * scale
         scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
-        scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
+        scores = scores if sinks is None else torch.cat([scores, sinks.cpu()[:, None]], 1)
         rows.append(torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(seen)], value))
     return torch.stack(rows)
 
@@ -56,7 +56,8 @@ def check(
         cache[table[request, position // page], :, position % page] = kv[evicted:]
         keys, values = kv.float().split(size, -1)
         keys, values = keys * key_scale[:, None], values * value_scale[:, None]
-        expected.append(reference(true_query[start:], keys, values, parents, 0.2, **options))
+        inputs = (part.cpu() for part in (true_query[start:], keys, values))
+        expected.append(reference(*inputs, parents, 0.2, **options))
 
     # A CUDA graph pads the batch with requests that have no rows.
     row_starts = torch.cat([batch.row_starts, batch.row_starts[-1:]])
@@ -73,7 +74,9 @@ def check(
     )
     tree_attention(*arguments, scale=0.2, splits=splits, scales=tuple(scales), **options)
     tolerance = TOLERANCE[dtype]
-    torch.testing.assert_close(output.float(), torch.cat(expected), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        output.float().cpu(), torch.cat(expected), atol=tolerance, rtol=tolerance
+    )
 
 
 @pytest.fixture
