@@ -13,6 +13,7 @@ from typing import Any
 from graft import emulator
 from graft.cli import main as graft
 from graft.drafter import speculative_config
+from graft.errors import GraftError
 from graft.prompts import Prompt
 from scripts.stock import stock_environment
 from scripts.timed_engine import TimedEngine
@@ -21,6 +22,7 @@ TREE, PAPER, CHAIN, PLAIN = "graft", "drafter scores", "stock chain", "no specul
 ADAPTIVE = "stock adaptive"
 SIZES = (63, 127)
 STEP_CASES = ((1, 1024), (1, 16384), (8, 1024))  # batch and context
+_FEWEST_STEPS = 12
 
 Key = tuple[str, tuple[Any, ...], str]  # section, case and variant
 Samples = dict[Key, list[float]]
@@ -82,7 +84,10 @@ class Workload:
 
     def _step(self, engine: TimedEngine, batch: int, context: int) -> float:
         tokens = 400 if self.args.model else 64  # random weights gain one token a step
-        return engine.measure(batch, context, tokens)["ms"]
+        result = engine.measure(batch, context, tokens)
+        if not 0 < result["gained"] <= tokens / _FEWEST_STEPS:
+            raise GraftError("The model repeats itself, and ends in too few steps to time them.")
+        return result["ms"]
 
     def _serve(self, engine: TimedEngine, figure: str, *load: Any) -> float:
         prompts, concurrency, requests, temperature = load
@@ -107,7 +112,7 @@ class Fleet:
                 for variant, engine in wave:
                     samples["memory", (), variant.name] = [engine.call_worker("allocated_gib")]
                     if not self.args.model:
-                        engine.call_worker("scramble_head")
+                        engine.call_worker("scramble")
                 self._measure([job for pair in wave for job in workload.jobs(*pair)], samples)
                 for _, engine in wave:
                     engine.close()

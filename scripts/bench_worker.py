@@ -8,10 +8,12 @@ import torch
 class BenchWorker:
     model_runner: Any
 
-    def scramble_head(self) -> None:
-        """vLLM's dummy head equals its dummy embedding, so the model would repeat one token."""
+    def scramble(self) -> None:
+        """Makes each token a random function of the last. vLLM's dummy weights soon repeat one."""
         torch.manual_seed(0)
-        self.model_runner.model.lm_head.weight.data.normal_()
+        model = self.model_runner.model
+        for layer in (model.model.embed_tokens, model.lm_head):
+            layer.weight.data.normal_()
 
     def allocated_gib(self) -> float:
         return torch.cuda.memory_allocated() / 2**30

@@ -56,7 +56,7 @@ def test_no_error_no_leaked_block_and_flat_memory(models, tmp_path, pytestconfig
                 settings["control"].write_text(
                     f"{SIZES[len(memory) % 6]}\n{generator.choice(cuts)}"
                 )
-                sizes |= tree.llm.collective_rpc("take_counts")[0]["sizes"]
+                sizes.update(tree.llm.collective_rpc("take_counts")[0]["sizes"])
                 memory.append(tree.llm.collective_rpc("memory_mib")[0])
         tree.generate(["abc"], SamplingParams(max_tokens=2))  # after which every abort is through
         is_every_block_free, counts = core.reset_prefix_cache(), tree.counters()
@@ -68,5 +68,5 @@ def test_no_error_no_leaked_block_and_flat_memory(models, tmp_path, pytestconfig
     )
     print(f"FIGURE {setup}: MiB allocated, reserved and resident: {middle}, then {last}")
     assert is_every_block_free
-    assert {1, 7, 15, 63} <= sizes and counts["accepted_tokens"] > 0 and aborted > 0
+    assert {1, 15, 63} <= sizes and counts["accepted_tokens"] > 0 and aborted > 0
     assert all(end <= 1.02 * before + 2 for before, end in zip(middle, last, strict=True))

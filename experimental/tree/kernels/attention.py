@@ -221,6 +221,14 @@ def _tiling(device: torch.device, head_bytes: int, packed: int) -> Tiling:
     return Tiling(64, keys, 5 if is_roomy else 3, properties.multi_processor_count)
 
 
+@functools.cache
+def _compile_merges(dtype: torch.dtype, head_size: int, padded_head: int, block: int) -> None:
+    """Warm-up meets only some numbers of splits, and no request should wait for the others."""
+    for power in range(1, _MAX_SPLITS.bit_length()):
+        constants = (head_size, padded_head, 2**power, block)
+        _merge_kernel.warmup(dtype, torch.float32, torch.float32, 2, 2, *constants, grid=(1,))
+
+
 def tree_attention(
     query: Tensor,  # [rows, heads, head size]
     cache: Tensor,  # [blocks, KV heads, block size, K and V], which holds the nodes already
@@ -288,15 +296,10 @@ def tree_attention(
         num_stages=stages,
     )
     if splits > 1:
-        block = 4 if query.is_cuda else 256
-        _merge_kernel[(triton.cdiv(rows * heads, block),)](
-            output,
-            partial,
-            log_totals,
-            rows * heads,
-            splits,
-            HEAD=head_size,
-            PADDED_HEAD=padded_head,
-            MAX_SPLITS=triton.next_power_of_2(splits),
-            BLOCK=block,
+        block, entries = 4 if query.is_cuda else 256, rows * heads
+        if query.is_cuda:
+            _compile_merges(output.dtype, head_size, padded_head, block)
+        constants = (head_size, padded_head, triton.next_power_of_2(splits), block)
+        _merge_kernel[(triton.cdiv(entries, block),)](
+            output, partial, log_totals, entries, splits, *constants
         )

@@ -49,7 +49,7 @@ def _penalties_kernel(
     mask = is_penalised & (token < VOCABULARY)
 
     count = tl.load(generated_ptr + slot * generated_stride + token, mask, 0)
-    node = tl.load(nodes_ptr + row, is_penalised, 0)
+    node = tl.load(nodes_ptr + row, is_penalised, 0).to(tl.int32)
     while tl.max(node) > 0:
         count += (token == tl.load(tokens_ptr + slot * SIZE + node, node > 0, -1)).to(tl.int32)
         node = tl.load(parents_ptr + slot * SIZE + node)
