@@ -1,5 +1,6 @@
 """Tests run on the emulator, or on the GPU with --gpu."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker(other)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_stopped_engines():
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

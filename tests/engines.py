@@ -91,12 +91,14 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
     if drafter:
         chain = speculative_config(model, drafter, depth)
         defaults["speculative_config"] = chain | (speculation or {})
-    with with_settings(**settings or {}):
+    # vLLM collects garbage a dozen times as it starts and stops, for longer than a short test runs.
+    with with_settings(**settings or {}), mock.patch("gc.collect"):
         llm = LLM(model, **defaults | arguments)
     try:
         yield Engine(llm)
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with mock.patch("gc.collect"):
+            llm.llm_engine.engine_core.shutdown()
 
 
 @contextlib.contextmanager

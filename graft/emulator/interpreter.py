@@ -12,11 +12,14 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from graft.emulator import arithmetic
+
 
 @functools.cache
 def install() -> None:
     _patch_language_once()
     _remember_type_work()
+    arithmetic.install()
     interpreter.ASTTransformer.visit_For = _make_loop_index_a_tensor
     # The overflow check repeats each integer operation in 64 bits, and reports only in debug mode.
     builder = interpreter.interpreter_builder
