@@ -1,15 +1,36 @@
 ARG BASE_IMAGE=vllm/vllm-openai:v0.35.0
-FROM ${BASE_IMAGE}
 
-COPY pyproject.toml /opt/graft/
+# The image holds only the experiments that EXPERIMENTS names. Compose overlays mount the others.
+FROM ${BASE_IMAGE} AS chosen
+ARG EXPERIMENTS=
+COPY experimental /all
+RUN mkdir /chosen && cd /all && cp -r __init__.py ${EXPERIMENTS} /chosen/
+
+FROM ${BASE_IMAGE}
+COPY pyproject.toml LICENSE /opt/graft/
 COPY graft /opt/graft/graft
 COPY patches /opt/graft/patches
-# Only the empty package: compose overlays mount the experiments into it.
-COPY experimental/__init__.py /opt/graft/experimental/
+COPY --from=chosen /chosen /opt/graft/experimental
 
-# Editable, so that mounted experiments are found. No dependency of vLLM's is touched.
-RUN uv pip install --system --no-deps --no-build-isolation --editable /opt/graft \
-    && graft patch
+# Editable, so that mounted experiments are found. No package of the base changes its version.
+ARG STOCK=0
+RUN uv pip list --system --format freeze > /tmp/base.txt \
+    && uv pip install --system --constraint /tmp/base.txt \
+        aiohttp jinja2 matplotlib scipy tabulate tqdm \
+    && uv pip install --system --no-deps --no-build-isolation --editable /opt/graft \
+    && if [ "${STOCK}" = 1 ]; then graft patch --check; else graft patch; fi
 
-ENV GRAFT_STABLE_TOPK=1
+ARG EXPERIMENTS=
+ARG FLAGS=
+ARG PATCHES=
+ARG COMMIT=
+ENV GRAFT_STABLE_TOPK=1 \
+    GRAFT_BAKED_STOCK=${STOCK} \
+    GRAFT_BAKED_EXPERIMENTS=${EXPERIMENTS} \
+    GRAFT_BAKED_FLAGS=${FLAGS}
+LABEL graft.vllm=0.35.0 \
+      graft.patches=${PATCHES} \
+      graft.experiments=${EXPERIMENTS} \
+      org.opencontainers.image.revision=${COMMIT} \
+      org.opencontainers.image.licenses=Apache-2.0
 ENTRYPOINT ["graft", "serve"]

@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
+TAG ?= latest
+BASE_IMAGE ?= vllm/vllm-openai:v0.35.0
 BIN := .venv/bin
 
 # Without bytecode, each vLLM process takes half a minute longer to start.
@@ -11,16 +13,37 @@ EMULATED_DEFAULT := HuggingFaceTB/SmolLM2-360M-Instruct \
 HAS_GPU = $(shell $(BIN)/python -c 'from graft.emulator import needed; print("" if needed() else 1)')
 SERVE ?= $(if $(HAS_GPU),$(GPU_DEFAULT),$(EMULATED_DEFAULT))
 
-.PHONY: serve test test-gpu bench lint patch lock
+PATCHES = $(sort $(filter-out __init__,$(basename $(notdir $(wildcard patches/*.py)))))
+COMMIT = $(shell git describe --always --dirty --abbrev=40 --exclude='*')
+
+.PHONY: serve client image stock test test-gpu test-image bench lint patch check-newest lock
 
 serve: patch
 	$(BIN)/graft serve $(SERVE) --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+# ctl, status, ab and tune, without vLLM and torch.
+client: $(BIN)/uv
+	echo vllm | $(BIN)/uv pip install --python $(BIN)/python --excludes /dev/stdin \
+		--constraint requirements.lock --editable .
+
+# The values reach docker through the environment, so they need no quoting.
+export EXPERIMENTS FLAGS
+image:
+	docker build --tag graft:$(TAG) --build-arg BASE_IMAGE=$(BASE_IMAGE) --build-arg EXPERIMENTS \
+		--build-arg FLAGS --build-arg STOCK=$(or $(STOCK),0) --build-arg COMMIT=$(COMMIT) \
+		--build-arg PATCHES="$(if $(filter 1,$(STOCK)),,$(PATCHES))" .
+
+stock:
+	$(MAKE) image TAG=stock STOCK=1
 
 test: patch
 	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
 
 test-gpu: patch
 	$(BIN)/pytest --gpu $(ARGS)
+
+test-image: patch
+	$(BIN)/pytest --image tests/image $(ARGS)
 
 bench: patch
 	$(BIN)/python -m scripts.bench $(if $(MODEL),--model $(MODEL)) $(if $(DRAFTER),--drafter $(DRAFTER)) $(ARGS)
@@ -32,6 +55,10 @@ lint: .venv/installed
 
 patch: .venv/installed
 	$(BIN)/graft patch
+
+check-newest: client
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target .venv/newest vllm
+	$(BIN)/graft patch --check --root .venv/newest/vllm
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --extra dev --python-version 3.11 --python-platform \

@@ -25,6 +25,8 @@ services:
       # The folder, since a single mounted file keeps its old content when an editor replaces it.
       - ./control:/control
     ipc: host
+    init: true
+    stop_grace_period: 30s
     deploy:
       resources:
         reservations:

@@ -3,10 +3,21 @@
 import argparse
 import sys
 
-from graft import drift, serve
+from graft import drift, serve, status
+from graft.ab import command as ab
+from graft.ab import tune
 from graft.control import command as ctl
 from graft.errors import GraftError
 from graft.patcher import command as patch
+
+INTERRUPTED = 130
+_CLIENTS = {
+    "ctl": (ctl, "show or change a running server's settings"),
+    "status": (status, "show a running server's patches, experiments and figures"),
+    "ab": (ab, "compare two image tags, URLs or control settings"),
+    "tune": (tune, "sweep a running server's settings, and keep the best if it wins"),
+    "drift": (drift, "check that a server repeats itself"),
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -22,16 +33,14 @@ def main(argv: list[str] | None = None) -> int:
             allow_abbrev=False,
         )
     )
-    ctl.add_arguments(commands.add_parser("ctl", help="show or change a running server's settings"))
-    drift.add_arguments(commands.add_parser("drift", help="check that a server repeats itself"))
+    for name, (module, help) in _CLIENTS.items():
+        module.add_arguments(commands.add_parser(name, help=help))
     args, vllm_flags = parser.parse_known_args(argv)
     try:
         if args.command == "patch":
             patch.run(parser.parse_args(argv))
-        elif args.command == "ctl":
-            return ctl.run(parser.parse_args(argv))
-        elif args.command == "drift":
-            return drift.run(parser.parse_args(argv))
+        elif args.command in _CLIENTS:
+            return _CLIENTS[args.command][0].run(parser.parse_args(argv))
         # Which of vLLM's flags take a value is unknown here, so a value could pass for MODEL.
         elif vllm_flags and argv.index(vllm_flags[0]) < argv.index(args.model):
             raise GraftError(f"Put MODEL before {vllm_flags[0]} and vLLM's other flags.")
@@ -40,4 +49,6 @@ def main(argv: list[str] | None = None) -> int:
     except (GraftError, OSError) as error:
         print(f"graft: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from graft.errors import GraftError
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
 _BUILT_IN = ("graft.control.feature", "graft.topk.feature")
 # Settings that turn an experiment on, with the compose overlay that mounts it.
 _SWITCHES = {"tree": "compose/tree.yaml", "trunc": "compose/draft_trunc.yaml"}
+# That carry `StepHooks.report` to the scheduler, and its counters on to /metrics.
+REPORT_PATCHES = (
+    "join_scheduler",
+    "record_counts",
+    "report_step",
+    "see_result",
+    "send_counts",
+    "stats_field",
+)
 
 
 class StepHooks:
@@ -63,6 +73,9 @@ class Experiment:
 
     switch: ClassVar[str]  # the setting that turns it on
     patches: ClassVar[tuple[str, ...]]  # the scripts of patches/ that it needs
+    default: ClassVar[str] = "1"  # of the switch, in an image that the experiment is baked into
+    # Each one's help, by the name under which `StepHooks.report` gives its running total.
+    counters: ClassVar[Mapping[str, str]] = {}
 
     def register(self) -> None:
         """Use vLLM's plugin points. Runs in every process, whether this is on or not."""
@@ -95,6 +108,10 @@ def available() -> tuple[Experiment, ...]:
     folder = importlib.import_module("graft.experimental")
     found = [f"{folder.__name__}.{module.name}" for module in pkgutil.iter_modules(folder.__path__)]
     return tuple(importlib.import_module(name).EXPERIMENT for name in [*_BUILT_IN, *found])
+
+
+def named(folder: str) -> Experiment:
+    return importlib.import_module(f"graft.experimental.{folder}").EXPERIMENT
 
 
 def turned_on(settings: Settings) -> list[Experiment]:

@@ -1,10 +1,11 @@
 """What patched vLLM calls. Each hook has the name of its script in patches/.
 
-With no experiment on, none of them does anything.
+With no experiment on, none of them changes what vLLM computes.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from graft import experiments
@@ -18,11 +19,14 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
+
+Counts = dict[str, int]
 
 
 def configure(config: VllmConfig) -> None:
@@ -36,6 +40,13 @@ def configure(config: VllmConfig) -> None:
         experiment.register()  # VLLM_PLUGINS may have left our plugin out
         settings = experiment.configure(config, settings) or settings
         config.additional_config = {**config.additional_config, "graft": settings.given()}
+
+    from graft import metrics  # not before vLLM has set Prometheus up
+
+    metrics.describe(settings.given())
+    for experiment in experiments.turned_on(settings):
+        for name, help in experiment.counters.items():
+            metrics.counter(name, help)
 
 
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
@@ -53,7 +64,7 @@ def admit(config: VllmConfig, params: SamplingParams | None) -> None:
 
 def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
-    scheduler.graft_observers = []
+    scheduler.graft_observers, scheduler.graft_reports, scheduler.graft_sent = [], {}, {}
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
 
@@ -71,8 +82,26 @@ def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
 
 
 def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+    reports = getattr(output, "graft_reports", {})
+    scheduler.graft_reports |= reports
     for observer in scheduler.graft_observers:
-        observer(step, getattr(output, "graft_reports", {}))
+        observer(step, reports)
+
+
+def send_counts(scheduler: Scheduler, stats: SchedulerStats) -> None:
+    """Only what is new, since the statistics go to one API server of several."""
+    if reports := scheduler.graft_reports:
+        totals = {name: reports[name] for name in _counters() if name in reports}
+        sent, scheduler.graft_sent = scheduler.graft_sent, totals
+        stats.graft_counts = {name: max(0, n - sent.get(name, 0)) for name, n in totals.items()}
+
+
+def record_counts(stats: SchedulerStats | None) -> None:
+    if stats and stats.graft_counts:
+        from graft import metrics
+
+        for name, count in stats.graft_counts.items():
+            metrics.counter(name, _counters()[name]).inc(count)
 
 
 def attach(runner: GPUModelRunner) -> None:
@@ -164,6 +193,11 @@ def topk_decode(
     return topk_is_replaced(selector) and topk_prefill(
         selector, scores, None, selector._row_ends(lengths, next_n, len(scores)), out, k
     )
+
+
+@functools.cache
+def _counters() -> dict[str, str]:
+    return {name: help for each in experiments.available() for name, help in each.counters.items()}
 
 
 def _stored(config: VllmConfig) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import shlex
 import sys
 from dataclasses import dataclass, fields, replace
 
-from graft import emulator, experiments
+from graft import baked, emulator, experiments
 from graft.drafter import speculative_config
 from graft.errors import GraftError
 from graft.settings import Settings, flag, variable
@@ -45,6 +45,10 @@ class Command:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         name, metavar, help = (
             flag(setting.name),
@@ -74,7 +78,14 @@ def build_command(model: str, settings: Settings, vllm_flags: list[str], emulate
 
 
 def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
-    settings = Settings.read(vars(args))
+    defaults, baked_flags = baked.defaults(_add_settings)
+    variables = {name: value for name, value in os.environ.items() if value.strip()}
+    settings, vllm_flags = Settings.read(vars(args), defaults | variables), baked_flags + vllm_flags
+    if baked.is_stock():
+        stock = Settings(drafter=settings.drafter, depth=settings.depth)
+        left_out = ", ".join(flag(name) for name in settings.given() if name not in stock.given())
+        print(f"graft: this image is stock vLLM, so it runs without {left_out or 'patches'}.")
+        settings = stock
     experiments.require_ready(settings)
     command = build_command(args.model, settings, vllm_flags, emulator.needed())
     print(command, flush=True)

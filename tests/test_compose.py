@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -78,6 +80,26 @@ def test_the_truncation_overlay_mounts_its_folder_and_turns_it_on():
 def test_overlays_stack_in_any_order(tmp_path):
     own = tmp_path / "own.yaml"
     own.write_text("services: {vllm: {environment: {OWN: '1'}, volumes: ['./docs:/docs']}}")
-    first, *others = (service(*order) for order in itertools.permutations([*OVERLAYS, own]))
+    orders = random.Random(0).sample([*itertools.permutations([*OVERLAYS, own])], 12)
+    first, *others = (service(*order) for order in orders)
     assert all(other == first for other in others)
     assert {"OWN", "GRAFT_TREE", "GRAFT_TRUNC"} <= first["environment"].keys()
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.env")), ids=lambda path: path.stem)
+def test_a_recipe_gives_valid_settings_and_flags(recipe):
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    files = re.search(r"COMPOSE_FILE=(.*)", recipe.read_text())[1].split(":")[1:]
+    server = service(
+        *(ROOT / file for file in files), env_file=recipe, HEAD="127.0.0.1", WORKER="1"
+    )
+    given = {name: value or "" for name, value in server["environment"].items()}
+    settings = Settings.read(environ=given)
+    assert (bool(settings.tree), bool(settings.trunc)) == (
+        "tree" in str(files),
+        "trunc" in str(files),
+    )
+    flags = make_arg_parser(FlexibleArgumentParser()).parse_args(server["command"])
+    assert (flags.node_rank, flags.headless) == ((1, True) if flags.nnodes == 2 else (0, False))

@@ -65,3 +65,21 @@ def test_the_images_default_top_k_can_be_turned_off(monkeypatch, flags, expected
     monkeypatch.setattr(os, "execve", lambda path, argv, environment: started.append(environment))
     assert main(["serve", "model", *flags]) == 0
     assert bool(Settings.read(environ=started[0]).stable_topk) == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "printed"),
+    [
+        ({}, "GRAFT_TREE=best-first GRAFT_NODES=7 GRAFT_TRUNC=0.3"),
+        ({"GRAFT_NODES": "15", "GRAFT_TREE": ""}, "GRAFT_TREE=best-first GRAFT_NODES=15"),
+        ({"GRAFT_BAKED_STOCK": "1"}, "stock vLLM, so it runs without --tree, --nodes, --trunc."),
+    ],
+)
+def test_what_a_tag_has_baked_in_is_the_default(monkeypatch, capsys, image, printed):
+    baked = {"GRAFT_BAKED_EXPERIMENTS": "tree draft_trunc", "GRAFT_BAKED_FLAGS": "--nodes 7 -tp 2"}
+    for name, value in (baked | image).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("os.execve", lambda *command: None)
+    assert main(["serve", "model", "--port", "1"]) == 0
+    output = capsys.readouterr().out
+    assert printed in output and "serve model -tp 2 --port 1" in output

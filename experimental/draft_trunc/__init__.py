@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from graft.experiments import Experiment, StepHooks
+from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
 from graft.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ logger = logging.getLogger("vllm.graft.draft_trunc")
 
 class TruncationExperiment(Experiment):
     switch = "trunc"
+    default = "0.3"
+    counters = {"dead_drafts": "Drafts that were cut."}  # noqa: RUF012
     patches = (
         "after_sample",
         "attach",
@@ -28,6 +30,7 @@ class TruncationExperiment(Experiment):
         "configure",
         "count_verified",
         "dflash2_drafted",
+        *REPORT_PATCHES,
     )
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:

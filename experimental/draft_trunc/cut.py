@@ -1,11 +1,14 @@
 """One step's cut: which drafts are dead, and keeping them from the experts, cache and sampler."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from graft.device_counts import DeviceCounts
 from graft.experiments import StepHooks
 from graft.settings import DEFAULT_UNCUT_EVERY, Settings
 
@@ -22,6 +25,7 @@ class Cut(StepHooks):
         self.steps = 0  # with drafts
         self.dead: Tensor | None = None  # [logit rows], in a cut step
         self.live_drafts: Tensor | None = None  # [requests], in a cut step
+        self.dead_drafts = DeviceCounts(1, device=runner.device)
         self.log = None
         if boot.trunc_log and get_tp_group().is_first_rank:
             self.log = StepLog(boot.trunc_log, self.estimator)
@@ -38,6 +42,10 @@ class Cut(StepHooks):
             # The routers send a padding row to expert -1.
             batch.is_padding[batch.logits_indices] = self.dead
             self.live_drafts = _count_live_drafts(batch, ~self.dead)
+            self.dead_drafts.totals += (
+                self.dead & (batch.input_ids[batch.logits_indices] >= 0)
+            ).sum()
+            self.dead_drafts.publish()
         if self.log and batch.num_draft_tokens:
             self.log.begin(self.steps, self.dead is not None, _count_live_drafts(batch, True))
 
@@ -65,6 +73,9 @@ class Cut(StepHooks):
     ) -> None:
         if self.log and batch.num_draft_tokens:
             self.log.end(batch, self.live_drafts, num_sampled)
+
+    def report(self) -> dict[str, Any]:
+        return {"dead_drafts": self.dead_drafts.read()[0]}
 
     def _dead_rows(self, batch: InputBatch, settings: Settings) -> Tensor | None:
         draft = batch.expanded_local_pos  # row 0 holds the last sampled token

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from graft.experiments import Experiment, StepHooks
+from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
 from graft.settings import Settings
 
 if TYPE_CHECKING:
@@ -17,9 +17,17 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+OUTCOMES = {
+    "nodes_verified": "Live nodes that the target has verified.",
+    "side_branch_rescues": "Steps that accepted a node other than its parent's first choice.",
+    "full_accepts": "Steps that accepted a path of the tree's whole depth.",
+}
+
 
 class TreeExperiment(Experiment):
     switch = "tree"
+    default = "best-first"
+    counters = OUTCOMES
     patches = (
         "admit",
         "after_sample",
@@ -30,8 +38,7 @@ class TreeExperiment(Experiment):
         "decode_graphs",
         "join_scheduler",
         "may_pad",
-        "report_step",
-        "see_result",
+        *REPORT_PATCHES,
     )
 
     def register(self) -> None:

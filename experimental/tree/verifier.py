@@ -3,20 +3,21 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm import envs
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
+from graft.device_counts import DeviceCounts
 from graft.experiments import StepHooks
 from graft.settings import Settings
 
+from . import OUTCOMES
 from .attention import Split, TreeAttention
 from .kernels.compact import CacheTable, compact_cache, compact_rows
 from .kernels.place import place
-from .kernels.tally import tally
+from .kernels.tally import tally, tally_outcomes
 from .layers import target_layers
 from .sampler import TreeSampler
 
@@ -25,12 +26,10 @@ class TreeVerifier(StepHooks):
     def __init__(self, runner: GPUModelRunner) -> None:
         self.trees = runner.speculator.trees
         self.model = runner.model
-        self.counts = self.seen_counts = None
+        self.outcomes = DeviceCounts(len(OUTCOMES), device=runner.device)
+        self.by_node = None
         if runner.speculator.shape.is_auto:
-            self.counts = self.trees.parents.new_zeros(2, self.trees.size, dtype=torch.int64)
-            self.seen_counts = torch.zeros_like(
-                self.counts, device="cpu", pin_memory=self.counts.is_cuda
-            )
+            self.by_node = DeviceCounts(2, self.trees.size, device=runner.device)
         self.request_states = runner.req_states
         self.kv_slots: Tensor | None = None
         # Otherwise vLLM never clears is_padding.
@@ -86,10 +85,12 @@ class TreeVerifier(StepHooks):
                 *(aux_hidden_states or [get_drafter_hidden_states(self.model, hidden_states)]),
             ]
             compact_rows(for_drafter, *paths, self.trees)
-            if self.counts is not None and self.seen_counts is not None:
-                tally(self.counts, *paths, self.trees)
-                self.seen_counts.copy_(self.counts, non_blocking=True)
+            tally_outcomes(self.outcomes.totals, *paths[1:], self.trees)
+            self.outcomes.publish()
+            if self.by_node:
+                tally(self.by_node.totals, *paths, self.trees)
+                self.by_node.publish()
 
     def report(self) -> dict[str, Any]:
-        """The counts may be a few steps old, since nothing waits for their copy."""
-        return {} if self.seen_counts is None else {"tree": self.seen_counts.tolist()}
+        totals = dict(zip(OUTCOMES, self.outcomes.read(), strict=True))
+        return totals | {"tree": self.by_node.read()} if self.by_node else totals

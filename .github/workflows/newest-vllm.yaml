@@ -1,0 +1,20 @@
+# Fails once a newer vLLM is out, and lists the anchors that moved. See docs/upgrading.md.
+name: newest vLLM
+
+on:
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  anchors:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make check-newest

@@ -1,0 +1,1 @@
+"""Paired comparisons of two configurations: `graft ab` and `graft tune`."""

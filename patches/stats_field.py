@@ -1,0 +1,10 @@
+"""Make room for graft's counts in the statistics that go from the scheduler to /metrics."""
+
+from graft.patcher import Patch
+
+PATCH = Patch(
+    file="v1/metrics/stats.py",
+    anchor="    perf_stats: PerfStats | None = None\n",
+    where="after",
+    insert="graft_counts: graft_hooks.Counts | None = None",
+)

@@ -1,0 +1,110 @@
+"""The Dockerfile and the compose files in a real engine, on the emulator."""
+
+import json
+import sys
+
+import pytest
+
+from graft.patcher.patch import shipped_patches
+from tests.engines import engine, greedy
+from tests.image import stand_in
+from tests.image.conftest import ROOT
+from tests.servers import wait_until
+
+pytestmark = pytest.mark.image
+
+EXPERIMENTS = sorted(path.parent.name for path in ROOT.glob("experimental/*/__init__.py"))
+COUNTERS = {"tree": "graft:nodes_verified_total", "draft_trunc": "graft:dead_drafts_total"}
+GRAFT = (sys.executable, "-P", "-m", "graft")
+
+
+@pytest.fixture(scope="module")
+def answers(models, checkout):
+    """Checks that the server answers as the model does with no speculation."""
+    with engine(models.moe) as plain:
+        expected = plain.generate(["abc"], greedy(8)).outputs[0].text
+
+    def check():
+        assert checkout.server.chat(temperature=0)["choices"][0]["message"]["content"] == expected
+
+    return check
+
+
+def labels(checkout, name):
+    image = checkout.run("docker", "inspect", f"graft:{checkout.prefix}-{name}").stdout
+    return json.loads(image)[0]["Config"]["Labels"]
+
+
+@pytest.mark.parametrize("overlays", [[], *([each] for each in EXPERIMENTS), EXPERIMENTS], ids=str)
+def test_each_set_of_overlays_answers_and_the_others_are_absent(checkout, answers, overlays):
+    checkout.up(overlays=overlays)
+    answers()
+    assert checkout.server.metric("vllm:spec_decode_num_drafts_total") > 0
+    assert {name for name in COUNTERS if checkout.server.metric(COUNTERS[name])} == {*overlays}
+    listing = "import os; print(*os.listdir('/opt/graft/experimental'))"
+    present = checkout.compose("exec", "-T", "vllm", "python3", "-c", listing).stdout.split()
+    assert {*present} & {*EXPERIMENTS} == {*overlays}
+
+
+def test_the_control_file_works_live_and_outlasts_a_clean_stop(checkout, answers):
+    def live():
+        return checkout.server.metric("graft:control_value", name="live")
+
+    checkout.up(overlays=EXPERIMENTS)
+    (checkout.folder / "control/control.yaml").write_text("live 2\n")
+    wait_until(lambda: live() == 2, 20)
+    checkout.compose("exec", "-T", "vllm", "graft", "ctl", "nodes", "7")
+    answers()
+
+    checkout.compose("stop")
+    assert json.loads(checkout.compose("ps", "--all", "--format", "json").stdout)["ExitCode"] == 0
+    assert "Traceback" not in checkout.compose("logs").stdout
+    checkout.up(overlays=EXPERIMENTS)
+    answers()
+    assert "live: 2, nodes: 7" in checkout.run(*GRAFT, "ctl").stdout
+    checkout.run(*GRAFT, "ctl", "reset")
+
+
+def test_an_experiment_that_is_not_mounted_is_refused(checkout):
+    refused = checkout.compose("run", "--rm", "-T", "vllm", "model", "--tree", "star", check=False)
+    assert refused.returncode == 1 and "Add `-f compose/tree.yaml`" in refused.stderr
+
+
+def test_graft_ab_switches_between_a_stock_and_a_baked_tag_and_back(checkout):
+    checkout.make_image("stock", "STOCK=1")
+    checkout.make_image(
+        "baked", "EXPERIMENTS=tree", "FLAGS=--nodes 7 --served-model-name 'my tree'"
+    )
+    commit = checkout.run("git", "rev-parse", "HEAD").stdout.strip()
+    baked, stock = labels(checkout, "baked"), labels(checkout, "stock")
+    assert baked["org.opencontainers.image.revision"].startswith(commit)
+    assert (baked["graft.vllm"], baked["graft.patches"].split()) == (
+        "0.35.0",
+        sorted(shipped_patches()),
+    )
+    assert (stock["graft.patches"], baked["graft.experiments"]) == ("", "tree")
+
+    checkout.compose("down")
+    (checkout.folder / "prompts.txt").write_text("abc\ngfe\n")
+    flags = f"--url {checkout.server.url} --prompts prompts.txt --rounds 2 --concurrency 1 --out ab"
+    tags = [f"{checkout.prefix}-{name}" for name in ("stock", "baked")]
+    checkout.run(
+        *GRAFT, "ab", *tags, *flags.split(), "--requests", "2", "--max-tokens", "8", check=False
+    )
+    results = json.loads((checkout.folder / "ab/ab.json").read_text())
+    assert [side["settings"].get("nodes") for side in results["sides"]] == [None, "7"]
+    assert [side["model"] == "my tree" for side in results["sides"]] == [False, True]
+    assert (results["outputs"]["equal"], results["failed"]) == (2, [0, 0])
+    assert checkout.compose("ps", "--quiet").stdout == ""
+
+
+def test_a_drifted_vllm_or_an_unknown_experiment_fails_the_build(checkout, tmp_path):
+    runner = stand_in.SITE_IN_IMAGE / "vllm/v1/worker/gpu/model_runner.py"
+    edit = f"RUN sed -i s/self.prepare_attn/self.prepare_all/ {runner}"
+    (tmp_path / "Dockerfile").write_text(f"FROM graft:{checkout.prefix}-base\n{edit}")
+    drifted = f"graft:{checkout.prefix}-drifted"
+    checkout.run("docker", "build", "--tag", drifted, tmp_path)
+    failed = checkout.make_image("never", f"BASE_IMAGE={drifted}", check=False)
+    assert failed.returncode and "before_forward" in failed.stdout + failed.stderr
+    failed = checkout.make_image("never", "EXPERIMENTS=oak", check=False)
+    assert failed.returncode and "'oak'" in failed.stdout + failed.stderr
