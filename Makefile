@@ -19,7 +19,7 @@ COMMIT = $(shell git describe --always --dirty --abbrev=40 --exclude='*')
 .PHONY: serve client image stock test test-gpu test-image bench lint patch check-newest lock
 
 serve: patch
-	$(BIN)/graft serve $(SERVE) --host 127.0.0.1 --port $(PORT) $(ARGS)
+	$(BIN)/graft serve $(SERVE) --control control/control.yaml --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 # ctl, status, ab and tune, without vLLM and torch.
 client: $(BIN)/uv
