@@ -110,7 +110,8 @@ class Fleet:
                 for _, engine in wave:
                     engine.boot()
                 for variant, engine in wave:
-                    samples["memory", (), variant.name] = [engine.call_worker("allocated_gib")]
+                    if gib := engine.call_worker("allocated_gib"):  # none on the emulator
+                        samples["memory", (), variant.name] = [gib]
                     if not self.args.model:
                         engine.call_worker("scramble")
                 self._measure([job for pair in wave for job in workload.jobs(*pair)], samples)

@@ -12,7 +12,11 @@ CHAT = [{"role": "user", "content": "é\u2028"}]
 @pytest.mark.parametrize("seed", range(8))
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, seed):
     generator = random.Random(seed)
-    items = ["one", {generator.choice(["prompt", "Prompt"]): "two", "id": 2}, {"messages": CHAT}]
+    items = [
+        "one",
+        {generator.choice(["prompt", "Prompt"]): "two", "id": 2},
+        {"messages": [CHAT[0] | {"role": generator.choice(["user", " User"])}]},
+    ]
     forms = {
         "a.TXT": (["one", "two"], ["one", "two"]),
         "a.jsonl": ([json.dumps(item, ensure_ascii=False) for item in items], ["one", "two", CHAT]),

@@ -101,6 +101,5 @@ def as_html(results: dict[str, Any]) -> str:
 
 def write(results: dict[str, Any], folder: Path) -> None:
     (folder / "ab.json").write_text(json.dumps(results, indent=1) + "\n")
-    print(as_text(results))
     (folder / "ab.html").write_text(as_html(results), encoding="utf-8", errors="replace")
-    print(f"\nWritten: {folder / 'ab.json'} and {folder / 'ab.html'}")
+    print(f"{as_text(results)}\n\nWritten: {folder / 'ab.json'} and {folder / 'ab.html'}")

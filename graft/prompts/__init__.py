@@ -51,5 +51,5 @@ def _prompt(item: Any, where: str) -> Prompt:
     if isinstance(item, str) and item:
         return item
     if isinstance(item, list) and item and all(isinstance(m, dict) and "role" in m for m in item):
-        return item
+        return [message | {"role": str(message["role"]).strip().lower()} for message in item]
     raise GraftError(f'{where} must be a text, or have a "prompt", or "messages" with roles.')
