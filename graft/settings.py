@@ -79,7 +79,9 @@ class Settings:
         _count, "K", "tokens drafted ahead (default: from the drafter's config)", needs="drafter"
     )
     tree: str | None = _setting(
-        _one_of("star", "best-first"), "star|best-first", "verify a tree of drafts, not a chain"
+        _one_of("star", "best-first", "branches"),
+        "star|branches|best-first",
+        "verify a tree of drafts, not a chain",
     )
     nodes: int | str | None = _setting(
         _or_auto(_count), "N|auto", "nodes in a tree (default: auto, unless --width)", needs="tree"
@@ -88,7 +90,7 @@ class Settings:
         _count, "N", "auto's most (default: 63, or depth times width for a star)", needs="tree"
     )
     width: int | None = _setting(
-        _count, "W", "a star's choices at each depth (default: 4)", needs="tree"
+        _count, "W", "a star's choices at each depth, or the branches (default: 4)", needs="tree"
     )
     scores: str | None = _setting(
         _one_of("tuned", "drafter"),

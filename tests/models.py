@@ -71,6 +71,15 @@ class Models:
         return self._save("shared-kv", config, scale={"q_norm": 0.1})
 
     @functools.cached_property
+    def assistant(self):
+        """A config with no weights, of a drafter that reads the KV of `shared_kv`."""
+        text = json.loads(Path(self.shared_kv, "config.json").read_text())
+        text |= {"num_kv_shared_layers": 4, "vocab_size_per_layer_input": 0}
+        config = {"model_type": "gemma4_assistant", "text_config": text, "backbone_hidden_size": 64}
+        config["architectures"] = ["Gemma4AssistantForCausalLM"]
+        return write_config(self.folder / "query-only", config)
+
+    @functools.cached_property
     def sinks(self):
         layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
         shape = SHAPE | {"hidden_size": 128, "attention_multiplier": 0.1}

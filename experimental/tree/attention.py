@@ -43,22 +43,9 @@ class TreeAttention:
         if split.requests == 0:
             return False
 
-        is_fp8 = layer.kv_cache_dtype.startswith("fp8")
-        tree_attention(
-            query[: split.tokens],
-            layer.kv_cache.view(torch.float8_e4m3fn) if is_fp8 else layer.kv_cache,
-            output,
-            metadata.block_table,
-            metadata.query_start_loc,
-            metadata.seq_lens[: split.requests],
-            self.trees,
-            max_rows=split.rows,
-            scale=layer.impl.scale,
-            window=layer.sliding_window,
-            soft_cap=layer.impl.logits_soft_cap,
-            sinks=layer.impl.sinks,
-            scales=_scales_of(layer, query) if is_fp8 else (),
-        )
+        lengths = metadata.seq_lens[: split.requests]
+        batch = (metadata.block_table, metadata.query_start_loc, lengths, self.trees)
+        attend(layer, query[: split.tokens], output, *batch, max_rows=split.rows)
         if split.is_mixed:
             if id(metadata) not in split.rest:
                 split.rest[id(metadata)] = _metadata_after(split, metadata)
@@ -78,6 +65,22 @@ class TreeAttention:
         return Split(
             requests, metadata.num_actual_tokens, is_mixed=False, rows=metadata.max_query_len
         )
+
+
+def attend(layer: Attention, query: Tensor, *batch: Any, **options: Any) -> None:
+    """`tree_attention` with the layer's own cache and features."""
+    is_fp8 = layer.kv_cache_dtype.startswith("fp8")
+    tree_attention(
+        query,
+        layer.kv_cache.view(torch.float8_e4m3fn) if is_fp8 else layer.kv_cache,
+        *batch,
+        scale=layer.impl.scale,
+        window=layer.sliding_window,
+        soft_cap=layer.impl.logits_soft_cap,
+        sinks=layer.impl.sinks,
+        scales=_scales_of(layer, query) if is_fp8 else (),
+        **options,
+    )
 
 
 def _scales_of(layer: Attention, query: Tensor) -> tuple[Tensor, ...]:

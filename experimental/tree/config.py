@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.gemma4.config import Gemma4MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
@@ -77,7 +78,12 @@ class MTPTreeConfig(_ChainTreeConfig, MTPSpeculatorConfig):
     speculator_class = f"{__package__}.eagle.MTPTreeSpeculator"
 
 
+class Gemma4TreeConfig(_ChainTreeConfig, Gemma4MTPSpeculatorConfig):
+    speculator_class = f"{__package__}.eagle.Gemma4TreeSpeculator"
+
+
 class LookupTreeConfig(NgramGPUSpeculatorConfig):
+    builders = ("best-first",)
     speculator_class = f"{__package__}.proposer.LookupSpeculator"
     prefer_dense_token_history = False
 
@@ -89,6 +95,7 @@ _METHODS: dict[str, type] = {
     "graft_tree_draft_model": StandaloneTreeConfig,
     "graft_tree_eagle3": EagleTreeConfig,
     "graft_tree_mtp": MTPTreeConfig,
+    "graft_tree_gemma4": Gemma4TreeConfig,
 }
 
 
@@ -99,8 +106,10 @@ def register_methods() -> None:
 
 def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     spec = config.speculative_config
-    is_lookup = spec.custom_method == "graft_tree_lookup"
-    shape = Shape.of(settings, depth=0 if is_lookup else spec.num_speculative_tokens)
+    if not hasattr(spec.speculator_config, "builders"):  # unless it is one of ours already
+        spec.custom_method = _method_for(spec)
+    depth = 0 if spec.custom_method == "graft_tree_lookup" else spec.num_speculative_tokens
+    shape = Shape.of(settings, depth, can_branch="branches" in spec.speculator_config.builders)
     if shape.is_auto and (reason := _why_not_auto(config)):
         if settings.nodes == "auto":
             raise GraftError(f"--nodes auto does not work with {reason}. Give --nodes a number.")
@@ -111,7 +120,6 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             f"A tree of {shape.nodes} nodes and its root do not fit in a step. Raise "
             "--max-num-batched-tokens, or lower --nodes."
         )
-    spec.custom_method = spec.custom_method if is_lookup else _method_for(spec)
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 

@@ -67,22 +67,7 @@ def check_config(config: VllmConfig) -> None:
 def check_runner(runner: GPUModelRunner) -> None:
     """What only the loaded model shows."""
     for name, (layer, _) in target_layers(runner).items():
-        _refuse({f"{type(layer).__name__} layers, such as {name}": type(layer) is not Attention})
-        backend = layer.attn_backend.get_name()
-        if backend not in _BACKENDS:
-            raise GraftError(
-                f"Trees cannot run on the {backend} attention backend. Give --attention-backend "
-                f"{' or '.join(_BACKENDS)}."
-            )
-        _refuse(
-            {
-                f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in _KV_DTYPES,
-                "ALiBi": layer.impl.alibi_slopes is not None,
-                "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
-                "keys and values of different sizes": layer.head_size != layer.head_size_v,
-                "heads wider than 256": layer.head_size > 256,
-            }
-        )
+        check_layer(name, layer)
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
     if runner.cudagraph_manager.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
@@ -90,6 +75,25 @@ def check_runner(runner: GPUModelRunner) -> None:
             "Trees cannot share one CUDA graph with prefills. Set cudagraph_mode to "
             "FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
         )
+
+
+def check_layer(name: str, layer: Attention) -> None:
+    _refuse({f"{type(layer).__name__} layers, such as {name}": type(layer) is not Attention})
+    backend = layer.attn_backend.get_name()
+    if backend not in _BACKENDS:
+        raise GraftError(
+            f"Trees cannot run on the {backend} attention backend. Give --attention-backend "
+            f"{' or '.join(_BACKENDS)}."
+        )
+    _refuse(
+        {
+            f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in _KV_DTYPES,
+            "ALiBi": layer.impl.alibi_slopes is not None,
+            "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
+            "keys and values of different sizes": layer.head_size != layer.head_size_v,
+            "heads wider than 256": layer.head_size > 256,
+        }
+    )
 
 
 def _refuse(conditions: dict[str, object]) -> None:

@@ -18,36 +18,48 @@ class Shape:
     nodes: int  # N: the most that the target verifies, the root aside
     is_tuned: bool = False
     is_auto: bool = False
+    width: int = 1  # W: the branches that the drafter continues at once
 
     @classmethod
-    def of(cls, settings: Settings, depth: int) -> "Shape":
-        is_auto = settings.nodes == "auto" or not (settings.nodes or settings.width)
+    def of(cls, settings: Settings, depth: int, can_branch: bool = False) -> "Shape":
+        assert settings.tree
+        is_best_first = settings.tree == "best-first"
+        is_sized = settings.nodes or (settings.width and not is_best_first)
+        is_auto = settings.nodes == "auto" or not is_sized
         if settings.max_nodes and not is_auto:
             raise GraftError("--max-nodes limits --nodes auto. Leave it out, or give --nodes auto.")
         given = settings.nodes if isinstance(settings.nodes, int) else settings.max_nodes
-        modes = (settings.scores != "drafter", is_auto)
-        if settings.tree == "best-first":
-            if settings.width:
-                raise GraftError("--width shapes a star. Size a best-first tree with --nodes.")
+        width = settings.width or DEFAULT_WIDTH
+        if not can_branch and (settings.tree == "branches" or (is_best_first and settings.width)):
+            raise GraftError(
+                "--width shapes a star, or branches. Those need an experiment that is not mounted: "
+                "add `-f compose/branch_draft.yaml`. Size a best-first tree with --nodes."
+            )
+        if can_branch and (width > _TUNED_CHOICES or (depth - 1) * width > MAX_NODES):
+            raise GraftError(
+                f"At most {_TUNED_CHOICES} branches, of {MAX_NODES} nodes together, can be "
+                "drafted. Lower --width or --depth."
+            )
+        modes = (settings.scores != "drafter", is_auto, width if can_branch else 1)
+        if is_best_first:
             return cls("best-first", depth, given or DEFAULT_NODES, *modes)
 
-        width = settings.width or DEFAULT_WIDTH
         nodes = given or depth * width
         if nodes > MAX_NODES:
             raise GraftError(
-                f"A star of depth {depth} and width {width} has {nodes} nodes, and the limit is "
+                f"A tree of depth {depth} and width {width} has {nodes} nodes, and the limit is "
                 f"{MAX_NODES}. Lower --depth or --width, or give --nodes."
             )
-        if settings.width and nodes > depth * width:
+        if (settings.width or can_branch) and nodes > depth * width:
             raise GraftError(
-                f"A star of depth {depth} and width {width} cannot fill {nodes} nodes. Give only "
+                f"A tree of depth {depth} and width {width} cannot fill {nodes} nodes. Give only "
                 "one of --width and --nodes."
             )
-        return cls("star", min(depth, nodes), nodes, *modes)
+        return cls(settings.tree, min(depth, nodes), nodes, *modes)
 
     @property
     def is_calibrated(self) -> bool:
-        """A star's shape is fixed, so tuned scores only reorder its choices."""
+        """The other shapes are fixed, so tuned scores only reorder their choices."""
         return self.is_tuned and self.builder == "best-first"
 
     @property
@@ -59,7 +71,9 @@ class Shape:
         """The most tokens that the builder can use from one list."""
         if self.builder == "star":
             return -(-self.nodes // self.depth)
-        return _TUNED_CHOICES if self.is_tuned else self.nodes
+        if self.builder == "branches":
+            return self.width
+        return _TUNED_CHOICES if self.is_tuned else max(self.nodes, self.width)
 
     @property
     def sizes(self) -> list[int]:

@@ -89,18 +89,21 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
         """Drafts the first choice, and keeps the rest. Runs inside the drafter's CUDA graph."""
         logits = self.compute_draft_logits(hidden_states, 0)
         self._maybe_predict_acceptance(logits, slots, draft_step)
-        count = self.choices.tokens.shape[-1]
-        if self.shape.is_tuned:
-            tokens, scores = shortlist(logits, count, slots, positions, self.noise)
-        else:
-            tokens = logits.topk(count).indices
-            scores = logits.log_softmax(-1, dtype=torch.float32).gather(-1, tokens)
+        tokens, scores = self.rank(logits, slots, positions)
         for kept, new in zip(self.choices, (tokens, scores), strict=True):
             if draft_step.dim() == 0:  # one depth of every request
                 kept[: len(new)].index_copy_(1, draft_step.view(1), new.unsqueeze(1))
             else:  # every depth of every request
                 kept.flatten(0, 1)[: len(new)] = new
         return tokens[:, 0].contiguous()  # vLLM's kernels take no stride
+
+    def rank(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Choices:
+        """One list for each row."""
+        count = self.choices.tokens.shape[-1]
+        if self.shape.is_tuned:
+            return shortlist(logits, count, slots, positions, self.noise)
+        tokens = logits.topk(count).indices
+        return Choices(tokens, logits.log_softmax(-1, dtype=torch.float32).gather(-1, tokens))
 
 
 class DFlashTreeSpeculator(TreeSpeculator, DFlashSpeculator):

@@ -36,14 +36,23 @@ def labels(checkout, name):
 
 
 @pytest.mark.parametrize("overlays", [[], *([each] for each in EXPERIMENTS), EXPERIMENTS], ids=str)
-def test_each_set_of_overlays_answers_and_the_others_are_absent(checkout, answers, overlays):
-    checkout.up(overlays=overlays)
+def test_each_set_of_overlays_answers_and_the_others_are_absent(
+    checkout, answers, models, overlays
+):
+    is_branching = overlays == ["branch_draft"]
+    checkout.up(
+        overlays=overlays, **({"DRAFTER": models.standalone, "WIDTH": "2"} if is_branching else {})
+    )
     answers()
     assert checkout.server.metric("vllm:spec_decode_num_drafts_total") > 0
-    assert {name for name in COUNTERS if checkout.server.metric(COUNTERS[name])} == {*overlays}
+    assert checkout.server.metric("graft:setting", name="width") == is_branching
+    mounted = {*overlays, "tree"} if is_branching else {*overlays}
+    assert {name for name in COUNTERS if checkout.server.metric(COUNTERS[name])} == mounted & {
+        *COUNTERS
+    }
     listing = "import os; print(*os.listdir('/opt/graft/experimental'))"
     present = checkout.compose("exec", "-T", "vllm", "python3", "-c", listing).stdout.split()
-    assert {*present} & {*EXPERIMENTS} == {*overlays}
+    assert {*present} & {*EXPERIMENTS} == mounted
 
 
 def test_the_control_file_works_live_and_outlasts_a_clean_stop(checkout, answers):

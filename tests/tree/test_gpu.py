@@ -34,6 +34,8 @@ SETUPS = {
     "triton": ("dense", "standalone", {"tree": "star"}, {"attention_backend": "TRITON_ATTN"}),
     "auto": ("dense", "standalone", {"tree": "best-first"}, {}),
     "compiled-dflash": ("dense", "dflash", BEST_FIRST, {"compilation_config": {}}),
+    "branches": ("dense", "standalone", {"tree": "branches", "width": 8}, {}),
+    "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
     "lookup": ("dense", None, {"tree": "best-first"}, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
     "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),

@@ -50,7 +50,7 @@ def _attend_tile(
     return new_maximum, total * decay + tl.sum(weights, 1), weighted
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "first_node"])
 def _attention_kernel(
     output_ptr: tl.tensor,
     partial_ptr: tl.tensor,
@@ -73,6 +73,7 @@ def _attention_kernel(
     token_stride: tl.tensor,
     table_stride: tl.tensor,
     splits: tl.tensor,
+    first_node: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -92,16 +93,22 @@ def _attention_kernel(
     rows = tl.load(row_starts_ptr + request + 1) - start
     if tile * BLOCK_Q >= rows * GROUP:
         return
-    context = tl.maximum(tl.load(lengths_ptr + request) - rows, 0)  # dummy runs can be shorter
     tree = tl.load(slots_ptr + request) * SIZE
 
     packed = tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
     is_real = packed < rows * GROUP
-    node = tl.minimum(packed // GROUP, rows - 1)
+    row = tl.minimum(packed // GROUP, rows - 1)
+    node, nodes = row, rows
+    reach = tl.minimum(rows, (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1)  # nodes that it can see
+    if first_node is not None:
+        node = tl.where(first_node > 0, first_node + row, 0)
+        nodes = tl.where(first_node > 0, first_node + rows, 1)
+        reach = nodes
+    context = tl.maximum(tl.load(lengths_ptr + request) - nodes, 0)  # dummy runs can be shorter
     head = kv_head * GROUP + packed % GROUP
     column = tl.arange(0, PADDED_HEAD)[None, :]
     in_head = column < HEAD
-    query_at = query_ptr + ((start + node) * query_stride + head * query_head_stride)[:, None]
+    query_at = query_ptr + ((start + row) * query_stride + head * query_head_stride)[:, None]
     query = tl.load(query_at + column, in_head, 0.0).to(output_ptr.dtype.element_ty)
     scale, value_scale = SCALE, 1.0
     for index in tl.static_range(len(scales)):
@@ -116,14 +123,14 @@ def _attention_kernel(
     if WINDOW > 0:
         low = tl.maximum(context - WINDOW + 1, 0)
         horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
-    high = context + tl.minimum(rows, (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1)
+    high = context + reach
     # A short context uses only half of them, which halves the merge.
     tiles = tl.cdiv(high - low, BLOCK_K)
     share = tl.minimum(tl.cdiv(2 * tiles, splits), _SHORT_SHARE)
     share = tl.maximum(tl.cdiv(tiles, splits), share) * BLOCK_K
     low += split * share
     high = tl.minimum(high, low + share)
-    entry = (start + node).to(tl.int64) * (KV_HEADS * GROUP) + head
+    entry = (start + row).to(tl.int64) * (KV_HEADS * GROUP) + head
     if low >= high:
         tl.store(log_totals_ptr + entry * splits + split, float("-inf"), is_real)
         return
@@ -240,6 +247,9 @@ def tree_attention(
     *,
     scale: float,
     max_rows: int | None = None,  # of a request; default: a whole tree
+    # For a drafter, whose earlier nodes are in the cache but not among the rows: the first row's
+    # node, or 0 if every row stands in for the root.
+    first_node: int | None = None,
     window: int | None = None,  # counts depth, and includes the node itself
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,  # [heads]
@@ -281,6 +291,7 @@ def tree_attention(
         *cache.stride()[:3],
         block_table.stride(0),
         splits,
+        first_node,
         SCALE=scale,
         SOFT_CAP=float(soft_cap),
         WINDOW=window or 0,

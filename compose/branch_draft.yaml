@@ -1,0 +1,13 @@
+# Drafts several branches at once, and verifies them as a tree. Needs an EAGLE-3, MTP or standalone
+# DRAFTER in .env. See docs/branches.md.
+services:
+  vllm:
+    volumes:
+      - ./experimental/tree:/opt/graft/experimental/tree:ro
+      - ./experimental/branch_draft:/opt/graft/experimental/branch_draft:ro
+    environment:
+      GRAFT_TREE: ${TREE:-best-first}
+      GRAFT_NODES: ${NODES:-}
+      GRAFT_MAX_NODES: ${MAX_NODES:-}
+      GRAFT_WIDTH: ${WIDTH:-}
+      GRAFT_SCORES: ${SCORES:-}

@@ -1,0 +1,112 @@
+"""Picks the W nodes that the drafter continues in its next pass.
+
+Lane 0 always continues the chain of first choices, so that the first K lists lie along it. The
+other lanes' lists follow, pass by pass.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graft.experimental.tree.kernels.trees import Choices, Trees
+
+
+def list_of(step: int, lane: int, depth: int, width: int) -> int:
+    """The list that a lane's pass fills. Pass 0 has only lane 0."""
+    return depth + (step - 1) * (width - 1) + lane - 1 if lane else step
+
+
+@triton.jit(do_not_specialize=["step"])
+def _fork_kernel(
+    input_ids_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
+    path_scores_ptr: tl.tensor,
+    follows_ptr: tl.tensor,
+    ancestors_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    step: tl.tensor,
+    IS_BEST_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LISTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    SIZE: tl.constexpr,
+    WORDS: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    PADDED_CHOICES: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    lane, rank = tl.arange(0, PADDED_WIDTH), tl.arange(0, PADDED_CHOICES)[None, :]
+    is_lane = lane < WIDTH
+    was_drafted = lane < tl.where(step == 1, 1, WIDTH)
+    old_list = request * LISTS + tl.load(lists_ptr + (step - 1) * WIDTH + lane, was_drafted, 0)
+    at, exists = old_list[:, None] * CHOICES + rank, was_drafted[:, None] & (rank < CHOICES)
+    bids = tl.load(scores_ptr + at, exists, 0.0)
+    bids += tl.load(path_scores_ptr + request * WIDTH + lane, is_lane & (step > 1), 0.0)[:, None]
+    bids = tl.where(bids > -1e30, bids, -1e30)
+    bids = tl.where(exists, bids, float("-inf"))
+
+    # A choice is named by lane * PADDED_CHOICES + rank.
+    name = lane[:, None] * PADDED_CHOICES + rank
+    picked = tl.where(step == 1, lane, lane * PADDED_CHOICES)
+    if IS_BEST_FIRST:
+        left = tl.where(name == 0, float("-inf"), bids)
+        for new in range(1, WIDTH):
+            best = tl.min(tl.where(left == tl.max(left), name, 2**30))
+            picked = tl.where(lane == new, best, picked)
+            left = tl.where(name == best, float("-inf"), left)
+    picked = tl.where(is_lane, picked, 0)
+
+    is_picked = (name[None, :, :] == picked[:, None, None]) & is_lane[:, None, None]
+    new_list = tl.load(lists_ptr + step * WIDTH + lane, is_lane, 0)
+    path_scores = tl.sum(tl.sum(tl.where(is_picked, bids[None, :, :], 0.0), 2), 1)
+    source = picked // PADDED_CHOICES
+    source_list = request * LISTS + tl.load(lists_ptr + (step - 1) * WIDTH + source)
+    token = tl.load(tokens_ptr + source_list * CHOICES + picked % PADDED_CHOICES)
+    tl.debug_barrier()
+    tl.store(follows_ptr + at, tl.max(tl.where(is_picked, new_list[:, None, None], -1), 0), exists)
+    row = request * WIDTH + lane
+    tl.store(path_scores_ptr + row, path_scores, is_lane)
+    tl.store(input_ids_ptr + row, token, is_lane)
+    tl.store(sources_ptr + row, tl.where(step == 1, request, request * WIDTH + source), is_lane)
+
+    node = (1 + (step - 1) * WIDTH + lane)[:, None]
+    parent = tl.where(step == 1, 0, 1 + (step - 2) * WIDTH + source)[:, None]
+    word = tl.arange(0, WORDS)[None, :]
+    ancestors_ptr += request * SIZE * WORDS + word
+    seen = tl.load(ancestors_ptr + parent * WORDS) | tl.where(node // 32 == word, 1 << node % 32, 0)
+    tl.store(ancestors_ptr + node * WORDS, seen, is_lane[:, None])
+
+
+def fork(
+    input_ids: Tensor,  # [requests * W], written
+    sources: Tensor,  # [requests * W], written: the row of the last pass that each row continues
+    path_scores: Tensor,  # [requests, W], read and written
+    follows: Tensor,  # written for the last pass's lists
+    drafted: Trees,  # by request; the ancestors of this pass's nodes are written
+    choices: Choices,
+    lists: Tensor,  # [K, W], from `list_of`
+    step: int,  # the next pass, from 1
+    is_best_first: bool,  # or else each lane keeps to the branch that it took first
+) -> None:
+    width, (_, list_count, count) = lists.shape[1], choices.tokens.shape
+    _fork_kernel[(len(input_ids) // width,)](
+        input_ids,
+        sources,
+        path_scores,
+        follows,
+        drafted.ancestors,
+        *choices,
+        lists,
+        step,
+        IS_BEST_FIRST=is_best_first,
+        WIDTH=width,
+        LISTS=list_count,
+        CHOICES=count,
+        SIZE=drafted.size,
+        WORDS=drafted.ancestors.shape[2],
+        PADDED_WIDTH=triton.next_power_of_2(width),
+        PADDED_CHOICES=triton.next_power_of_2(count),
+        num_warps=1 if width <= 8 else 8,
+    )

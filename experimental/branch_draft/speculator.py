@@ -1,0 +1,156 @@
+"""vLLM's autoregressive drafters, with W rows a request in every pass after the first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
+
+from graft.errors import GraftError
+from graft.experimental.tree.eagle import (
+    EagleTreeSpeculator,
+    Gemma4TreeSpeculator,
+    MTPTreeSpeculator,
+)
+from graft.experimental.tree.kernels.trees import Choices, Trees
+from graft.experimental.tree.limits import check_layer
+from graft.experimental.tree.speculator import ChainTreeSpeculator, StandaloneTreeSpeculator
+
+from .attention import BranchAttention, Pass
+from .fork import fork, list_of
+
+
+class BranchSpeculator(ChainTreeSpeculator):
+    """As it is, for the drafters that continue the target's hidden states."""
+
+    def allocate_choices(self) -> tuple[Choices, Tensor]:
+        depth, width, requests = self.shape.depth, self.shape.width, self.max_num_reqs
+        if width > self.vocab_size or requests * width > self.max_num_tokens:
+            raise GraftError(
+                f"{width} branches need as many tokens in the vocabulary, and as many rows for "
+                "each of --max-num-seqs in --max-num-batched-tokens. Lower --width."
+            )
+        lists = [[list_of(step, w, depth, width) for w in range(width)] for step in range(depth)]
+        self.lists = torch.tensor(lists, device=self.device)
+        self.sources = torch.zeros(requests * width, dtype=torch.int64, device=self.device)
+        self.path_scores = torch.zeros(requests, width, device=self.device)
+        self.row_starts = width * torch.arange(requests + 1, device=self.device).int()
+
+        # The rows in the drafter's KV cache, as a tree under the last token of its first pass.
+        drafted = Trees.allocate(requests, (depth - 1) * width, depth, self.device)
+        drafted.slots.copy_(torch.arange(requests))
+        drafted.depths.copy_((torch.arange(drafted.size) + width - 1) // width)
+        drafted.ancestors[:, 0, 0] = 1
+        self.attention = BranchAttention(drafted, width)
+
+        size = (requests, 1 + (depth - 1) * width, min(self.shape.choices, self.vocab_size))
+        if self.shape.builder == "branches":
+            self._lay_out_branches(lists, count=size[2])
+        return Choices.allocate(size, self.device), self.lists.new_full(size, -1).int()
+
+    def _lay_out_branches(self, lists: list[list[int]], count: int) -> None:
+        """One whole branch after the other, so that a prefix of the nodes starts with the chain."""
+        places = [divmod(node, self.shape.depth) for node in range(self.shape.nodes)]
+        choices = [lists[step][lane] * count if step else lane for lane, step in places]
+        self.choice_of_node = torch.tensor(choices, device=self.device)
+        self.is_side_node = torch.tensor([lane > 0 for lane, _ in places], device=self.device)
+        parents = [node if step else 0 for node, (_, step) in enumerate(places)]
+        self.trees.parents[:, 1:] = torch.tensor(parents)
+
+    def build(self, slots: Tensor, num_sampled: Tensor, nodes: int) -> Tensor:
+        if self.shape.builder != "branches":
+            return super().build(slots, num_sampled, nodes)
+        drafts = self.choices.tokens[: len(slots)].flatten(1)[:, self.choice_of_node]
+        return drafts.masked_fill(self.trees.is_chain[slots, None].bool() & self.is_side_node, -1)
+
+    def attach_layers(self) -> None:
+        layers = self.vllm_config.compilation_config.static_forward_context
+        for name in self.draft_attn_layer_names:
+            check_layer(name, layers[name])
+            layers[name].graft_attend = self.attention
+
+    def _configure_decode_metadata_update(self) -> None:
+        # Of the stock metadata, only the block table is read. So all passes fit in one graph.
+        self.supports_decode_metadata_update = self.shape.depth > 1
+
+    def _fused_multi_step_decode(
+        self,
+        num_reqs: int,
+        num_tokens_padded: int,
+        attn_metadata: dict[str, Any] | None,
+        slot_mappings: dict[str, Tensor] | None,
+        num_tokens_across_dp: Tensor | None,
+        cudagraph_runtime_mode: Any,
+        num_speculative_steps: int,
+    ) -> None:
+        """Starts from the inputs that vLLM has prepared for a chain's second pass."""
+        width, drafted, writes = (
+            self.shape.width,
+            self.attention.drafted,
+            self.advance_draft_positions,
+        )
+        inputs, rows, passes = self.input_buffers, num_reqs * width, self.shape.depth - 1
+        lengths, positions = inputs.seq_lens[:num_reqs], inputs.positions[:num_reqs]
+        # Just before max_model_len the branches have no slots, and the drafts are left to chance.
+        fits = lengths + writes * passes * width <= self.max_model_len_gpu
+        slots = torch.where(fits, self.idx_mapping[:num_reqs], -1)
+        steps = torch.arange(passes, device=self.device)[:, None]
+        draws = (self.first_draws()[:num_reqs] + steps).repeat_interleave(width, 1)
+        positions = ((positions + writes * steps) * fits).repeat_interleave(width, 1)
+        lengths = ((lengths + writes * ((steps + 1) * width - 1)) * fits).int()
+        lanes = torch.arange(-width, 0, device=self.device)
+        kv_positions = (lengths[:, :, None] + lanes).clamp(0).flatten(1)
+        row_slots, row_starts = slots.repeat_interleave(width), self.row_starts[: num_reqs + 1]
+        across_dp = None if num_tokens_across_dp is None else num_tokens_across_dp * width
+        state = (self.sources, self.path_scores, self.follows, drafted, self.choices, self.lists)
+
+        hidden = self.first_hidden_states()
+        for step in range(passes):
+            fork(inputs.input_ids[:rows], *state, step + 1, self.shape.builder == "best-first")
+            inputs.positions[:rows] = positions[step]
+            if attn_metadata is not None and writes:
+                mappings = self.block_tables.compute_slot_mappings(
+                    slots, row_starts, kv_positions[step], num_tokens_padded * width
+                )
+                slot_mappings = build_slot_mappings_by_layer(mappings, self.kv_cache_config)
+            self.attention.current = Pass(row_starts, lengths[step], writes * (1 + step * width))
+            self._prepare_eplb_forward(rows)
+            context = (attn_metadata, slot_mappings, across_dp, cudagraph_runtime_mode)
+            output, hidden = self.run_pass(num_tokens_padded * width, rows, hidden, *context)
+            self.attention.current = None
+
+            ranked = self.rank(self.compute_draft_logits(output[:rows], 0), row_slots, draws[step])
+            for kept, new in zip(self.choices, ranked, strict=True):
+                kept[:num_reqs].index_copy_(1, self.lists[step + 1], new.view(num_reqs, width, -1))
+
+    def first_draws(self) -> Tensor:
+        """The positions that key the second pass's noise."""
+        return self.sample_src_positions
+
+    def first_hidden_states(self) -> Tensor | None:
+        return self.hidden_states
+
+    def run_pass(self, padded: int, rows: int, hidden: Any, *context: Any) -> tuple[Tensor, Any]:
+        """The states to draft from, and those that the next pass continues."""
+        self.hidden_states[:rows] = hidden[self.sources[:rows]]
+        return self._run_model(padded, *context)
+
+
+class EagleBranchSpeculator(BranchSpeculator, EagleTreeSpeculator): ...
+
+
+class MTPBranchSpeculator(BranchSpeculator, MTPTreeSpeculator): ...
+
+
+class Gemma4BranchSpeculator(BranchSpeculator, Gemma4TreeSpeculator): ...
+
+
+class StandaloneBranchSpeculator(BranchSpeculator, StandaloneTreeSpeculator):
+    def first_draws(self) -> Tensor:
+        return self.input_buffers.positions
+
+    def first_hidden_states(self) -> None: ...
+
+    def run_pass(self, padded: int, rows: int, hidden: None, *context: Any) -> tuple[Tensor, None]:
+        inputs = self.input_buffers
+        return self._run_model(inputs.input_ids[:padded], inputs.positions[:padded], *context), None

@@ -1,0 +1,128 @@
+"""Branches in the real engine: each is the drafter's own chain, and the output is unchanged."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+
+from tests.engines import assert_same_logprobs, engine, engine_with, greedy, random_prompts
+
+pytestmark = pytest.mark.emulated
+
+PROMPTS = random_prompts(3, 14)
+DEPTH, WIDTH = 4, 3
+TARGETS = {
+    "standalone": "dense",
+    "eagle3": "dense",
+    "dense_with_mtp": "dense_with_mtp",
+    "assistant": "shared_kv",
+}
+
+
+def start(models, drafter, settings, **arguments):
+    target = getattr(models, TARGETS[drafter])
+    return engine_with(models, drafter, settings, DEPTH, target, **arguments)
+
+
+def proposals(started, params, prompts=PROMPTS):
+    """The run, and each proposal's tokens by (prompt, tokens so far)."""
+    runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
+    propose, found, states = runner.speculator.propose, {}, runner.req_states
+
+    def recording(batch, *args, **kwargs):
+        drafts = propose(batch, *args, **kwargs)
+        for row, slot in enumerate(
+            batch.idx_mapping.tolist() if kwargs["num_speculative_tokens"] else []
+        ):
+            state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
+            found[state] = drafts[row].tolist()
+        return drafts
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner.speculator, "propose", recording)
+        return started.generate(prompts, params), found
+
+
+def start_from_choice(speculator, rank):
+    """Makes a stock drafter begin its chain with another first token."""
+
+    def sample_draft(hidden, positions, slots, temperature, seeds, step, *others):
+        best = speculator.compute_draft_logits(hidden, 0).topk(WIDTH).indices
+        return best[:, rank if step == 0 else 0].contiguous()
+
+    speculator.sample_draft = sample_draft
+
+
+@pytest.mark.parametrize("drafter", TARGETS)
+def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
+    params, chains = greedy(7, logprobs=2), []
+    with start(models, drafter, {}) as stock:
+        speculator = stock.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+        for rank in range(WIDTH):
+            start_from_choice(speculator, rank)
+            expected, found = proposals(stock, params)
+            chains.append(found)
+    with start(models, drafter, {"tree": "branches", "width": WIDTH}) as tree:
+        run, trees = proposals(tree, params)
+
+    assert_same_logprobs(run, expected)
+    assert run.drafts_per_step == DEPTH * WIDTH
+    for rank, found in enumerate(chains):
+        states = sorted(found.keys() & trees.keys())
+        assert len(states) >= 4
+        assert [trees[each][rank * DEPTH :][:DEPTH] for each in states] == [*map(found.get, states)]
+
+
+def test_best_first_keeps_the_best_of_what_a_beam_of_w_finds(models):
+    settings = {"tree": "best-first", "width": WIDTH, "nodes": 20, "scores": "drafter"}
+    with start(models, "standalone", settings) as tree:
+        run, trees = proposals(tree, greedy(8), PROMPTS[1:])
+    drafter = AutoModelForCausalLM.from_pretrained(models.standalone)
+    text = PROMPTS[1]["prompt_token_ids"] + run.tokens[0]
+
+    checked = [(length, drafts) for (_, length), drafts in trees.items() if length < len(text)]
+    for length, drafts in checked:
+        beam, scores = [()], {(): 0.0}
+        for _ in range(DEPTH):
+            logits = drafter(torch.tensor([[*text[:length], *path] for path in beam])).logits[:, -1]
+            children = {
+                (*path, token): scores[path] + score
+                for path, row in zip(beam, logits.log_softmax(-1).tolist(), strict=True)
+                for token, score in enumerate(row)
+            }
+            scores |= children
+            chain = (*beam[0], int(logits[0].argmax()))
+            beam = [chain, *sorted(children.keys() - {chain}, key=scores.get, reverse=True)][:WIDTH]
+        assert drafts == [path[-1] for path in sorted(scores, key=scores.get, reverse=True)[1:21]]
+    assert len(checked) >= 2
+
+
+@pytest.mark.parametrize("tree", ["branches", "best-first"])
+def test_sampling_chains_and_the_end_of_the_context_are_unchanged(models, tree):
+    prompts = random_prompts(4, 9, 38)
+    params = [
+        SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=1),
+        greedy(8, logprobs=1, bad_words=["ab"]),
+        greedy(None, logprobs=1),
+    ]
+    with engine(models.dense, max_model_len=48) as plain:
+        expected = plain.generate(prompts, params)
+    settings = {"tree": tree, "width": WIDTH, "nodes": 12}
+    with start(models, "standalone", settings, max_model_len=48) as started:
+        run = started.generate(prompts, params)
+    assert_same_logprobs(run, expected)
+    assert run.tokens_per_step > 1.5
+
+
+@pytest.mark.parametrize(
+    ("drafter", "settings", "reason"),
+    [
+        ("dflash", {}, "Branches need an EAGLE-3, MTP or standalone drafter"),
+        ("standalone", {"trunc": 0.3}, "--trunc can cut branches only"),
+        ("standalone", {"tree": "best-first", "width": 33}, "At most 32 branches"),
+    ],
+)
+def test_what_cannot_branch_is_refused(models, drafter, settings, reason):
+    start = engine_with(models, drafter, {"tree": "branches"} | settings)
+    with pytest.raises(ValueError, match=reason), start:
+        pass
