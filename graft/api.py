@@ -1,6 +1,5 @@
 """A running server's HTTP interface, as `graft status`, `ab` and `tune` use it."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from graft.address import key_headers, root_of
 from graft.errors import GraftError
 
 _SILENCE_SECONDS = 600
@@ -46,15 +46,12 @@ class Api:
     """Use it with `async with`."""
 
     def __init__(self, url: str) -> None:
-        if not url.lower().startswith(("http://", "https://")):
-            raise GraftError(f"The URL must start with http:// or https://, and is {url!r}.")
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = root_of(url)
 
     async def __aenter__(self) -> "Api":
-        key = os.environ.get("VLLM_API_KEY", "").strip()
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers=key_headers(),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
             read_bufsize=8 << 20,  # a stream's first line holds all of the prompt's token ids
         )

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import random
 import urllib.error
 import urllib.request
@@ -10,6 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from graft.address import DEFAULT_URL, key_headers, root_of
 from graft.errors import GraftError
 
 DRIFTED = 3  # the exit code; 1 and 2 are errors
@@ -34,7 +34,7 @@ Answer = tuple[tuple[int, float], ...]  # each token, with its logprob
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000", help="%(default)s")
+    parser.add_argument("url", nargs="?", default=DEFAULT_URL, help="%(default)s")
     parser.add_argument("--model", help="default: the first that the server lists")
     parser.add_argument("--runs", type=int, default=10, help="default: %(default)s")
     parser.add_argument("--max-tokens", type=int, default=32, help="default: %(default)s")
@@ -46,9 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.runs >= 2 and args.max_tokens >= 1 and 1 <= args.context <= 1 << 21):
         raise GraftError("Give --runs from 2, --max-tokens from 1 and --context from 1 to 2097152.")
-    if not args.url.lower().startswith(("http://", "https://")):
-        raise GraftError(f"The URL must start with http:// or https://, and is {args.url!r}.")
-    api = args.url.rstrip("/").removesuffix("/v1") + "/v1"
+    api = root_of(args.url) + "/v1"
     request = _own_prompt(args.prompt) if args.prompt else _made_up_prompt(args.context)
     request |= {
         "model": args.model or _call(f"{api}/models")["data"][0]["id"],
@@ -107,8 +105,8 @@ def _own_prompt(path: Path) -> dict[str, Any]:
 def _call(url: str, body: dict[str, Any] | None = None) -> Any:
     request = urllib.request.Request(url, json.dumps(body).encode() if body else None)
     request.add_header("Content-Type", "application/json")
-    if key := os.environ.get("VLLM_API_KEY", "").strip():
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    for name, value in key_headers().items():
+        request.add_unredirected_header(name, value)
     try:
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             return json.load(response)

@@ -7,6 +7,7 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from graft.address import DEFAULT_URL
 from graft.errors import GraftError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _EXPERIMENTS = ("tree", "trunc", "stable_topk", "control")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000", help="%(default)s")
+    parser.add_argument("url", nargs="?", default=DEFAULT_URL, help="%(default)s")
     parser.add_argument("--watch", action="store_true", help="refresh until interrupted")
     parser.add_argument("--seconds", type=float, default=0.5, help="to measure over (%(default)s)")
 

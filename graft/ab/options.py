@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from graft import prompts
+from graft.address import DEFAULT_URL
 from graft.control.command import add_control_argument
 from graft.errors import GraftError
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 _RANGES = {
     "rounds": (2, 1000),
     "concurrency": (1, 1024),
