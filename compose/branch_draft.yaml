@@ -11,3 +11,4 @@ services:
       GRAFT_MAX_NODES: ${MAX_NODES:-}
       GRAFT_WIDTH: ${WIDTH:-}
       GRAFT_SCORES: ${SCORES:-}
+      GRAFT_DRAFT_PATH: ${DRAFT_PATH:-}

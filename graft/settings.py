@@ -98,6 +98,12 @@ class Settings:
         "what ranks the nodes (default: tuned)",
         needs="tree",
     )
+    draft_path: str | None = _setting(
+        _one_of("auto", "kernel", "loop"),
+        "auto|kernel|loop",
+        "how Gemma-4's assistant drafts branches (default: auto, whichever measures faster)",
+        needs="tree",
+    )
     trunc: float | None = _setting(
         _probability, "TAU", "cut the drafts whose predicted survival is under TAU (for MoE models)"
     )

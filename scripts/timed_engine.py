@@ -43,8 +43,8 @@ class TimedEngine:
         """The ms of a step, the drafts verified and tokens gained in it, and the tokens."""
         return self._ask([batch, context, tokens])
 
-    def call_worker(self, method: str) -> Any:
-        return self._ask(method)
+    def call_worker(self, method: str, *arguments: Any) -> Any:
+        return self._ask({"call": [method, *arguments]})
 
     def _ask(self, question: Any) -> Any:
         assert self.process.stdout
@@ -96,10 +96,11 @@ def _serve(arguments: dict[str, Any]) -> None:
         }
 
     for question in map(json.loads, sys.stdin):
-        if isinstance(question, dict):
+        if "serve" in question:
             reply = closed_loop(llm, *question["serve"])
-        elif isinstance(question, str):
-            reply = llm.collective_rpc(question)[0]
+        elif "call" in question:
+            method, *others = question["call"]
+            reply = llm.collective_rpc(method, args=tuple(others))[0]
         else:
             reply = measure(*question)
         print(_REPLY + json.dumps(reply), flush=True)

@@ -55,28 +55,39 @@ class Models:
 
     @functools.cached_property
     def shared_kv(self):
-        """Heads of 64 and 256. The last two layers read the KV of the first two."""
+        return self._gemma4("shared-kv", VOCABULARY)
+
+    @functools.cached_property
+    def assisted(self):
+        """The assistant's kernel needs a vocabulary that is a power of 2."""
+        return self._gemma4("assisted", 8 if emulator.requested() else 512)
+
+    def _gemma4(self, name, vocabulary):
+        """Heads of 64 and 512. The last two layers read the KV of the first two."""
         features = {
             "num_hidden_layers": 4,
             "num_kv_shared_layers": 2,
             "layer_types": ["sliding_attention", "full_attention"] * 2,
             "sliding_window": 5,
             "head_dim": 64,
-            "global_head_dim": 256,
+            "global_head_dim": 512,
             "num_attention_heads": 2,
             "num_key_value_heads": 1,
             "hidden_size_per_layer_input": 0,
+            "vocab_size": vocabulary,
         }
         config = transformers.Gemma4TextConfig(**SHAPE | features)
-        return self._save("shared-kv", config, scale={"q_norm": 0.1})
+        return self._save(name, config, scale={"q_norm": 0.1})
 
     @functools.cached_property
     def assistant(self):
-        """A config with no weights, of a drafter that reads the KV of `shared_kv`."""
-        text = json.loads(Path(self.shared_kv, "config.json").read_text())
+        """A config with no weights, of a drafter that reads the KV of `assisted`."""
+        text = json.loads(Path(self.assisted, "config.json").read_text())
         text |= {"num_kv_shared_layers": 4, "vocab_size_per_layer_input": 0}
         config = {"model_type": "gemma4_assistant", "text_config": text, "backbone_hidden_size": 64}
         config["architectures"] = ["Gemma4AssistantForCausalLM"]
+        config |= {"use_ordered_embeddings": True, "num_centroids": text["vocab_size"] // 2}
+        config["centroid_intermediate_top_k"] = text["vocab_size"] // 4
         return write_config(self.folder / "query-only", config)
 
     @functools.cached_property

@@ -31,6 +31,11 @@ class Probe:
             if weight.data_ptr() not in shared and weight.is_floating_point():
                 values = 0.15 * torch.randn(weight.shape, generator=generator)
                 weight.data.copy_(values + ("norm" in name))
+        for name, buffer in runner.speculator.model.named_buffers():
+            if name.endswith("token_ordering"):
+                buffer.copy_(torch.randperm(len(buffer), generator=generator))
+            elif name.endswith("layer_scalar"):
+                buffer.fill_(0.7)
 
     def memory_mib(self):
         sizes = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
@@ -52,7 +57,7 @@ class Probe:
 
 class Recorder(StepHooks):
     def __init__(self, runner):
-        self.trees = getattr(runner.speculator, "trees", None)
+        self.speculator, self.trees = runner.speculator, getattr(runner.speculator, "trees", None)
         self.steps, self.cuts, self.sizes = [], [], set()
         self.graph_replays = 0
         replay = runner.cudagraph_manager.run_fullgraph
@@ -88,6 +93,7 @@ class Recorder(StepHooks):
             "controls": [settings and values_of(settings) for settings, _ in self.cuts],
             "compiled_after_boot": self.compiled,
             "graph_replays": self.graph_replays,
+            "draft_paths": dict(getattr(self.speculator, "steps", {})),
             "side_branches": sum(
                 not torch.equal(path[:length], torch.arange(length, dtype=path.dtype))
                 for paths, lengths, _ in self.steps

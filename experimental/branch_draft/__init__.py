@@ -7,22 +7,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from graft.experiments import Experiment, StepHooks
+from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
 from graft.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-
-def _is_wanted(settings: Settings) -> bool:
-    return settings.tree == "branches" or (settings.tree == "best-first" and bool(settings.width))
+PATH_COUNTERS = {
+    "drafter_kernel_steps": "Steps in which Gemma-4's assistant drafted in one launch.",
+    "drafter_loop_steps": "Steps in which Gemma-4's assistant drafted pass by pass.",
+}
 
 
 class BranchExperiment(Experiment):
     switch = "tree"
     default = "best-first"
-    patches = ("attach", "attend", "configure")
+    counters = PATH_COUNTERS
+    patches = ("attach", "attend", "configure", *REPORT_PATCHES)
 
     def register(self) -> None:
         from .config import register_methods
@@ -30,15 +32,17 @@ class BranchExperiment(Experiment):
         register_methods()
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
-        if _is_wanted(settings):
-            from .config import choose_method
+        from .config import choose_method
 
-            choose_method(config, settings)
+        choose_method(config, settings)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
-        if _is_wanted(settings):
-            runner.speculator.attach_layers()
-        return StepHooks()
+        from .speculator import BranchSpeculator
+
+        if not isinstance(runner.speculator, BranchSpeculator):
+            return StepHooks()
+        runner.speculator.attach(settings)
+        return runner.speculator
 
 
 EXPERIMENT = BranchExperiment()

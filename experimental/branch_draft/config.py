@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from graft.errors import GraftError
 from graft.experimental.tree import config as tree
-from graft.settings import Settings
+from graft.experimental.tree.shape import DEFAULT_WIDTH
+from graft.settings import MAX_NODES, Settings
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
+
+logger = init_logger("vllm.graft.branch_draft")
 
 
 class _Branching:
@@ -38,7 +42,7 @@ class MTPBranchConfig(_Branching, tree.MTPTreeConfig):
 
 
 class Gemma4BranchConfig(_Branching, tree.Gemma4TreeConfig):
-    speculator_class = f"{__package__}.speculator.Gemma4BranchSpeculator"
+    speculator_class = f"{__package__}.assistant.speculator.AssistantSpeculator"
 
 
 _METHODS: dict[str, type] = {
@@ -54,15 +58,59 @@ def register_methods() -> None:
         register_speculative_method(name, config_class)
 
 
+def is_required(settings: Settings) -> bool:
+    """Otherwise best-first drafts branches only where it can."""
+    is_given = settings.width or settings.draft_path == "kernel"
+    return settings.tree == "branches" or (settings.tree == "best-first" and bool(is_given))
+
+
 def choose_method(config: VllmConfig, settings: Settings) -> None:
     spec = config.speculative_config
-    stock = spec and type(spec.speculator_config)
-    names = [name for name, each in _METHODS.items() if stock in each.__bases__[1].__bases__]
-    if not names:
+    chain = spec and type(spec.speculator_config)
+    method = next((name for name, each in _METHODS.items() if chain is _stock_of(each)), None)
+    if settings.draft_path and (method != "graft_branch_gemma4" or settings.tree == "star"):
         raise GraftError(
-            "Branches need an EAGLE-3, MTP or standalone drafter. With DFlash or with none, use "
-            "--tree best-first, without --width."
+            "--draft-path needs Gemma-4's assistant as the drafter, and --tree branches or "
+            "best-first."
         )
-    if settings.trunc is not None and (settings.tree == "branches" or settings.scores == "drafter"):
-        raise GraftError("--trunc can cut branches only with --tree best-first and tuned scores.")
-    (spec.custom_method,) = names
+    if is_required(settings):
+        if method is None:
+            raise GraftError(
+                "Branches need an EAGLE-3, MTP or standalone drafter. With DFlash or with none, "
+                "use --tree best-first, without --width."
+            )
+        if _is_cut_by_chain(settings):
+            raise GraftError(
+                "--trunc can cut branches only with --tree best-first and tuned scores."
+            )
+        spec.custom_method = method
+    elif method and settings.tree == "best-first":
+        if reason := _why_not_by_default(config, settings):
+            logger.warning("graft: the drafter continues only its chain, because of %s.", reason)
+        else:
+            spec.custom_method = method
+
+
+def _stock_of(config_class: type) -> type:
+    return next(each for each in config_class.__mro__ if each.__module__.startswith("vllm."))
+
+
+def _is_cut_by_chain(settings: Settings) -> bool:
+    """vLLM's estimator, which --trunc then reads, knows only the chain of first choices."""
+    is_calibrated = settings.tree == "best-first" and settings.scores != "drafter"
+    return settings.trunc is not None and not is_calibrated
+
+
+def _why_not_by_default(config: VllmConfig, settings: Settings) -> str | None:
+    scheduler, passes = (
+        config.scheduler_config,
+        config.speculative_config.num_speculative_tokens - 1,
+    )
+    reasons = {
+        "--trunc with --scores drafter": _is_cut_by_chain(settings),
+        "its --depth": passes * DEFAULT_WIDTH > MAX_NODES,
+        "the low --max-num-batched-tokens": (
+            scheduler.max_num_seqs * DEFAULT_WIDTH > scheduler.max_num_batched_tokens
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

@@ -13,7 +13,59 @@ from graft.experimental.tree.kernels.trees import Choices, Trees
 
 def list_of(step: int, lane: int, depth: int, width: int) -> int:
     """The list that a lane's pass fills. Pass 0 has only lane 0."""
-    return depth + (step - 1) * (width - 1) + lane - 1 if lane else step
+    return depth + (step - 1) * (width - 1) + lane - 1 if lane and step else step
+
+
+@triton.constexpr_function
+def _padded(size: int) -> int:
+    return triton.next_power_of_2(size)
+
+
+@triton.jit
+def pick(
+    tokens_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    follows_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    path_scores: tl.tensor,  # [padded W], so far
+    request: tl.tensor,
+    step: tl.tensor,
+    writes_follows: tl.tensor,
+    IS_BEST_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LISTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's token, the lane that drafted it, and its path's score."""
+    RANKS: tl.constexpr = _padded(CHOICES)
+    lane, rank = tl.arange(0, _padded(WIDTH)), tl.arange(0, RANKS)[None, :]
+    is_lane = lane < WIDTH
+    was_drafted = lane < tl.where(step == 1, 1, WIDTH)
+    old_list = request * LISTS + tl.load(lists_ptr + (step - 1) * WIDTH + lane, was_drafted, 0)
+    at, exists = old_list[:, None] * CHOICES + rank, was_drafted[:, None] & (rank < CHOICES)
+    bids = tl.load(scores_ptr + at, exists, 0.0) + path_scores[:, None]
+    bids = tl.where(bids > -1e30, bids, -1e30)
+    bids = tl.where(exists, bids, float("-inf"))
+
+    # A choice is named by lane * RANKS + rank.
+    name = lane[:, None] * RANKS + rank
+    picked = tl.where(step == 1, lane, lane * RANKS)
+    if IS_BEST_FIRST:
+        left = tl.where(name == 0, float("-inf"), bids)
+        for new in range(1, WIDTH):
+            best = tl.min(tl.where(left == tl.max(left), name, 2**30))
+            picked = tl.where(lane == new, best, picked)
+            left = tl.where(name == best, float("-inf"), left)
+    picked = tl.where(is_lane, picked, 0)
+
+    is_picked = (name[None, :, :] == picked[:, None, None]) & is_lane[:, None, None]
+    new_list = tl.load(lists_ptr + step * WIDTH + lane, is_lane, 0)
+    follows = tl.max(tl.where(is_picked, new_list[:, None, None], -1), 0)
+    tl.store(follows_ptr + at, follows, exists & writes_follows)
+    source = picked // RANKS
+    source_list = request * LISTS + tl.load(lists_ptr + (step - 1) * WIDTH + source)
+    token = tl.load(tokens_ptr + source_list * CHOICES + picked % RANKS)
+    return token, source, tl.sum(tl.sum(tl.where(is_picked, bids[None, :, :], 0.0), 2), 1)
 
 
 @triton.jit(do_not_specialize=["step"])
@@ -33,40 +85,15 @@ def _fork_kernel(
     CHOICES: tl.constexpr,
     SIZE: tl.constexpr,
     WORDS: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    PADDED_CHOICES: tl.constexpr,
 ) -> None:
-    request = tl.program_id(0)
-    lane, rank = tl.arange(0, PADDED_WIDTH), tl.arange(0, PADDED_CHOICES)[None, :]
-    is_lane = lane < WIDTH
-    was_drafted = lane < tl.where(step == 1, 1, WIDTH)
-    old_list = request * LISTS + tl.load(lists_ptr + (step - 1) * WIDTH + lane, was_drafted, 0)
-    at, exists = old_list[:, None] * CHOICES + rank, was_drafted[:, None] & (rank < CHOICES)
-    bids = tl.load(scores_ptr + at, exists, 0.0)
-    bids += tl.load(path_scores_ptr + request * WIDTH + lane, is_lane & (step > 1), 0.0)[:, None]
-    bids = tl.where(bids > -1e30, bids, -1e30)
-    bids = tl.where(exists, bids, float("-inf"))
-
-    # A choice is named by lane * PADDED_CHOICES + rank.
-    name = lane[:, None] * PADDED_CHOICES + rank
-    picked = tl.where(step == 1, lane, lane * PADDED_CHOICES)
-    if IS_BEST_FIRST:
-        left = tl.where(name == 0, float("-inf"), bids)
-        for new in range(1, WIDTH):
-            best = tl.min(tl.where(left == tl.max(left), name, 2**30))
-            picked = tl.where(lane == new, best, picked)
-            left = tl.where(name == best, float("-inf"), left)
-    picked = tl.where(is_lane, picked, 0)
-
-    is_picked = (name[None, :, :] == picked[:, None, None]) & is_lane[:, None, None]
-    new_list = tl.load(lists_ptr + step * WIDTH + lane, is_lane, 0)
-    path_scores = tl.sum(tl.sum(tl.where(is_picked, bids[None, :, :], 0.0), 2), 1)
-    source = picked // PADDED_CHOICES
-    source_list = request * LISTS + tl.load(lists_ptr + (step - 1) * WIDTH + source)
-    token = tl.load(tokens_ptr + source_list * CHOICES + picked % PADDED_CHOICES)
+    request, lane = tl.program_id(0), tl.arange(0, _padded(WIDTH))
+    row, is_lane = request * WIDTH + lane, lane < WIDTH
+    lists = (tokens_ptr, scores_ptr, follows_ptr, lists_ptr)
+    so_far = tl.load(path_scores_ptr + row, is_lane & (step > 1), 0.0)
+    token, source, path_scores = pick(
+        *lists, so_far, request, step, True, IS_BEST_FIRST, WIDTH, LISTS, CHOICES
+    )
     tl.debug_barrier()
-    tl.store(follows_ptr + at, tl.max(tl.where(is_picked, new_list[:, None, None], -1), 0), exists)
-    row = request * WIDTH + lane
     tl.store(path_scores_ptr + row, path_scores, is_lane)
     tl.store(input_ids_ptr + row, token, is_lane)
     tl.store(sources_ptr + row, tl.where(step == 1, request, request * WIDTH + source), is_lane)
@@ -106,7 +133,5 @@ def fork(
         CHOICES=count,
         SIZE=drafted.size,
         WORDS=drafted.ancestors.shape[2],
-        PADDED_WIDTH=triton.next_power_of_2(width),
-        PADDED_CHOICES=triton.next_power_of_2(count),
         num_warps=1 if width <= 8 else 8,
     )

@@ -1,5 +1,6 @@
 """vLLM's autoregressive drafters, with W rows a request in every pass after the first."""
 
+from math import inf
 from typing import Any
 
 import torch
@@ -15,12 +16,17 @@ from graft.experimental.tree.eagle import (
 from graft.experimental.tree.kernels.trees import Choices, Trees
 from graft.experimental.tree.limits import check_layer
 from graft.experimental.tree.speculator import ChainTreeSpeculator, StandaloneTreeSpeculator
+from graft.experiments import StepHooks
+from graft.settings import Settings
 
 from .attention import BranchAttention, Pass
+from .config import is_required, logger
 from .fork import fork, list_of
 
+_FREE_ROWS = 64  # that cost a drafter's pass little more than one does
 
-class BranchSpeculator(ChainTreeSpeculator):
+
+class BranchSpeculator(ChainTreeSpeculator, StepHooks):
     """As it is, for the drafters that continue the target's hidden states."""
 
     def allocate_choices(self) -> tuple[Choices, Tensor]:
@@ -46,7 +52,9 @@ class BranchSpeculator(ChainTreeSpeculator):
         size = (requests, 1 + (depth - 1) * width, min(self.shape.choices, self.vocab_size))
         if self.shape.builder == "branches":
             self._lay_out_branches(lists, count=size[2])
-        return Choices.allocate(size, self.device), self.lists.new_full(size, -1).int()
+        self.chain_follows = self.lists.new_full(size[1:], -1).int()
+        self.chain_follows[: depth - 1, 0] = self.lists[1:, 0]
+        return Choices.allocate(size, self.device), self.chain_follows.repeat(requests, 1, 1)
 
     def _lay_out_branches(self, lists: list[list[int]], count: int) -> None:
         """One whole branch after the other, so that a prefix of the nodes starts with the chain."""
@@ -67,13 +75,36 @@ class BranchSpeculator(ChainTreeSpeculator):
         layers = self.vllm_config.compilation_config.static_forward_context
         for name in self.draft_attn_layer_names:
             check_layer(name, layers[name])
+        for name in self.draft_attn_layer_names:
             layers[name].graft_attend = self.attention
 
+    def attach(self, settings: Settings) -> None:
+        try:
+            self.attach_layers()
+        except GraftError as error:
+            if is_required(settings):
+                raise
+            logger.warning("graft: the drafter continues only its chain. %s", error)
+            self.supports_decode_metadata_update, self.most_branching = self.can_fuse_chain, 0
+            self.follows[:] = self.chain_follows
+
     def _configure_decode_metadata_update(self) -> None:
+        super()._configure_decode_metadata_update()
+        self.can_fuse_chain: bool = self.supports_decode_metadata_update
+        self.most_branching = inf  # requests
+        if self.can_fuse_chain and self.shape.is_auto and self.shape.builder == "best-first":
+            self.most_branching = _FREE_ROWS // self.shape.width  # larger batches get small trees
         # Of the stock metadata, only the block table is read. So all passes fit in one graph.
         self.supports_decode_metadata_update = self.shape.depth > 1
 
-    def _fused_multi_step_decode(
+    def _fused_multi_step_decode(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+        if num_reqs <= self.most_branching:
+            self._draft_branches(num_reqs, *args, **kwargs)
+        else:
+            self.follows[:num_reqs] = self.chain_follows
+            super()._fused_multi_step_decode(num_reqs, *args, **kwargs)
+
+    def _draft_branches(
         self,
         num_reqs: int,
         num_tokens_padded: int,

@@ -91,7 +91,7 @@ def check_layer(name: str, layer: Attention) -> None:
             "ALiBi": layer.impl.alibi_slopes is not None,
             "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
             "keys and values of different sizes": layer.head_size != layer.head_size_v,
-            "heads wider than 256": layer.head_size > 256,
+            "heads wider than 512": layer.head_size > 512,
         }
     )
 

@@ -15,7 +15,7 @@ TARGETS = {
     "standalone": "dense",
     "eagle3": "dense",
     "dense_with_mtp": "dense_with_mtp",
-    "assistant": "shared_kv",
+    "assistant": "assisted",
 }
 
 
@@ -62,10 +62,14 @@ def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
             start_from_choice(speculator, rank)
             expected, found = proposals(stock, params)
             chains.append(found)
-    with start(models, drafter, {"tree": "branches", "width": WIDTH}) as tree:
+    settings = {"tree": "branches", "width": WIDTH}
+    settings |= {"draft_path": "kernel"} if drafter == "assistant" else {}
+    with start(models, drafter, settings) as tree:
         run, trees = proposals(tree, params)
 
     assert_same_logprobs(run, expected)
+    if drafter == "assistant":
+        assert run.counts["draft_paths"]["kernel"] > run.counts["draft_paths"]["loop"] == 0
     assert run.drafts_per_step == DEPTH * WIDTH
     for rank, found in enumerate(chains):
         states = sorted(found.keys() & trees.keys())
@@ -73,8 +77,35 @@ def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
         assert [trees[each][rank * DEPTH :][:DEPTH] for each in states] == [*map(found.get, states)]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"tree": "branches"}, {"tree": "best-first", "nodes": 4, "scores": "drafter"}],
+    ids=["noised", "best-first"],
+)
+def test_the_assistants_kernel_and_loop_fill_the_same_lists(models, settings):
+    params = SamplingParams(seed=3, max_tokens=4, ignore_eos=True)
+    with start(models, "assistant", settings | {"width": WIDTH, "draft_path": "kernel"}) as tree:
+        speculator = tree.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+        draft, launch = speculator.draft, speculator.launch
+
+        def both(*args, **kwargs):
+            found = []
+            for speculator.launch in (None, launch):
+                speculator.choices.scores.zero_()
+                draft(*args, **kwargs)
+                found.append([each.clone() for each in launch.outputs])
+            tokens, scores, follows, _ = zip(*found, strict=True)
+            assert torch.equal(*tokens)
+            torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
+            assert torch.equal(*follows) or settings["tree"] == "branches"
+
+        speculator.draft = both
+        paths = tree.generate(PROMPTS, params).counts["draft_paths"]
+    assert paths["kernel"] >= paths["loop"] >= 2
+
+
 def test_best_first_keeps_the_best_of_what_a_beam_of_w_finds(models):
-    settings = {"tree": "best-first", "width": WIDTH, "nodes": 20, "scores": "drafter"}
+    settings = {"tree": "best-first", "nodes": 20, "scores": "drafter"}  # so, a width of 4
     with start(models, "standalone", settings) as tree:
         run, trees = proposals(tree, greedy(8), PROMPTS[1:])
     drafter = AutoModelForCausalLM.from_pretrained(models.standalone)
@@ -92,7 +123,7 @@ def test_best_first_keeps_the_best_of_what_a_beam_of_w_finds(models):
             }
             scores |= children
             chain = (*beam[0], int(logits[0].argmax()))
-            beam = [chain, *sorted(children.keys() - {chain}, key=scores.get, reverse=True)][:WIDTH]
+            beam = [chain, *sorted(children.keys() - {chain}, key=scores.get, reverse=True)][:4]
         assert drafts == [path[-1] for path in sorted(scores, key=scores.get, reverse=True)[1:21]]
     assert len(checked) >= 2
 
@@ -118,6 +149,7 @@ def test_sampling_chains_and_the_end_of_the_context_are_unchanged(models, tree):
     ("drafter", "settings", "reason"),
     [
         ("dflash", {}, "Branches need an EAGLE-3, MTP or standalone drafter"),
+        ("standalone", {"draft_path": "kernel"}, "--draft-path needs Gemma-4's assistant"),
         ("standalone", {"trunc": 0.3}, "--trunc can cut branches only"),
         ("standalone", {"tree": "best-first", "width": 33}, "At most 32 branches"),
     ],

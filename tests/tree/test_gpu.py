@@ -25,7 +25,7 @@ BOTH = {
     "m-rope": {"language_model_only": True},
     "fp8": {"kv_cache_dtype": "fp8"},
     "lora": {"enable_lora": True},
-    "shared-kv": {"attention_backend": "TRITON_ATTN"},
+    **dict.fromkeys(["shared-kv", "assistant", "one-launch"], {"attention_backend": "TRITON_ATTN"}),
 }
 SETUPS = {
     "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, {}),
@@ -36,6 +36,8 @@ SETUPS = {
     "compiled-dflash": ("dense", "dflash", BEST_FIRST, {"compilation_config": {}}),
     "branches": ("dense", "standalone", {"tree": "branches", "width": 8}, {}),
     "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
+    "assistant": ("assisted", "assistant", BEST_FIRST, {}),
+    "one-launch": ("assisted", "assistant", {"tree": "branches", "draft_path": "kernel"}, {}),
     "lookup": ("dense", None, {"tree": "best-first"}, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
     "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),
@@ -77,5 +79,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
     assert all(gap <= NEAR_TIE * (3 if setup == "fp8" else 1) for gap in gaps)
     for name in ("side_branches", "mixed_steps", "graph_replays"):
         assert run.counts[name] + seeded_run.counts[name] > 0, name
+    if drafter == "assistant":  # large batches take the loop
+        assert min(seeded_run.counts["draft_paths"].values()) > 0
     assert seeded_run.counts["compiled_after_boot"] == []
     assert same >= (16 if setup == "fp8" else 32)  # other noise would leave almost none equal

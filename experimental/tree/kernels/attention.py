@@ -216,16 +216,20 @@ class Tiling(NamedTuple):
     keys: int
     stages: int  # the block table takes every other one, so 3 and 5 hold 2 and 3 tiles of keys
     processors: int
+    warps: int = 4
 
 
 @functools.cache
-def _tiling(device: torch.device, head_bytes: int, packed: int) -> Tiling:
+def _tiling(device: torch.device, head_bytes: int, packed: int, is_wide: bool) -> Tiling:
     if device.type != "cuda":
         return Tiling(min(512, max(16, triton.next_power_of_2(packed))), 128, 1, processors=0)
     properties: Any = torch.cuda.get_device_properties(device)
-    is_roomy = properties.shared_memory_per_block_optin > 200_000 and head_bytes <= 512
+    is_roomy = properties.shared_memory_per_block_optin > 200_000
+    processors = properties.multi_processor_count
+    if is_wide:
+        return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, processors, warps=8)
     keys = 64 if head_bytes <= 256 else 32
-    return Tiling(64, keys, 5 if is_roomy else 3, properties.multi_processor_count)
+    return Tiling(64, keys, 5 if is_roomy and head_bytes <= 512 else 3, processors)
 
 
 @functools.cache
@@ -261,8 +265,8 @@ def tree_attention(
     rows, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], max(16, triton.next_power_of_2(head_size))
     packed = (max_rows or trees.size) * heads // kv_heads
-    block_q, block_k, stages, processors = _tiling(
-        query.device, padded_head * output.element_size(), packed
+    block_q, block_k, stages, processors, warps = _tiling(
+        query.device, padded_head * output.element_size(), packed, is_wide=padded_head > 256
     )
     tiles = triton.cdiv(packed, block_q)
     if splits is None:
@@ -305,6 +309,7 @@ def tree_attention(
         BLOCK_Q=block_q,
         BLOCK_K=block_k,
         num_stages=stages,
+        num_warps=warps,
     )
     if splits > 1:
         block, entries = 4 if query.is_cuda else 256, rows * heads

@@ -20,6 +20,33 @@ _NONE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
+def add_noise(
+    logits: tl.tensor,  # [rows, tokens], in float32
+    token: tl.tensor,
+    temperature: tl.tensor,  # these three: [rows, 1], or scalars
+    seed: tl.tensor,
+    position: tl.tensor,
+    NOISED_ARGMAX: tl.constexpr,
+    USE_FP64: tl.constexpr,
+) -> tl.tensor:
+    """The target takes the best of logit / T + noise, which ranks as logit + T * noise does."""
+    by_row = tl.zeros([1, logits.shape[0], 1], tl.int64)
+    # The maximum over a new axis of one entry is the noise itself.
+    noise, _ = NOISED_ARGMAX(
+        tl.zeros_like(logits)[None, :, :],
+        token[None, :, :],
+        True,
+        by_row + seed,
+        by_row + position,
+        1.0,
+        IS_DRAFTING=False,
+        USE_FP64=USE_FP64,
+        APPLY_TEMPERATURE=False,
+    )
+    return logits + temperature * noise.to(tl.float32)
+
+
+@triton.jit
 def _noised(
     logits: tl.tensor,  # [rows, tokens]
     token: tl.tensor,
@@ -28,29 +55,19 @@ def _noised(
     NOISED_ARGMAX: tl.constexpr,
     USE_FP64: tl.constexpr,
 ) -> tl.tensor:
-    """The target takes the best of logit / T + noise, which ranks as logit + T * noise does."""
     logits = tl.where(logits == logits, tl.maximum(logits.to(tl.float32), -1e30), -1e30)
     slot = tl.load(draws[0] + row)
     temperature = tl.load(draws[2] + slot, slot >= 0, 0.0)
     if tl.max(temperature) > 0:
-        # The maximum over a new axis of one entry is the noise itself.
-        noise, _ = NOISED_ARGMAX(
-            tl.zeros_like(logits)[None, :, :],
-            token[None, :, :],
-            True,
-            tl.load(draws[3] + slot, slot >= 0, 0)[None, :, :],
-            tl.load(draws[1] + row)[None, :, :],
-            1.0,
-            IS_DRAFTING=False,
-            USE_FP64=USE_FP64,
-            APPLY_TEMPERATURE=False,
-        )
-        logits += temperature * noise.to(tl.float32)
+        seed, position = tl.load(draws[3] + slot, slot >= 0, 0), tl.load(draws[1] + row)
+        logits = add_noise(logits, token, temperature, seed, position, NOISED_ARGMAX, USE_FP64)
     return logits
 
 
 @triton.jit
-def _best(gaps: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def smallest(
+    gaps: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The COUNT smallest of [rows, width] gaps, in order: their columns, and the gaps to 1e-4."""
     WIDTH: tl.constexpr = gaps.shape[1]
     STEPS: tl.constexpr = 2**25 // WIDTH  # in one nat, up to a gap of 63
@@ -113,7 +130,7 @@ def _shortlist_kernel(
     totals = tl.load(groups_ptr + (2 * row + 1) * GROUPS + group, group < GROUPS, 0.0)
     maximum = tl.max(maxima, 1)[:, None]
     log_total = tl.log(tl.sum(totals * tl.exp(maxima - maximum), 1))[:, None]
-    picked, _ = _best(maximum - maxima, group < GROUPS, PICKS)
+    picked, _ = smallest(maximum - maxima, group < GROUPS, PICKS)
 
     token = picked[:, :, None] * GROUP + tl.arange(0, GROUP)[None, None, :]
     exists = (tl.arange(0, PICKS) < GROUPS)[None, :, None] & (token < VOCABULARY)
@@ -121,7 +138,7 @@ def _shortlist_kernel(
     exists = tl.reshape(exists, [ROWS, PICKS * GROUP])
     logits = tl.load(logits_ptr + row * logits_stride + token, exists, float("-inf"))
     logits = _noised(logits, token, row, draws, NOISED_ARGMAX, USE_FP64)
-    column, gap = _best(tl.maximum(maximum - logits, 0.0), exists, PICKS)
+    column, gap = smallest(tl.maximum(maximum - logits, 0.0), exists, PICKS)
 
     rank = tl.arange(0, PICKS)[None, :]
     token = tl.gather(picked, column // GROUP, 1) * GROUP + column % GROUP

@@ -87,7 +87,14 @@ def dtype(device):
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(
     ("nodes", "heads", "kv_heads", "size"),
-    [(1, 1, 1, 64), (15, 6, 2, 80), (63, 8, 2, 128), (40, 2, 2, 256), (255, 3, 1, 64)],
+    [
+        (1, 1, 1, 64),
+        (15, 6, 2, 80),
+        (63, 8, 2, 128),
+        (40, 2, 2, 256),
+        (9, 4, 1, 512),
+        (255, 3, 1, 64),
+    ],
 )
 def test_a_node_sees_the_context_its_ancestors_and_itself(
     device, dtype, nodes, heads, kv_heads, size, splits

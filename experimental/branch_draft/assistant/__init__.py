@@ -1,0 +1,1 @@
+"""Gemma-4's assistant, with all K steps of every branch in one kernel launch."""
