@@ -65,7 +65,7 @@ class Lineup:
         arguments = self.setup.arguments | {
             "model": model,
             "speculative_config": speculative_config(model, drafter, DEPTH),
-            "load_format": "dummy",
+            "load_format": "graft_random",
             "skip_tokenizer_init": True,
             "enable_prefix_caching": False,
             "max_model_len": max(context for _, context in CASES) + 256,
@@ -90,7 +90,7 @@ class Lineup:
 
     def wait(self) -> None:
         for engine in (self.stock, *self.trees.values()):
-            engine.call_worker("scramble")
+            engine.call_worker("remember_stock")
 
     def checks(self) -> Iterator[Row]:
         prompts, path = _prompts(_PROMPTS, CASES[0][1]), self.setup.paths[0]

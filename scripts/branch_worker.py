@@ -6,24 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import scripts.random_weights  # noqa: F401  (registers its load format)
+
 _L2_BYTES = 256 << 20  # a real target's pass leaves nothing of the drafter in the cache
-_HEAD_START = 20_000_000  # GPU cycles, in which the host queues all of the drafter's work
+_HEAD_START = 8_000_000  # GPU cycles, in which the host queues all of the drafter's work
 
 
 class BranchWorker:
     model_runner: Any
 
-    def scramble(self) -> None:
-        """The same random weights in every engine, of a size that makes each layer matter."""
-        torch.manual_seed(0)
-        for model in (self.model_runner.model, self.model_runner.speculator.model):
-            for name, weight in model.state_dict().items():
-                if name.endswith("token_ordering"):
-                    weight.copy_(torch.randperm(len(weight)))
-                elif weight.dim() > 1:
-                    weight.normal_(0, weight.shape[1] ** -0.5)
-                elif "norm" in name or "layer_scalar" in name:
-                    weight.normal_(1, 0.1).mul_(0.1 if "q_norm" in name else 1)
+    def remember_stock(self) -> None:
         speculator = self.model_runner.speculator
         self.stock_propose = speculator.propose
         self.paths = {name: getattr(speculator, name, None) for name in ("launch", "race")}
@@ -56,9 +48,9 @@ class BranchWorker:
     def take_timing(self) -> dict[str, Any]:
         """Of the later half of the steps, by when the engine has picked its path."""
         torch.cuda.synchronize()
-        later = self.events[len(self.events) // 2 :]
-        ms = statistics.median(start.elapsed_time(end) for start, end in later)
-        return {"ms": ms, "path": "kernel" if len(set(self.kernel_steps[-2:])) > 1 else "loop"}
+        half = len(self.events) // 2
+        ms = statistics.median(start.elapsed_time(end) for start, end in self.events[half:])
+        return {"ms": ms, "path": "kernel" if len(set(self.kernel_steps[half:])) > 1 else "loop"}
 
     def start_recording(self) -> None:
         """Keeps the drafts that follow each prompt."""

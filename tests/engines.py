@@ -108,6 +108,8 @@ def engine_with(models, drafter, settings, depth=4, target=None, **arguments):
     path = drafter and getattr(models, drafter)
     target = target or (path if path and drafter.endswith("_mtp") else models.dense)
     speculation = {} if has_weights else NO_WEIGHTS
+    if drafter == "assistant":
+        speculation, has_weights = {"draft_load_config": {"load_format": "graft_random"}}, True
     with engine(target, path, depth, settings, speculation, **arguments) as new:
         if not has_weights:
             new.llm.collective_rpc("spread_drafter_weights")

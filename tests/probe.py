@@ -4,6 +4,7 @@ import psutil
 import torch
 import triton
 
+import scripts.random_weights  # noqa: F401  (registers its load format)
 from graft.control.parser import values_of
 from graft.experiments import StepHooks
 
@@ -31,11 +32,6 @@ class Probe:
             if weight.data_ptr() not in shared and weight.is_floating_point():
                 values = 0.15 * torch.randn(weight.shape, generator=generator)
                 weight.data.copy_(values + ("norm" in name))
-        for name, buffer in runner.speculator.model.named_buffers():
-            if name.endswith("token_ordering"):
-                buffer.copy_(torch.randperm(len(buffer), generator=generator))
-            elif name.endswith("layer_scalar"):
-                buffer.fill_(0.7)
 
     def memory_mib(self):
         sizes = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())

@@ -29,6 +29,8 @@ _FREE_ROWS = 64  # that cost a drafter's pass little more than one does
 class BranchSpeculator(ChainTreeSpeculator, StepHooks):
     """As it is, for the drafters that continue the target's hidden states."""
 
+    most_branching: float  # requests in a batch; more draft only the chain
+
     def allocate_choices(self) -> tuple[Choices, Tensor]:
         depth, width, requests = self.shape.depth, self.shape.width, self.max_num_reqs
         if width > self.vocab_size or requests * width > self.max_num_tokens:
@@ -91,7 +93,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
     def _configure_decode_metadata_update(self) -> None:
         super()._configure_decode_metadata_update()
         self.can_fuse_chain: bool = self.supports_decode_metadata_update
-        self.most_branching = inf  # requests
+        self.most_branching = inf
         if self.can_fuse_chain and self.shape.is_auto and self.shape.builder == "best-first":
             self.most_branching = _FREE_ROWS // self.shape.width  # larger batches get small trees
         # Of the stock metadata, only the block table is read. So all passes fit in one graph.
@@ -124,6 +126,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         lengths, positions = inputs.seq_lens[:num_reqs], inputs.positions[:num_reqs]
         # Just before max_model_len the branches have no slots, and the drafts are left to chance.
         fits = lengths + writes * passes * width <= self.max_model_len_gpu
+        fits &= lengths > 0  # a graph's padding rows hold stale positions
         slots = torch.where(fits, self.idx_mapping[:num_reqs], -1)
         steps = torch.arange(passes, device=self.device)[:, None]
         draws = (self.first_draws()[:num_reqs] + steps).repeat_interleave(width, 1)

@@ -139,3 +139,8 @@ class ChainTreeSpeculator(TreeSpeculator):
 
 class StandaloneTreeSpeculator(ChainTreeSpeculator, StandaloneARSpeculator):
     first_pass_rows = 2  # the root, and the newly sampled token
+
+    def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
+        super().draft(batch, *args, nodes=nodes, **kwargs)
+        if nodes == 0:  # vLLM leaves -1 there, and embeds it in a later graph's padding rows
+            self.draft_tokens.zero_()

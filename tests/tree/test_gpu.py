@@ -21,17 +21,20 @@ pytestmark = pytest.mark.gpu
 # With 512 tokens a step, the long prompts are prefilled beside the short ones' trees.
 PROMPTS = random_prompts(3, 30, 1, 400, 17, 350, 64)
 BEST_FIRST = {"tree": "best-first", "nodes": 127}
+TRITON = {"attention_backend": "TRITON_ATTN"}
 BOTH = {
     "m-rope": {"language_model_only": True},
     "fp8": {"kv_cache_dtype": "fp8"},
     "lora": {"enable_lora": True},
-    **dict.fromkeys(["shared-kv", "assistant", "one-launch"], {"attention_backend": "TRITON_ATTN"}),
+    "shared-kv": TRITON,
+    "assistant": TRITON,
+    "one-launch": TRITON,
 }
 SETUPS = {
     "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, {}),
     "star": ("dense", "standalone", {"tree": "star", "scores": "drafter"}, {}),
     "windows": ("windowed", "standalone", {"tree": "star", "nodes": 255}, {"depth": 2}),
-    "triton": ("dense", "standalone", {"tree": "star"}, {"attention_backend": "TRITON_ATTN"}),
+    "triton": ("dense", "standalone", {"tree": "star"}, TRITON),
     "auto": ("dense", "standalone", {"tree": "best-first"}, {}),
     "compiled-dflash": ("dense", "dflash", BEST_FIRST, {"compilation_config": {}}),
     "branches": ("dense", "standalone", {"tree": "branches", "width": 8}, {}),

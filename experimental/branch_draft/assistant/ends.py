@@ -1,9 +1,10 @@
-"""The two ends of a step: from a token to the first layer, and from the last to a list of tokens."""
+"""A step's two ends: from a token to the first layer, and from the last to a list of tokens."""
 
 import triton
 import triton.language as tl
 
-from graft.experimental.tree.kernels.shortlist import add_noise, smallest
+from graft.experimental.tree.kernels.shortlist import add_noise
+from graft.experimental.tree.kernels.smallest import smallest
 
 from .group import barrier, project, read, share_of, times
 

@@ -1,4 +1,4 @@
-"""Finds the faster of two ways to draft, by timing both on real steps. It never waits for the GPU."""
+"""Finds the faster way to draft, by timing both on real steps. It never waits for the GPU."""
 
 import statistics
 from collections import defaultdict

@@ -83,7 +83,7 @@ class AssistantSpeculator(Gemma4BranchSpeculator):
 
     def _launch(self, *inputs: Tensor, seeds: Tensor | None = None) -> None:
         assert self.launch
-        by_name = {}
+        by_name: dict[str, Tensor] = {}
         for group in (group for groups in self.attn_groups for group in groups):
             table = self.block_tables.input_block_tables[group.kv_cache_group_id]
             by_name |= dict.fromkeys(group.layer_names, group.map_to_kernel_block_table(table))

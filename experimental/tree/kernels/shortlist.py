@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .smallest import smallest
 from .trees import Choices
 from .walk import Noise
 
 MAX_CHOICES = 32
 _GROUP = 128
-_NONE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -62,19 +62,6 @@ def _noised(
         seed, position = tl.load(draws[3] + slot, slot >= 0, 0), tl.load(draws[1] + row)
         logits = add_noise(logits, token, temperature, seed, position, NOISED_ARGMAX, USE_FP64)
     return logits
-
-
-@triton.jit
-def smallest(
-    gaps: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The COUNT smallest of [rows, width] gaps, in order: their columns, and the gaps to 1e-4."""
-    WIDTH: tl.constexpr = gaps.shape[1]
-    STEPS: tl.constexpr = 2**25 // WIDTH  # in one nat, up to a gap of 63
-    steps = (tl.minimum(gaps, 63.0) * STEPS).to(tl.int32)
-    keys = tl.where(exists, steps * WIDTH + tl.arange(0, WIDTH)[None, :], _NONE)
-    best = -tl.topk(-keys, COUNT)
-    return best % WIDTH, (best // WIDTH).to(tl.float32) / STEPS
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -28,7 +28,7 @@ def check(
 ):
     """`fp8` is 2 for keys and values in fp8, and 3 for the query too."""
     torch.manual_seed(nodes)
-    contexts = [150, 1, 29]
+    contexts, peak = options.pop("contexts", [150, 1, 29]), options.pop("peak", 1)
     batch = random_batch(device, nodes, nodes, contexts)
     pages = (max(contexts) + nodes) // page + 1
     table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
@@ -50,6 +50,7 @@ def check(
     for request, start, parents in batch.requests():
         lengths.append(contexts[request] + len(parents))
         kv = torch.randn(lengths[-1], kv_heads, 2 * size, device=device).to(dtype)
+        kv[len(kv) // 2, :, :size] *= peak
         kv = kv.to(FP8).to(dtype) if fp8 else kv
         evicted = max(0, contexts[request] + 1 - options.get("window", 10**6))
         position = torch.arange(evicted, lengths[-1], device=device)
@@ -111,6 +112,12 @@ def test_a_sliding_window_counts_depth(device, dtype, window, splits):
 @pytest.mark.parametrize("splits", [1, 16])
 def test_soft_caps_apply_and_sinks_count_once(device, dtype, splits):
     check(device, dtype, 20, 2, 1, 64, splits, soft_cap=2.0, sinks=True)
+
+
+@pytest.mark.parametrize(("peak", "sinks"), [(1, True), (8, False), (256, False)])
+def test_a_long_context_bears_a_late_score_that_towers_over_the_rest(device, dtype, peak, sinks):
+    options = {"sinks": True} if sinks else {}
+    check(device, dtype, 7, 4, 1, 64, 1, contexts=[1300], peak=peak, **options)
 
 
 @pytest.mark.parametrize("fp8", [2, 3])
