@@ -16,8 +16,6 @@ from .trees import Trees
 
 _MAX_SPLITS = 16
 _SHORT_SHARE = tl.constexpr(5)  # tiles of keys
-_LONG_SHARE = 8  # tiles of keys
-_LARGEST_TOTAL = tl.constexpr(1e25)  # leaves float32 room for the values
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -31,26 +29,24 @@ def _attend_tile(
     scale: tl.tensor,
     SOFT_CAP: tl.constexpr,
     HEAD: tl.constexpr,
-    KEEPS_MAXIMUM: tl.constexpr = False,  # then a weight can exceed 1, and overflow
 ) -> tl.tuple:
     """One step of the online softmax, in base 2."""
     maximum, total, weighted = state
     keys = tl.load(keys_at, load_mask, 0.0).to(query.dtype)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    factor = scale * _LOG2_E  # applied last, where it fuses with the subtraction
     if SOFT_CAP > 0:
-        scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
-    else:
-        scores *= scale * _LOG2_E
+        scores, factor = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1, SOFT_CAP * _LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    if not KEEPS_MAXIMUM:
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-        decay = tl.exp2(maximum - new_maximum)
-        maximum, total, weighted = new_maximum, total * decay, weighted * decay[:, None]
-    weights = tl.exp2(scores - maximum[:, None])
+    new_maximum = tl.maximum(maximum, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_maximum[:, None])
+    decay = tl.exp2(maximum - new_maximum)
     values = tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted, input_precision="ieee")
-    return maximum, total + tl.sum(weights, 1), weighted
+    weighted = tl.dot(
+        weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
+    )
+    return new_maximum, total * decay + tl.sum(weights, 1), weighted
 
 
 @triton.jit
@@ -96,7 +92,6 @@ def _attention_kernel(
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    LONG_SHARE: tl.constexpr,
 ) -> None:
     tile, request = tl.program_id(0), tl.program_id(2)
     kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
@@ -157,21 +152,6 @@ def _attention_kernel(
     state = (maximum, total, tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32))
     columns_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride + column
     paged = (columns_ptr, block_table_ptr + request * table_stride, block_stride, token_stride)
-
-    # In a long share, the first key's score stands in for the maximum, so nothing is scaled again.
-    # If a later score towers over it, the result is dropped, and the loop below does the work.
-    if LONG_SHARE > 0 and middle - low >= LONG_SHARE * BLOCK_K:
-        first_key = tl.load(_keys_at(paged, low + tl.arange(0, 1), None, PAGE), in_head, 0.0)
-        level = tl.sum(query.to(tl.float32) * first_key.to(tl.float32), 1) * (scale * _LOG2_E)
-        level = tl.maximum(level, maximum)
-        quick = (level, total * tl.exp2(maximum - level), state[2])
-        for first in range(low, middle, BLOCK_K):
-            keys_at = _keys_at(paged, first + tl.arange(0, BLOCK_K), None, PAGE)
-            quick = _attend_tile(
-                query, keys_at, in_head, None, quick, scale, SOFT_CAP, HEAD, KEEPS_MAXIMUM=True
-            )
-        if tl.max(quick[1]) < _LARGEST_TOTAL:
-            state, low = quick, middle
 
     for first in range(low, middle, BLOCK_K):  # tiles of context alone
         key = first + tl.arange(0, BLOCK_K)
@@ -332,7 +312,6 @@ def tree_attention(
         PAGE=cache.shape[2],
         BLOCK_Q=block_q,
         BLOCK_K=block_k,
-        LONG_SHARE=0 if window or soft_cap or output.dtype == torch.float16 else _LONG_SHARE,
         num_stages=stages,
         num_warps=warps,
     )

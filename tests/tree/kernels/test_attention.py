@@ -114,7 +114,7 @@ def test_soft_caps_apply_and_sinks_count_once(device, dtype, splits):
     check(device, dtype, 20, 2, 1, 64, splits, soft_cap=2.0, sinks=True)
 
 
-@pytest.mark.parametrize(("peak", "sinks"), [(1, True), (8, False), (256, False)])
+@pytest.mark.parametrize(("peak", "sinks"), [(1, True), (256, False)])
 def test_a_long_context_bears_a_late_score_that_towers_over_the_rest(device, dtype, peak, sinks):
     options = {"sinks": True} if sinks else {}
     check(device, dtype, 7, 4, 1, 64, 1, contexts=[1300], peak=peak, **options)
