@@ -22,6 +22,11 @@ NEAR_TIE = 1e-4 if emulator.requested() else 0.13
 NO_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 
 
+def thorough(*values):
+    """A test's case that runs only with --thorough."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 @dataclass
 class Run:
     outputs: list  # vLLM's CompletionOutput for each prompt
@@ -114,6 +119,25 @@ def engine_with(models, drafter, settings, depth=4, target=None, **arguments):
         if not has_weights:
             new.llm.collective_rpc("spread_drafter_weights")
         yield new
+
+
+def proposals(started, prompts, params):
+    """The run, and each proposal's tokens by (prompt, tokens so far)."""
+    runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
+    propose, found, states = runner.speculator.propose, {}, runner.req_states
+
+    def recording(batch, *args, **kwargs):
+        drafts = propose(batch, *args, **kwargs)
+        for row, slot in enumerate(
+            batch.idx_mapping.tolist() if kwargs["num_speculative_tokens"] else []
+        ):
+            state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
+            found[state] = drafts[row].tolist()
+        return drafts
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner.speculator, "propose", recording)
+        return started.generate(prompts, params), found
 
 
 def control(path, words):

@@ -8,11 +8,11 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
-from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
+from .backlog import BackloggedDFlash
 from .config import drafter_config
 from .kernels.shortlist import shortlist
 from .kernels.survival import Odds, grade_chain, predict_survival
@@ -106,7 +106,7 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
         return Choices(tokens, logits.log_softmax(-1, dtype=torch.float32).gather(-1, tokens))
 
 
-class DFlashTreeSpeculator(TreeSpeculator, DFlashSpeculator):
+class DFlashTreeSpeculator(TreeSpeculator, BackloggedDFlash):
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # The drafter takes in the target's rows, of which a tree has N + 1.
         rows = min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)

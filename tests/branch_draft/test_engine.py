@@ -5,7 +5,15 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
-from tests.engines import assert_same_logprobs, engine, engine_with, greedy, random_prompts
+from tests.engines import (
+    assert_same_logprobs,
+    engine,
+    engine_with,
+    greedy,
+    proposals,
+    random_prompts,
+    thorough,
+)
 
 pytestmark = pytest.mark.emulated
 
@@ -22,25 +30,6 @@ TARGETS = {
 def start(models, drafter, settings, **arguments):
     target = getattr(models, TARGETS[drafter])
     return engine_with(models, drafter, settings, DEPTH, target, **arguments)
-
-
-def proposals(started, params, prompts=PROMPTS):
-    """The run, and each proposal's tokens by (prompt, tokens so far)."""
-    runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
-    propose, found, states = runner.speculator.propose, {}, runner.req_states
-
-    def recording(batch, *args, **kwargs):
-        drafts = propose(batch, *args, **kwargs)
-        for row, slot in enumerate(
-            batch.idx_mapping.tolist() if kwargs["num_speculative_tokens"] else []
-        ):
-            state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
-            found[state] = drafts[row].tolist()
-        return drafts
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner.speculator, "propose", recording)
-        return started.generate(prompts, params), found
 
 
 def start_from_choice(speculator, rank):
@@ -60,12 +49,12 @@ def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
         speculator = stock.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
         for rank in range(WIDTH):
             start_from_choice(speculator, rank)
-            expected, found = proposals(stock, params)
+            expected, found = proposals(stock, PROMPTS, params)
             chains.append(found)
     settings = {"tree": "branches", "width": WIDTH}
     settings |= {"draft_path": "kernel"} if drafter == "assistant" else {}
     with start(models, drafter, settings) as tree:
-        run, trees = proposals(tree, params)
+        run, trees = proposals(tree, PROMPTS, params)
 
     assert_same_logprobs(run, expected)
     if drafter == "assistant":
@@ -79,7 +68,7 @@ def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"tree": "branches"}, {"tree": "best-first", "nodes": 4, "scores": "drafter"}],
+    [{"tree": "branches"}, thorough({"tree": "best-first", "nodes": 4, "scores": "drafter"})],
     ids=["noised", "best-first"],
 )
 def test_the_assistants_kernel_and_loop_fill_the_same_lists(models, settings):
@@ -107,7 +96,7 @@ def test_the_assistants_kernel_and_loop_fill_the_same_lists(models, settings):
 def test_best_first_keeps_the_best_of_what_a_beam_of_w_finds(models):
     settings = {"tree": "best-first", "nodes": 20, "scores": "drafter"}  # so, a width of 4
     with start(models, "standalone", settings) as tree:
-        run, trees = proposals(tree, greedy(8), PROMPTS[1:])
+        run, trees = proposals(tree, PROMPTS[1:], greedy(8))
     drafter = AutoModelForCausalLM.from_pretrained(models.standalone)
     text = PROMPTS[1]["prompt_token_ids"] + run.tokens[0]
 

@@ -1,0 +1,30 @@
+"""DFlash after steps with no nodes."""
+
+from unittest import mock
+
+import pytest
+
+from tests.engines import engine_with, greedy, proposals, random_prompts
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.mark.parametrize("drafter", ["dflash", "dflash2"])
+def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter):
+    prompts, params = random_prompts(3, 12), [greedy(4), greedy(13)]
+    settings = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
+    with engine_with(models, drafter, settings) as tree:
+        core = tree.llm.llm_engine.engine_core.engine_core
+        model = core.model_executor.driver_worker.model_runner.speculator.model
+        intake = mock.Mock(wraps=model.precompute_and_store_context_kv)
+        model.precompute_and_store_context_kv = intake
+        budget, sizes = core.scheduler.dynamic_sd_lookup.budget, iter([0] * 9)
+        budget.choose = lambda batch, cap: next(sizes, 7)
+        late_run, late = proposals(tree, prompts, params)
+        rows = [len(call.args[0]) for call in intake.call_args_list]
+        run, always = proposals(tree, prompts, params)
+
+    assert rows[:3] == [15, 2 * 3, 5]  # the prompts, both requests' steps, and the longer one's
+    assert late_run.tokens == run.tokens
+    states = late.keys() & always.keys()
+    assert states and all(late[state] == always[state] for state in states)
