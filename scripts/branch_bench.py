@@ -11,6 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,9 +94,9 @@ class Lineup:
             engine.call_worker("remember_stock")
 
     def checks(self) -> Iterator[Row]:
-        prompts, path = _prompts(_PROMPTS, CASES[0][1]), self.setup.paths[0]
-        for (builder, width), engine in self.trees.items():
-            if builder != "branches":
+        prompts = _prompts(_PROMPTS, CASES[0][1])
+        for path, ((builder, width), engine) in product(self.setup.paths, self.trees.items()):
+            if builder != "branches" or path == "auto":
                 continue
             engine.call_worker("take_path", path)
             engine.call_worker("start_recording")

@@ -21,6 +21,8 @@ class RandomLoader(DummyModelLoader):
             elif weight.dim() > 1:
                 weight.normal_(0, weight.shape[1] ** -0.5)
             elif "norm" in name or "layer_scalar" in name:
-                weight.normal_(1, 0.1).mul_(0.1 if "q_norm" in name else 1)
+                # With scales of 1, a chain would double any rounding error at each step.
+                scale = len(weight) ** -0.5 if "q_norm" in name else 0.5 if "post_" in name else 1
+                weight.normal_(1, 0.1).mul_(scale)
         # Otherwise EAGLE-3 would trade its small head for the target's.
         vars(model)["has_own_lm_head"] = True

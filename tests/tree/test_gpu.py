@@ -21,6 +21,8 @@ pytestmark = pytest.mark.gpu
 # With 512 tokens a step, the long prompts are prefilled beside the short ones' trees.
 PROMPTS = random_prompts(3, 30, 1, 400, 17, 350, 64)
 BEST_FIRST = {"tree": "best-first", "nodes": 127}
+# Without a width, `--nodes auto` could shrink the tree to its first branch.
+ONE_LAUNCH = {"tree": "branches", "width": 4, "draft_path": "kernel"}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 BOTH = {
     "m-rope": {"language_model_only": True},
@@ -40,7 +42,7 @@ SETUPS = {
     "branches": ("dense", "standalone", {"tree": "branches", "width": 8}, {}),
     "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
     "assistant": ("assisted", "assistant", BEST_FIRST, {}),
-    "one-launch": ("assisted", "assistant", {"tree": "branches", "draft_path": "kernel"}, {}),
+    "one-launch": ("assisted", "assistant", ONE_LAUNCH, {}),
     "lookup": ("dense", None, {"tree": "best-first"}, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
     "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),

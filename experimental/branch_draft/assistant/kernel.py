@@ -24,6 +24,7 @@ from .state import Batch, Model, Scratch
 
 _FEWEST_BLOCKS = 8  # in a group. With fewer, a lane takes several times as long as vLLM's loop.
 _COUNTER_STRIDE = tl.constexpr(64)  # gives a lane's two counters a cache line each
+_OPTIONS = {"num_warps": 8, "num_stages": 1, "launch_cooperative_grid": True}
 
 
 @triton.jit
@@ -56,7 +57,7 @@ def _assistant_kernel(
     LANES: tl.constexpr,  # of a program: 1, or all on the emulator, whose programs take turns
 ) -> None:
     LISTS: tl.constexpr = 1 + (DEPTH - 1) * WIDTH
-    block, first_lane, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_lane, block, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     slot, rejected = tl.load(batch.slots + request), tl.load(batch.rejected + request)
     length = tl.load(batch.lengths + request) - rejected
     last_row = (tl.load(batch.row_starts + request + 1) - rejected - 1).to(tl.int64)
@@ -170,7 +171,7 @@ class SingleLaunch:
             raise GraftError(
                 f"{groups} groups of {blocks} blocks do not fit on {processors} processors."
             )
-        _assistant_kernel[(blocks, self.width if is_cuda else 1, requests)](
+        _assistant_kernel[(self.width if is_cuda else 1, blocks, requests)](
             *self.outputs,
             self.states,
             self.counters,
@@ -184,7 +185,8 @@ class SingleLaunch:
             noise.use_fp64,
             *self.constants,
             LANES=1 if is_cuda else self.width,
-            **{"num_warps": 8, "num_stages": 1, "launch_cooperative_grid": True} | options,
+            # In tiny tiles, fusion lets two threads' copies of one sum differ in the last bit.
+            **_OPTIONS | {"enable_fp_fusion": self.model.HIDDEN.value >= 256} | options,
         )
 
 
