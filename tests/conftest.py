@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU, not on the emulator")
     parser.addoption("--image", action="store_true", help="run the tests that need Docker")
     parser.addoption("--private-docker", action="store_true", help="start an engine for them")
+    parser.addoption("--thorough", action="store_true", help="also run the slowest tests")
     parser.addoption("--pairs", type=Path, help="a folder of trained pairs: see docs/testing.md")
     parser.addoption("--requests", type=int, default=10, help="for each test of mixed traffic")
     parser.addoption("--soak", type=int, default=30, help="seconds for each soak test on a GPU")
@@ -32,7 +33,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     other = "emulated" if config.getoption("--gpu") else "gpu"
-    markers = [other] if config.getoption("--image") else [other, "image"]
+    markers = [other, *(name for name in ("image", "thorough") if not config.getoption(name))]
     left_out = [item for item in items if any(map(item.get_closest_marker, markers))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

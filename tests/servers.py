@@ -65,6 +65,7 @@ def server(folder, *arguments):
         "CUDA_VISIBLE_DEVICES": "",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_API_KEY": API_KEY,
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing vLLM again
     }
     command = [sys.executable, "-m", "graft", "serve", *arguments]
     command += ["--host", "127.0.0.1", "--port", str(port)]

@@ -1,5 +1,6 @@
 """ab, tune and status on a real server with a tree, truncation and a control file."""
 
+import functools
 import json
 import re
 import signal
@@ -17,6 +18,8 @@ from tests.servers import API_KEY, server, wait_until
 pytestmark = pytest.mark.emulated
 
 ORIGINAL = b"# mine\r\nTau = 0.05\r\nnodes 7\r\n"
+# A shell makes its background jobs ignore SIGINT, and their children inherit that.
+HEED_SIGINT = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="module")
@@ -65,14 +68,15 @@ def test_ab_compares_two_settings_and_restores_the_file(flags, live, control, tm
 
 @pytest.mark.parametrize(("best", "kept"), [(200, True), (100, False)])
 def test_tune_keeps_the_best_only_if_it_wins(flags, control, monkeypatch, best, kept):
-    measure = load.measure
+    measure, first = load.measure, {}
 
     async def with_scripted_speed(*arguments):
         values = Status.read(control).values
         speed = {(3, 0.2): best, (3, 0.05): 90, (7, 0.05): 100}.get(
             (values["nodes"], values["tau"])
         )
-        return await measure(*arguments) | {"tokens_a_second": speed or 50}
+        first.update(first or await measure(*arguments))
+        return first | {"tokens_a_second": speed or 50}
 
     monkeypatch.setattr(load, "measure", with_scripted_speed)
     assert main(["tune", *flags, "--max-tokens", "2", "--nodes", "1", "3", "--tau", "0.2"]) == 0
@@ -83,7 +87,7 @@ def test_tune_keeps_the_best_only_if_it_wins(flags, control, monkeypatch, best, 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_tune_restores_the_file(flags, control, number):
     command = [sys.executable, "-m", "graft", "tune", *flags, "--nodes", "1", "3"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as tune:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=HEED_SIGINT) as tune:
         assert tune.stderr.read(1)  # the progress bar
         wait_until(lambda: control.read_bytes() != ORIGINAL)
         tune.send_signal(number)

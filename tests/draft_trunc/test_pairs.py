@@ -9,6 +9,7 @@ TREE = {"tree": "best-first", "nodes": 15}
 
 
 @pytest.mark.emulated
+@pytest.mark.thorough
 @pytest.mark.parametrize(("tree", "cuts"), [({}, CUTS), (TREE, ["tau 0.1"])], ids=["chain", "tree"])
 def test_tokens_equal_the_reference_in_every_mode(pairs, tmp_path, tree, cuts):
     target, drafter, prompts, expected = load_pair(pairs, "moe")

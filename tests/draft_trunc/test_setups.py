@@ -7,7 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
-from tests.engines import NO_WEIGHTS, assert_same_logprobs, control, engine, greedy, random_prompts
+from tests.engines import (
+    NO_WEIGHTS,
+    assert_same_logprobs,
+    control,
+    engine,
+    greedy,
+    random_prompts,
+    thorough,
+)
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("routes")]
 
@@ -20,7 +28,7 @@ def unspeculated(model, params):
         return plain.generate(PROMPTS, params)
 
 
-@pytest.mark.parametrize("drafting", ["greedy", "probabilistic"])
+@pytest.mark.parametrize("drafting", [thorough("greedy"), "probabilistic"])
 def test_sampled_output_keeps_the_targets_distribution(models, drafting):
     prompt, samples = PROMPTS[0]["prompt_token_ids"], 256
     params = [SamplingParams(seed=seed, max_tokens=3, ignore_eos=True) for seed in range(samples)]

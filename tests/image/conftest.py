@@ -88,7 +88,11 @@ services:
   vllm:
     network_mode: host  # a private engine has no bridge
     ports: !reset []
-    environment: {{VLLM_HOST_IP: 127.0.0.1, VLLM_NO_USAGE_STATS: "1", OMP_NUM_THREADS: "1"}}
+    environment:
+      VLLM_HOST_IP: 127.0.0.1
+      VLLM_NO_USAGE_STATS: "1"
+      VLLM_WORKER_MULTIPROC_METHOD: fork  # saves importing vLLM again
+      OMP_NUM_THREADS: "1"
     healthcheck: {{test: {health}, interval: 2s}}
     volumes: {volumes}
 """

@@ -3,6 +3,7 @@
 vLLM's CUDA binaries are left out. The other large packages stay here, to be mounted.
 """
 
+import importlib
 import os
 import re
 import shutil
@@ -44,6 +45,8 @@ def write_root(root):
     def large_binaries(folder, names):
         return [name for name in names if Path(folder, name).stat().st_size > 5 << 20]
 
+    # Leaves bytecode to copy. Without it, every container would compile the server again.
+    importlib.import_module("vllm.entrypoints.cli.serve")
     python, mounted = Path(sys.executable).resolve(), mounted_packages()
     add(python)
     add(STDLIB, ignore=shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc"))

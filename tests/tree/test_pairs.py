@@ -3,7 +3,7 @@
 import pytest
 from vllm import SamplingParams
 
-from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, load_pair
+from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, load_pair, thorough
 
 
 def best_first(nodes):
@@ -11,8 +11,8 @@ def best_first(nodes):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("nodes", [15, 31, 63])
-@pytest.mark.parametrize("name", ["dense", "moe"])
+@pytest.mark.parametrize("nodes", [15, thorough(31), thorough(63)])
+@pytest.mark.parametrize("name", ["dense", thorough("moe")])
 def test_tokens_and_tokens_a_step_match_the_reference(pairs, name, nodes):
     target, drafter, prompts, expected = load_pair(pairs, name)
     with engine(target, drafter, settings=best_first(nodes)) as tree:
@@ -24,7 +24,7 @@ def test_tokens_and_tokens_a_step_match_the_reference(pairs, name, nodes):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("name", ["dense", "moe"])
+@pytest.mark.parametrize("name", [thorough("dense"), "moe"])
 def test_seeded_sampling_equals_no_speculation(pairs, name):
     target, drafter, prompts, _ = load_pair(pairs, name)
     params = [
@@ -40,6 +40,7 @@ def test_seeded_sampling_equals_no_speculation(pairs, name):
 
 
 @pytest.mark.emulated
+@pytest.mark.thorough
 def test_tuned_scores_gain_a_quarter_on_the_drafters(pairs):
     target, drafter, prompts, expected = load_pair(pairs, "dense")
     with engine(target, drafter, settings={"tree": "best-first", "nodes": 63}) as tree:

@@ -59,6 +59,7 @@ def test_synchronous_scheduling_and_a_star_from_dflash(models):
     run_unchanged(models.dense, models.dflash, {"tree": "star", "width": 4}, async_scheduling=False)
 
 
+@pytest.mark.thorough
 def test_255_nodes(models):
     settings = {"tree": "best-first", "nodes": 255}
     run = run_unchanged(models.dense, models.dflash, settings, prompts=PROMPTS[:1])
