@@ -34,6 +34,13 @@ class EmulatedPlatform(Platform):
         return [torch.float32]
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects each new architecture in a fresh process, only to keep CUDA out of this one.
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
     def apply_config_platform_defaults(cls, config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode  # which imports the platform
 
