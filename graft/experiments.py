@@ -32,6 +32,9 @@ REPORT_PATCHES = (
     "send_counts",
     "stats_field",
 )
+# What the other counters are divided by. vLLM's own count of drafts leaves out the step that async
+# scheduling has started by the time a request ends.
+VERIFIED_STEPS = {"verified_steps": "Steps in which the target has verified a request's drafts."}
 
 
 class StepHooks:

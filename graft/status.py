@@ -78,12 +78,14 @@ def _pairs(values: dict[str, str] | dict[str, float]) -> str:
 
 
 def _figures(before: Metrics, now: Metrics) -> dict[str, float | None]:
+    def rise(name: str) -> float:
+        return now.total(f"{name}_total") - before.total(f"{name}_total")
+
+    # An older tag has only vLLM's count.
+    steps = rise("graft:verified_steps") or rise("vllm:spec_decode_num_drafts")
+
     def a_step(name: str) -> float | None:
-        steps, count = (
-            now.total(each) - before.total(each)
-            for each in ("vllm:spec_decode_num_drafts_total", f"graft:{name}_total")
-        )
-        return count / steps if steps else None
+        return rise(f"graft:{name}") / steps if steps else None
 
     names = ("nodes_verified", "dead_drafts", "side_branch_rescues", "full_accepts")
     figures = {f"{name.replace('_', ' ')} a step": a_step(name) for name in names}

@@ -14,6 +14,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from graft import emulator
+from graft.api import Metrics
 
 API_KEY = "key-for-tests"
 
@@ -39,9 +40,12 @@ class Server:
         }
         return json.loads(self.fetch("/v1/chat/completions", body | options))
 
-    def metric(self, name, /, **labels):
+    def metrics(self):
         families = text_string_to_metric_families(self.fetch("/metrics"))
-        samples = (sample for family in families for sample in family.samples)
+        return Metrics([sample for family in families for sample in family.samples])
+
+    def metric(self, name, /, **labels):
+        samples = self.metrics().samples
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )

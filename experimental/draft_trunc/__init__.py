@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
+from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
 from graft.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.graft.draft_trunc")
 class TruncationExperiment(Experiment):
     switch = "trunc"
     default = "0.3"
-    counters = {"dead_drafts": "Drafts that were cut."}  # noqa: RUF012
+    counters = {"dead_drafts": "Drafts that were cut."} | VERIFIED_STEPS
     patches = (
         "after_sample",
         "attach",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
@@ -26,6 +27,7 @@ class Cut(StepHooks):
         self.dead: Tensor | None = None  # [logit rows], in a cut step
         self.live_drafts: Tensor | None = None  # [requests], in a cut step
         self.dead_drafts = DeviceCounts(1, device=runner.device)
+        self.verified_steps = 0  # of each request
         self.log = None
         if boot.trunc_log and get_tp_group().is_first_rank:
             self.log = StepLog(boot.trunc_log, self.estimator)
@@ -36,6 +38,7 @@ class Cut(StepHooks):
         self.dead = self.live_drafts = None
         if batch.num_draft_tokens:
             self.steps += 1
+            self.verified_steps += int(np.count_nonzero(batch.num_draft_tokens_per_req))
             self.dead = self._dead_rows(batch, settings or self.boot)
         self.estimator.is_learning = batch.num_draft_tokens > 0 and self.dead is None
         if self.dead is not None:
@@ -75,7 +78,7 @@ class Cut(StepHooks):
             self.log.end(batch, self.live_drafts, num_sampled)
 
     def report(self) -> dict[str, Any]:
-        return {"dead_drafts": self.dead_drafts.read()[0]}
+        return {"dead_drafts": self.dead_drafts.read()[0], "verified_steps": self.verified_steps}
 
     def _dead_rows(self, batch: InputBatch, settings: Settings) -> Tensor | None:
         draft = batch.expanded_local_pos  # row 0 holds the last sampled token

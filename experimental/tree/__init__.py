@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
+from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
 from graft.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ OUTCOMES = {
 class TreeExperiment(Experiment):
     switch = "tree"
     default = "best-first"
-    counters = OUTCOMES
+    counters = OUTCOMES | VERIFIED_STEPS
     patches = (
         "admit",
         "after_sample",

@@ -27,6 +27,7 @@ class TreeVerifier(StepHooks):
         self.trees = runner.speculator.trees
         self.model = runner.model
         self.outcomes = DeviceCounts(len(OUTCOMES), device=runner.device)
+        self.verified_steps = 0
         self.by_node = None
         if runner.speculator.shape.is_auto:
             self.by_node = DeviceCounts(2, self.trees.size, device=runner.device)
@@ -87,10 +88,12 @@ class TreeVerifier(StepHooks):
             compact_rows(for_drafter, *paths, self.trees)
             tally_outcomes(self.outcomes.totals, *paths[1:], self.trees)
             self.outcomes.publish()
+            self.verified_steps += split.requests
             if self.by_node:
                 tally(self.by_node.totals, *paths, self.trees)
                 self.by_node.publish()
 
     def report(self) -> dict[str, Any]:
         totals = dict(zip(OUTCOMES, self.outcomes.read(), strict=True))
+        totals["verified_steps"] = self.verified_steps
         return totals | {"tree": self.by_node.read()} if self.by_node else totals

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from graft import status
 from graft.ab import load
 from graft.cli import INTERRUPTED, main
 from graft.control.status import Status
@@ -103,22 +104,18 @@ def test_a_setting_that_the_server_refuses_stops_ab_with_the_file_restored(flags
 
 def test_the_counters_add_up_and_feed_status_and_the_dashboard(flags, live, control, capsys):
     assert main(["ctl", "--control", str(control), "live 12 nodes 16"]) == 0
-    names = ["nodes_verified", "dead_drafts", "side_branch_rescues", "full_accepts"]
-    names = [*(f"graft:{name}_total" for name in names), "vllm:spec_decode_num_drafts_total"]
-    before = [*map(live.metric, names)]
+    before = live.metrics()
     live.chat(max_tokens=20, temperature=0)
-    nodes, dead, rescues, full, steps = (
-        live.metric(n) - b for n, b in zip(names, before, strict=True)
-    )
-    assert nodes == 3 * dead and 0 <= nodes - 12 * steps <= 12  # one more step may be in flight
-    assert rescues > 0 and full < steps
+    screen = " ".join(status.screen(live.url, before, live.metrics(), 1).split())
+    _, nodes, dead, rescues, full = map(float, re.findall(r"a step (\S+)", screen))
+    assert (nodes, dead) == (12, 4) and 0 < rescues <= 1 and full < 1
 
     live.chat(max_tokens=1, bad_words=["ab"])
     capsys.readouterr()
     assert main(["status", live.url]) == 0
     screen = " ".join(capsys.readouterr().out.split())
     assert re.search(r"patches (\d+) of \1 applied active tree, trunc, control", screen)
-    assert "live 12" in screen and "bad_words 1" in screen and "rescues a step - 0." in screen
+    assert "live 12" in screen and "bad_words 1" in screen and "rescues a step - " in screen
 
     dashboard = Path(__file__).parents[2] / "monitoring/grafana/dashboards/graft.json"
     used, served = (

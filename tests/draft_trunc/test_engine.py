@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -45,6 +46,14 @@ def test_output_is_unchanged_and_only_live_drafts_count(chain, plain, cut, verif
     run = chain(cut, PROMPTS, greedy(8, logprobs=2))
     assert_same_logprobs(run, plain.generate(PROMPTS, greedy(8, logprobs=2)))
     assert (run.drafts_per_step, run.verified_per_step) == (DEPTH, verified)
+
+
+def test_dead_drafts_and_their_steps_are_counted_alike(chain):
+    names = ["graft:dead_drafts_total", "graft:verified_steps_total"]
+    before = [*map(REGISTRY.get_sample_value, names)]
+    chain("live 1", PROMPTS, greedy(6))
+    dead, steps = (REGISTRY.get_sample_value(n) - b for n, b in zip(names, before, strict=True))
+    assert dead == (DEPTH - 1) * steps > 0
 
 
 def test_dead_rows_reach_the_experts_as_minus_one(chain, routes):
