@@ -1,55 +1,5 @@
-"""Compiles a CUDA C++ file at run time, and launches its kernel in clusters."""
+"""Another name for graft.nvrtc."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from graft.nvrtc import Kernel, compile_cubin
 
-import torch
-from cuda.bindings import driver, nvrtc
-
-
-def compile_cubin(source: Path, macros: Mapping[str, object], capability: tuple[int, int]) -> bytes:
-    program = _checked(
-        nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
-    )
-    options = ["-arch=sm_{}{}".format(*capability), f"-I{source.parent}", "-std=c++17"]
-    options += [f"-D{name}={value}" for name, value in macros.items()]
-    (failure,) = nvrtc.nvrtcCompileProgram(
-        program, len(options), [each.encode() for each in options]
-    )
-    if failure:
-        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
-        raise RuntimeError(f"NVRTC cannot compile {source.name}:\n{log.decode()}")
-    cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-    _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-    _checked(nvrtc.nvrtcDestroyProgram(program))
-    return cubin
-
-
-class Kernel:
-    def __init__(self, cubin: bytes, name: str, parameters: Sequence[type]) -> None:
-        self.parameters = tuple(parameters)
-        # A library, unlike a module, belongs to no one device.
-        library = _checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
-        self.kernel = _checked(driver.cuLibraryGetKernel(library, name.encode()))
-
-    def launch(self, clusters: int, blocks: int, threads: int, *arguments: int) -> None:
-        """On torch's current device and stream. `blocks` are those of one cluster."""
-        cluster = driver.CUlaunchAttribute()
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = cluster.value.clusterDim
-        size.x, size.y, size.z = blocks, 1, 1
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = clusters * blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.hStream = torch.cuda.current_stream().cuda_stream
-        config.attrs, config.numAttrs = [cluster], int(blocks > 1)
-        _checked(driver.cuLaunchKernelEx(config, self.kernel, (arguments, self.parameters), 0))
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status:
-        raise RuntimeError(f"A CUDA call failed: {status!r}")
-    return values[0] if values else None
+__all__ = ["Kernel", "compile_cubin"]
