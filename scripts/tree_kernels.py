@@ -28,6 +28,7 @@ SHAPES = [
     (1, 128, 16384),
     (8, 32, 1024),
     (8, 32, 16384),
+    (8, 128, 1024),
     (32, 8, 1024),
     (64, 4, 1024),
 ]
@@ -131,8 +132,11 @@ def stages_row(nodes: int, temperature: float, accepted: int = 6) -> dict[str, A
     stages = {
         "shortlist": microseconds_a_call(lambda _: shortlist(*lists)),
         "build": microseconds_a_call(lambda _: build_tuned(choices, None, *state, slots, nodes)),
-        "walk": microseconds_a_call(lambda _: walk(logits, positions, starts, slots, trees, noise)),
     }
+    depths = positions % (depth + 1)  # nodes at every depth that the drafter reaches
+    stages["walk"] = microseconds_a_call(
+        lambda _: walk(logits, depths, starts, slots, trees, noise)
+    )
     trees.paths[0, :accepted] = 2 * torch.arange(accepted)
     stages["compact"] = microseconds_a_call(compact)
     stages["learn"] = microseconds_a_call(learn_and_remember)

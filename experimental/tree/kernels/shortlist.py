@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .smallest import smallest
 from .trees import Choices
-from .walk import Noise
+from .walk import Noise, gumbel_noise
 
 MAX_CHOICES = 32
 _GROUP = 128
@@ -30,19 +30,7 @@ def add_noise(
     USE_FP64: tl.constexpr,
 ) -> tl.tensor:
     """The target takes the best of logit / T + noise, which ranks as logit + T * noise does."""
-    by_row = tl.zeros([1, logits.shape[0], 1], tl.int64)
-    # The maximum over a new axis of one entry is the noise itself.
-    noise, _ = NOISED_ARGMAX(
-        tl.zeros_like(logits)[None, :, :],
-        token[None, :, :],
-        True,
-        by_row + seed,
-        by_row + position,
-        1.0,
-        IS_DRAFTING=False,
-        USE_FP64=USE_FP64,
-        APPLY_TEMPERATURE=False,
-    )
+    noise = gumbel_noise(token, seed, position, NOISED_ARGMAX, USE_FP64)
     return logits + temperature * noise.to(tl.float32)
 
 

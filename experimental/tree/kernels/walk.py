@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .trees import Trees
 
+_LONGEST_RUN = 8  # of rows. Longer ones share more noise, but leave fewer programs for the GPU.
+
 
 class Noise(NamedTuple):
     """How the engine samples without speculation."""
@@ -17,6 +19,32 @@ class Noise(NamedTuple):
     temperatures: Tensor  # [slots]; 0 is greedy. The logits are divided by it already.
     seeds: Tensor  # [slots]
     use_fp64: bool
+
+
+@triton.jit
+def gumbel_noise(
+    token: tl.tensor,  # [rows or 1, tokens]
+    seed: tl.tensor,  # these two: [rows, 1], or scalars
+    position: tl.tensor,
+    NOISED_ARGMAX: tl.constexpr,
+    USE_FP64: tl.constexpr,
+) -> tl.tensor:
+    """What the target adds to its logits."""
+    zeros = tl.zeros((token + position).shape, tl.float32)[None, :, :]
+    by_row = tl.zeros([1, zeros.shape[1], 1], tl.int64)
+    # The maximum over a new axis of one entry is the noise itself.
+    noise, _ = NOISED_ARGMAX(
+        zeros,
+        token[None, :, :],
+        True,
+        by_row + seed,
+        by_row + position,
+        1.0,
+        IS_DRAFTING=False,
+        USE_FP64=USE_FP64,
+        APPLY_TEMPERATURE=False,
+    )
+    return noise
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
@@ -33,38 +61,48 @@ def _sample_kernel(
     NOISED_ARGMAX: tl.constexpr,
     USE_FP64: tl.constexpr,
     VOCABULARY: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The best token in one block of the vocabulary, for some of a request's rows."""
+    """The best token in one block of the vocabulary, for a run of a request's rows.
+
+    The noise costs more than the rest, and rows of one depth share it. So they are grouped by it.
+    """
     block, request = tl.program_id(0), tl.program_id(2)
-    first = tl.load(row_starts_ptr + request) + tl.program_id(1) * ROWS
-    end = tl.load(row_starts_ptr + request + 1)
-    if first >= end:
+    start = tl.load(row_starts_ptr + request)
+    rows = tl.load(row_starts_ptr + request + 1) - start
+    run = tl.cdiv(rows, tl.num_programs(1))
+    first = tl.program_id(1) * run
+    if first >= rows:
         return
     slot = tl.load(slots_ptr + request)
-    row = (first + tl.arange(0, ROWS)).to(tl.int64)
-    token = (block * BLOCK + tl.arange(0, BLOCK))[:, None]
-    mask = (token < VOCABULARY) & (row < end)[None, :]
-    logits = tl.load(logits_ptr + row[None, :] * logits_stride + token, mask, float("-inf"))
-    logits = logits.to(tl.float32)
-    # A NaN could let a lane past the vocabulary win.
-    logits = tl.where(logits == logits, logits, float("-inf"))
+    seed, is_sampled = tl.load(seeds_ptr + slot), tl.load(temperatures_ptr + slot) != 0
+    node = tl.arange(0, PADDED_SIZE)
+    order = node
+    if is_sampled & (run > 1):
+        positions = tl.load(positions_ptr + start + node, node < rows, 0).to(tl.int32)
+        groups = tl.where(node < rows, positions & (PADDED_SIZE - 1), PADDED_SIZE)
+        order = -tl.topk(-(groups * PADDED_SIZE + node), PADDED_SIZE) % PADDED_SIZE
 
-    maximum, winner = NOISED_ARGMAX(
-        logits,
-        token,
-        mask,
-        tl.load(seeds_ptr + slot),
-        tl.load(positions_ptr + row, row < end, 0)[None, :],
-        tl.load(temperatures_ptr + slot),
-        IS_DRAFTING=False,
-        USE_FP64=USE_FP64,
-        APPLY_TEMPERATURE=False,
-    )
-    entry = row * tl.num_programs(0) + block
-    tl.store(maxima_ptr + entry, maximum, row < end)
-    tl.store(winners_ptr + entry, block * BLOCK + winner, row < end)
+    token = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
+    noise = tl.zeros([ROWS, BLOCK], tl.float64 if USE_FP64 else tl.float32)
+    noise_position = tl.full([ROWS], -1, tl.int64)
+    for first_rank in range(first, tl.minimum(first + run, rows), ROWS):
+        rank = tl.minimum(first_rank + tl.arange(0, ROWS), rows - 1)
+        row = start.to(tl.int64) + tl.sum(tl.where(node[None, :] == rank[:, None], order, 0), 1)
+        position = tl.load(positions_ptr + row).to(tl.int64)
+        logits_at = logits_ptr + row[:, None] * logits_stride + token
+        logits = tl.load(logits_at, token < VOCABULARY, float("-inf")).to(tl.float32)
+        if is_sampled & (tl.max((position != noise_position).to(tl.int32), 0) > 0):
+            noise = gumbel_noise(token, seed, position[:, None], NOISED_ARGMAX, USE_FP64)
+            noise_position = position
+        # A NaN could let a lane past the vocabulary win.
+        logits = tl.where(logits == logits, logits + noise, float("-inf"))
+        maximum, winner = tl.max(logits, 1, return_indices=True)
+        entry = row * tl.num_programs(0) + block
+        tl.store(maxima_ptr + entry, maximum)
+        tl.store(winners_ptr + entry, block * BLOCK + winner)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
@@ -125,16 +163,17 @@ def walk(
     """Write the paths. Return the sampled tokens, padded with -1, and their count per request."""
     assert logits.stride(1) == 1
     requests, (rows, vocabulary), path = len(slots), logits.shape, trees.max_depth + 1
-    tile_rows, block = (1, 4096) if logits.is_cuda else (32, 16384)
+    tile_rows, block = (1, 512) if logits.is_cuda else (32, 16384)
     tile_rows = min(tile_rows, triton.next_power_of_2(trees.size))
     block = min(block, triton.next_power_of_2(vocabulary))
     blocks = triton.cdiv(vocabulary, block)
+    runs = triton.cdiv(rows, requests * max(tile_rows, min(_LONGEST_RUN, rows // 4)))
 
     maxima = logits.new_empty(
         rows, blocks, dtype=torch.float64 if noise.use_fp64 else torch.float32
     )
     winners = logits.new_empty(rows, blocks, dtype=torch.int32)
-    _sample_kernel[(blocks, triton.cdiv(trees.size, tile_rows), requests)](
+    _sample_kernel[(blocks, runs, requests)](
         maxima,
         winners,
         logits,
@@ -147,8 +186,10 @@ def walk(
         NOISED_ARGMAX=noise.argmax,
         USE_FP64=noise.use_fp64,
         VOCABULARY=vocabulary,
+        PADDED_SIZE=triton.next_power_of_2(trees.size),
         ROWS=tile_rows,
         BLOCK=block,
+        num_warps=1,
     )
 
     sampled = logits.new_empty(requests, path, dtype=torch.int64)
