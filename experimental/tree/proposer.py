@@ -37,14 +37,20 @@ class Proposer(BaseSpeculator):
         self.trees = Trees.allocate(slots, shape.nodes, shape.max_depth, device)
         self.temperatures = torch.zeros(slots, device=device)
         self.tuned = TunedBuilder(self.trees, requests) if shape.is_calibrated else None
+        self.arrivals: dict[int, SamplingParams] = {}  # by slot
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
-        params = new_req_data.sampling_params
-        self.trees.is_chain[req_index].fill_(chain_reason(params) is not None)
-        self.temperatures[req_index].fill_(_drafting_temperature(params))
-        if self.tuned:
-            self.tuned.lookup.forget(req_index)
+        self.arrivals[req_index] = new_req_data.sampling_params
+
+    def _set_up_arrivals(self) -> None:
+        """Put off until there are drafts, so that a load too high for any does not pay for it."""
+        while self.arrivals:
+            slot, params = self.arrivals.popitem()
+            self.trees.is_chain[slot].fill_(chain_reason(params) is not None)
+            self.temperatures[slot].fill_(_drafting_temperature(params))
+            if self.tuned:
+                self.tuned.lookup.forget(slot)
 
     def reset_state(self) -> None:
         super().reset_state()
@@ -63,6 +69,8 @@ class Proposer(BaseSpeculator):
     ) -> Tensor:
         """[requests, N] tokens, with -1 for a dead node."""
         nodes = self.shape.nodes if num_speculative_tokens is None else num_speculative_tokens
+        if nodes:
+            self._set_up_arrivals()
         self.draft(input_batch, *args, nodes=nodes, **kwargs)
         slots = input_batch.idx_mapping
         # An idle data-parallel rank makes dummy runs, on slots that may be in use.
