@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 from vllm import LLM, SamplingParams
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from graft import emulator
 from graft.cli import main
@@ -128,11 +129,11 @@ def proposals(started, prompts, params):
 
     def recording(batch, *args, **kwargs):
         drafts = propose(batch, *args, **kwargs)
-        for row, slot in enumerate(
-            batch.idx_mapping.tolist() if kwargs["num_speculative_tokens"] else []
-        ):
-            state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
-            found[state] = drafts[row].tolist()
+        with gpu_sync_allowed():
+            slots = batch.idx_mapping.tolist() if kwargs["num_speculative_tokens"] else []
+            for row, slot in enumerate(slots):
+                state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
+                found[state] = drafts[row].tolist()
         return drafts
 
     with pytest.MonkeyPatch.context() as patch:

@@ -6,11 +6,10 @@ import pytest
 
 from tests.engines import engine_with, greedy, proposals, random_prompts
 
-pytestmark = pytest.mark.emulated
-
 
 @pytest.mark.parametrize("drafter", ["dflash", "dflash2"])
-def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter):
+def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     prompts, params = random_prompts(3, 12), [greedy(4), greedy(13)]
     settings = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
     with engine_with(models, drafter, settings) as tree:
