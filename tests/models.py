@@ -42,6 +42,10 @@ class Models:
         return self._save("dense", transformers.Qwen3Config(**SHAPE))
 
     @functools.cached_property
+    def heads_of_128(self):
+        return self._save("heads-of-128", transformers.Qwen3Config(**SHAPE | {"head_dim": 128}))
+
+    @functools.cached_property
     def moe(self):
         experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
         return self._save("moe", transformers.Qwen3MoeConfig(**SHAPE, **experts))

@@ -6,6 +6,7 @@ import triton
 
 import scripts.random_weights  # noqa: F401  (registers its load format)
 from graft.control.parser import values_of
+from graft.experimental.tree.kernels import hopper_attention
 from graft.experiments import StepHooks
 
 
@@ -63,8 +64,14 @@ class Recorder(StepHooks):
             return replay(descriptor)
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
+        self.hopper_launches = 0
+        hopper_attention.launch = self.launch_on_hopper
         self.compiled = []
         triton.knobs.runtime.jit_post_compile_hook = self.note_compilation
+
+    def launch_on_hopper(self, *arguments, launch=hopper_attention.launch):
+        self.hopper_launches += 1
+        launch(*arguments)
 
     def note_compilation(self, *, fn, **details):
         if fn.module.startswith("graft."):
@@ -89,6 +96,7 @@ class Recorder(StepHooks):
             "controls": [settings and values_of(settings) for settings, _ in self.cuts],
             "compiled_after_boot": self.compiled,
             "graph_replays": self.graph_replays,
+            "hopper_launches": self.hopper_launches,
             "draft_paths": dict(getattr(self.speculator, "steps", {})),
             "side_branches": sum(
                 not torch.equal(path[:length], torch.arange(length, dtype=path.dtype))
@@ -97,4 +105,5 @@ class Recorder(StepHooks):
             ),
         }
         self.steps, self.cuts, self.sizes, self.graph_replays = [], [], set(), 0
+        self.hopper_launches = 0
         return counts

@@ -4,6 +4,7 @@ With --gpu, an engine stops at any host sync in a step.
 """
 
 import pytest
+import torch
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
@@ -43,6 +44,7 @@ SETUPS = {
     "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
     "assistant": ("assisted", "assistant", BEST_FIRST, {}),
     "one-launch": ("assisted", "assistant", ONE_LAUNCH, {}),
+    "hopper": ("heads_of_128", None, BEST_FIRST, {}),
     "lookup": ("dense", None, {"tree": "best-first"}, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
     "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),
@@ -86,5 +88,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
         assert run.counts[name] + seeded_run.counts[name] > 0, name
     if drafter == "assistant":  # large batches take the loop
         assert min(seeded_run.counts["draft_paths"].values()) > 0
+    if setup == "hopper" and torch.cuda.get_device_capability() == (9, 0):
+        assert run.counts["hopper_launches"] + seeded_run.counts["hopper_launches"] > 0
     assert seeded_run.counts["compiled_after_boot"] == []
     assert same >= (16 if setup == "fp8" else 32)  # other noise would leave almost none equal

@@ -1,5 +1,5 @@
-"""The Triton kernels of trees. They import torch and triton only.
+"""The kernels of trees. They import nothing from vLLM.
 
-Each launcher picks narrow tiles for a GPU, and wide ones for the interpreter, which pays per
+Each Triton launcher picks narrow tiles for a GPU, and wide ones for the interpreter, which pays per
 program and not per element.
 """

@@ -1,7 +1,7 @@
 """Attention on the paged KV cache, where a node sees the context, its ancestors and itself.
 
 A program takes a tile of one request's queries, with the heads that share a KV head packed
-together, and one split of the keys. A second kernel merges the splits.
+together, and one split of the keys.
 """
 
 import functools
@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import hopper_attention
+from .splits import Partials, merge, splits_to_fill
 from .trees import Trees
 
-_MAX_SPLITS = 16
 _SHORT_SHARE = tl.constexpr(5)  # tiles of keys
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -189,32 +190,6 @@ def _attention_kernel(
         tl.store(log_totals_ptr + entry, maximum + tl.log2(total), is_real)
 
 
-@triton.jit(do_not_specialize=["entries", "splits"])
-def _merge_kernel(
-    output_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
-    entries: tl.tensor,
-    splits: tl.tensor,
-    HEAD: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    entry = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    split = tl.arange(0, MAX_SPLITS)[None, :]
-    column = tl.arange(0, PADDED_HEAD)
-    part, mask = entry * splits + split, (entry < entries) & (split < splits)
-    log_totals = tl.load(log_totals_ptr + part, mask, float("-inf"))
-    partial_mask = (mask & (log_totals > float("-inf")))[:, :, None] & (column < HEAD)[
-        None, None, :
-    ]
-    partial = tl.load(partial_ptr + part[:, :, None] * HEAD + column, partial_mask, 0.0)
-    weights = tl.exp2(log_totals - tl.max(log_totals, 1)[:, None])
-    result = tl.sum(partial * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(output_ptr + entry * HEAD + column, result, (entry < entries) & (column < HEAD))
-
-
 class Tiling(NamedTuple):
     queries: int
     keys: int
@@ -234,14 +209,6 @@ def _tiling(device: torch.device, head_bytes: int, packed: int, is_wide: bool) -
         return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, processors, warps=8)
     keys = 64 if head_bytes <= 256 else 32
     return Tiling(64, keys, 5 if is_roomy and head_bytes <= 512 else 3, processors)
-
-
-@functools.cache
-def _compile_merges(dtype: torch.dtype, head_size: int, padded_head: int, block: int) -> None:
-    """Warm-up meets only some numbers of splits, and no request should wait for the others."""
-    for power in range(1, _MAX_SPLITS.bit_length()):
-        constants = (head_size, padded_head, 2**power, block)
-        _merge_kernel.warmup(dtype, torch.float32, torch.float32, 2, 2, *constants, grid=(1,))
 
 
 def tree_attention(
@@ -266,24 +233,24 @@ def tree_attention(
 ) -> None:
     assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
     assert output.is_contiguous()
-    rows, heads, head_size = query.shape
+    _, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], max(16, triton.next_power_of_2(head_size))
     packed = (max_rows or trees.size) * heads // kv_heads
+    is_plain = first_node is None and sinks is None and not (window or soft_cap or scales)
+    if is_plain and (kernel := hopper_attention.kernel_for(query, cache, trees, packed)):
+        batch = (block_table, row_starts, lengths, trees)
+        hopper_attention.launch(kernel, query, cache, output, *batch, scale, packed, splits)
+        return
+
     block_q, block_k, stages, processors, warps = _tiling(
         query.device, padded_head * output.element_size(), packed, is_wide=padded_head > 256
     )
     tiles = triton.cdiv(packed, block_q)
-    if splits is None:
-        programs = tiles * kv_heads * len(lengths)  # of which two fit on a processor
-        splits = max(1, min(_MAX_SPLITS, 2 * processors // programs))
-
-    parts = rows * heads * splits if splits > 1 else 1
-    partial = query.new_empty(parts, head_size, dtype=torch.float32)
-    log_totals = query.new_empty(parts, dtype=torch.float32)
+    splits = splits or splits_to_fill(2 * processors, tiles * kv_heads * len(lengths))
+    partials = Partials.allocate(query, splits)
     _attention_kernel[(tiles, kv_heads * splits, len(lengths))](
         output,
-        partial,
-        log_totals,
+        *partials,
         query,
         cache,
         sinks,
@@ -315,11 +282,4 @@ def tree_attention(
         num_stages=stages,
         num_warps=warps,
     )
-    if splits > 1:
-        block, entries = 4 if query.is_cuda else 256, rows * heads
-        if query.is_cuda:
-            _compile_merges(output.dtype, head_size, padded_head, block)
-        constants = (head_size, padded_head, triton.next_power_of_2(splits), block)
-        _merge_kernel[(triton.cdiv(entries, block),)](
-            output, partial, log_totals, entries, splits, *constants
-        )
+    merge(partials, output, splits)

@@ -1,6 +1,10 @@
+import random
+from unittest import mock
+
 import pytest
 import torch
 
+from graft.experimental.tree.kernels import hopper_attention
 from graft.experimental.tree.kernels.attention import tree_attention
 from tests.tree.kernels.random_trees import path_to, random_batch
 
@@ -10,16 +14,18 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 def reference(query, keys, values, parents, scale, window=None, soft_cap=0.0, sinks=None):
     """Each node alone, as the last token of a plain sequence."""
-    context, group = len(keys) - len(parents), query.shape[1] // keys.shape[1]
+    context, groups = len(keys) - len(parents), (keys.shape[1], -1)
     rows = []
     for node in range(len(parents)):
         seen = [*range(context), *(context + step for step in path_to(parents, node))]
         seen = seen[-window:] if window else seen
-        key, value = (part[seen].repeat_interleave(group, 1) for part in (keys, values))
-        scores = torch.einsum("hd,khd->hk", query[node], key) * scale
+        seen = torch.tensor(seen)
+        scores = torch.einsum("hgd,khd->hgk", query[node].unflatten(0, groups), keys[seen]) * scale
+        scores = scores.flatten(0, 1)
         scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
         scores = scores if sinks is None else torch.cat([scores, sinks.cpu()[:, None]], 1)
-        rows.append(torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(seen)], value))
+        weights = scores.softmax(1)[:, : len(seen)].unflatten(0, groups)
+        rows.append(torch.einsum("hgk,khd->hgd", weights, values[seen]).flatten(0, 1))
     return torch.stack(rows)
 
 
@@ -133,3 +139,29 @@ def test_other_cache_layouts_are_read_by_their_strides(device, dtype):
 @pytest.mark.parametrize("other", [torch.float16, torch.float32])
 def test_other_dtypes(device, other):
     check(device, other, 31, 4, 2, 64, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_large_trees_with_heads_of_128_take_the_hopper_kernel(device, seed):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    draw = random.Random(seed)
+    nodes, group = draw.choice([(255, 1), (127, 4), (63, 4), (50, 7), (31, 8), (70, 3)])
+    kv_heads = draw.choice([1, 2, 3])
+    with mock.patch.object(hopper_attention, "launch", wraps=hopper_attention.launch) as launch:
+        check(
+            device,
+            draw.choice([torch.bfloat16, torch.float16]),
+            *(nodes, group * kv_heads, kv_heads, 128),
+            splits=[None, 1, 2, 16][seed % 4],
+            page=draw.choice([16, 48, 256]),
+            head_major=draw.random() < 0.5,
+            contexts=[draw.randrange(1000, 2000), *draw.sample([0, 1, 29, 127, 128, 129, 256], 3)],
+            peak=draw.choice([1, 256]),
+        )
+    launch.assert_called_once()
+
+
+def test_the_hopper_kernel_compiles():
+    assert hopper_attention.build(torch.bfloat16, 8, 4, 16, 128, 4).startswith(b"\x7fELF")

@@ -1,0 +1,74 @@
+"""Attention over a share of the keys gives a partial result. This merges them."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_MAX_SPLITS = 16
+
+
+class Partials(NamedTuple):
+    """With one split, a kernel writes its output itself."""
+
+    results: Tensor  # [rows * heads * splits, head size]
+    log_totals: Tensor  # [rows * heads * splits], in base 2; -inf for a split with no keys
+
+    @classmethod
+    def allocate(cls, query: Tensor, splits: int) -> "Partials":
+        rows, heads, head_size = query.shape
+        parts = rows * heads * splits if splits > 1 else 1
+        sizes = ((parts, head_size), (parts,))
+        return cls(*(query.new_empty(size, dtype=torch.float32) for size in sizes))
+
+
+def splits_to_fill(places: int, programs: int) -> int:
+    return max(1, min(_MAX_SPLITS, places // programs))
+
+
+@triton.jit(do_not_specialize=["entries", "splits"])
+def _merge_kernel(
+    output_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    entries: tl.tensor,
+    splits: tl.tensor,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    split = tl.arange(0, MAX_SPLITS)[None, :]
+    column = tl.arange(0, PADDED_HEAD)
+    part, mask = entry * splits + split, (entry < entries) & (split < splits)
+    log_totals = tl.load(log_totals_ptr + part, mask, float("-inf"))
+    partial_mask = (mask & (log_totals > float("-inf")))[:, :, None] & (column < HEAD)[
+        None, None, :
+    ]
+    partial = tl.load(partial_ptr + part[:, :, None] * HEAD + column, partial_mask, 0.0)
+    weights = tl.exp2(log_totals - tl.max(log_totals, 1)[:, None])
+    result = tl.sum(partial * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(output_ptr + entry * HEAD + column, result, (entry < entries) & (column < HEAD))
+
+
+@functools.cache
+def _compile_merges(dtype: torch.dtype, head_size: int, padded_head: int, block: int) -> None:
+    """Warm-up meets only some numbers of splits, and no request should wait for the others."""
+    for power in range(1, _MAX_SPLITS.bit_length()):
+        constants = (head_size, padded_head, 2**power, block)
+        _merge_kernel.warmup(dtype, torch.float32, torch.float32, 2, 2, *constants, grid=(1,))
+
+
+def merge(partials: Partials, output: Tensor, splits: int) -> None:
+    if splits == 1:
+        return
+    entries, head_size = len(partials.results) // splits, output.shape[2]
+    block, padded_head = 4 if output.is_cuda else 256, max(16, triton.next_power_of_2(head_size))
+    if output.is_cuda:
+        _compile_merges(output.dtype, head_size, padded_head, block)
+    constants = (head_size, padded_head, triton.next_power_of_2(splits), block)
+    _merge_kernel[(triton.cdiv(entries, block),)](output, *partials, entries, splits, *constants)
