@@ -27,6 +27,7 @@ class TreeAttention:
     def __init__(self, trees: Trees) -> None:
         self.trees = trees
         self.split: Split | None = None  # None outside a real step: graph capture, dummy runs
+        self.warm_layers: set[Attention] = set()
 
     def __call__(
         self,
@@ -45,6 +46,10 @@ class TreeAttention:
 
         lengths = metadata.seq_lens[: split.requests]
         batch = (metadata.block_table, metadata.query_start_loc, lengths, self.trees)
+        if query.is_cuda and layer not in self.warm_layers:
+            # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
+            attend(layer, query[: split.tokens], output, *batch, max_rows=1)
+            self.warm_layers.add(layer)
         attend(layer, query[: split.tokens], output, *batch, max_rows=split.rows)
         if split.is_mixed:
             if id(metadata) not in split.rest:
