@@ -19,7 +19,9 @@ _FIRST_GAIN, _NEXT_GAIN, _GUESS_WEIGHT = 0.6, 0.8, 4
 
 _DECAY = 0.999  # of the counts, in each step
 _TRIAL_STEPS = 5  # the first and the last overlap with the other size, and are not timed
-_TRIAL_SHARE = 0.002  # of the time, that the trials of one neighbour may lose
+_TRIAL_SHARE = 0.002  # of the time, that the trials of one size may lose
+_VOTES = 5  # measurements, whose median is a cost
+_AGREEMENT = 0.08  # a measurement further from that median is soon repeated
 
 
 class Gains:
@@ -52,8 +54,17 @@ class _Edge:
 
     correction: float = 0.0  # to the logarithm of the ratio of their guessed costs
     measurements: int = 0
+    doubts: int = 0  # measurements in a row that were far from the correction
     trials: int = 0
     last_trial: int = 0
+    # The guess has a vote too, so that no one measurement decides.
+    recent: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=_VOTES))
+
+    def record(self, correction: float) -> None:
+        self.recent.append(correction)
+        self.correction = statistics.median(self.recent)
+        self.measurements += 1
+        self.doubts = self.doubts + 1 if abs(correction - self.correction) > _AGREEMENT else 0
 
 
 @dataclass
@@ -96,40 +107,51 @@ class Budget:
         if last is None or (_load(last.batch), last.rung) != (_load(batch), rung):
             if len(self.stretches) == 2:
                 self._compare(*self.stretches)
+                self.stretches.clear()  # or a disturbed trial would count twice
             self.stretches.append(last := _Stretch(batch, rung))
         last.batch = batch
         last.seconds.append(seconds)
         if len(self.stretches) == 2 and len(last.seconds) == _TRIAL_STEPS:
             self._compare(self.stretches.popleft(), last)
 
+    def _guess(self, batch: int, nodes: int) -> float:
+        arithmetic = math.hypot(1, batch * (nodes + 1) / _ROWS_THAT_MATCH_THE_WEIGHTS)
+        return math.log(arithmetic * (self.drafting_cost if nodes else 1))
+
     def _log_costs(self, batch: int) -> list[float]:
-        corrections = accumulate((edge.correction for edge in self.edges[_load(batch)]), initial=0)
-        return [
-            correction
-            + math.log(math.hypot(1, batch * (nodes + 1) / _ROWS_THAT_MATCH_THE_WEIGHTS))
-            + math.log(self.drafting_cost if nodes else 1)
-            for nodes, correction in zip(self.sizes, corrections, strict=True)
-        ]
+        guesses = pairwise(self._guess(batch, nodes) for nodes in self.sizes)
+        # More nodes never cost less, whatever a disturbed measurement says.
+        rises = (
+            max(0.0, high - low + edge.correction)
+            for (low, high), edge in zip(guesses, self.edges[_load(batch)], strict=True)
+        )
+        return list(accumulate(rises, initial=self._guess(batch, 0)))
 
     def _compare(self, one: _Stretch, other: _Stretch) -> None:
         if _load(one.batch) != _load(other.batch):
             return
         low, high = sorted((one, other), key=lambda stretch: stretch.rung)
+        edges = self.edges[_load(one.batch)][low.rung : high.rung]
         measured = math.log(statistics.median(high.seconds) / statistics.median(low.seconds))
-        expected = self._log_costs(high.batch)[high.rung] - self._log_costs(low.batch)[low.rung]
-        surprise = max(-0.7, min(0.7, measured - expected)) / (high.rung - low.rung)
-        for edge in self.edges[_load(one.batch)][low.rung : high.rung]:
-            edge.measurements += 1
-            edge.correction += surprise / min(edge.measurements, 4)
+        guessed = [self._guess(each.batch, self.sizes[each.rung]) for each in (low, high)]
+        known = guessed[1] - guessed[0] + sum(edge.correction for edge in edges)
+        fewest = min(edge.measurements for edge in edges)
+        least_known = [edge for edge in edges if edge.measurements == fewest]
+        for edge in least_known:
+            edge.record(edge.correction + (measured - known) / len(least_known))
 
     def _plan_trial(self, batch: int, best: int, speeds: list[float]) -> None:
+        """Tries the neighbours, and no nodes at all, since drafting may cost more than it gains."""
         edges, step = self.edges[_load(batch)], self.steps[_load(batch)]
         rest = step - max(edge.last_trial for edge in edges)
-        for rung in (best + 1, best - 1):
-            if 0 <= rung < len(speeds) and rest > 2 * _TRIAL_STEPS:
+        for rung in (best + 1, best - 1, 0):
+            if 0 <= rung < len(speeds) and rung != best and rest > 2 * _TRIAL_STEPS:
                 edge, loss = edges[min(rung, best)], 0.02 + math.expm1(speeds[best] - speeds[rung])
-                pause = min(edge.trials / 2, 1) * _TRIAL_STEPS * loss / _TRIAL_SHARE
-                if step - edge.last_trial > pause:
+                patience = min(1, (edge.trials + (abs(rung - best) > 1)) / 2)
+                pause = patience * loss / _TRIAL_SHARE
+                if edge.doubts:
+                    pause = min(pause, 2**edge.doubts)
+                if step - edge.last_trial > pause * _TRIAL_STEPS:
                     edge.trials, edge.last_trial = edge.trials + 1, step
                     self.trial = [rung] * _TRIAL_STEPS
                     return

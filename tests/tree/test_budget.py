@@ -19,7 +19,7 @@ DRAFTERS = {"good": 0.7, "poor": 0.12, "useless": 0.0}  # tokens that each rung 
 class Simulation:
     def __init__(self, machine, max_rows=2048):
         self.budget, self.cost = Budget(SIZES, max_rows), MACHINES[machine]
-        self.generator, self.drift = random.Random(machine), 1.0
+        self.generator, self.drift, self.stall = random.Random(machine), 1.0, range(0)
         self.verified, self.accepted, self.chosen = [0] * 64, [0] * 64, [0, 0, 0]
 
     def share_of_best(self, batch, gain, steps, cap=63):
@@ -34,6 +34,7 @@ class Simulation:
             self.budget.gains.observe(self.verified, self.accepted)
             self.drift *= 1.001  # as contexts grow
             noise = self.generator.gauss(1, 0.02) * (5 if self.generator.random() < 0.01 else 1)
+            noise *= 2 if len(self.chosen) in self.stall else 1
             if before == nodes == after:
                 self.budget.observe_time(batch, nodes, self.cost(batch, nodes) * self.drift * noise)
             tokens += 1 + gain * SIZES.index(nodes)
@@ -57,6 +58,22 @@ def test_it_takes_up_drafting_again_when_the_traffic_changes():
     simulation.share_of_best(8, 0.0, 1000)
     simulation.share_of_best(8, 0.7, 2000)
     assert simulation.share_of_best(8, 0.7, 1000) > 0.95
+
+
+@pytest.mark.parametrize("drafter", ["good", "useless"])
+def test_a_stall_in_the_first_measurements_is_soon_forgotten(drafter):
+    for start in range(0, 90, 3):
+        simulation = Simulation("bound by weights")
+        simulation.stall = range(start, start + 6)
+        simulation.share_of_best(1, DRAFTERS[drafter], 200)
+        assert simulation.share_of_best(1, DRAFTERS[drafter], 600) > 0.97, start
+
+
+def test_it_stops_drafting_where_even_the_best_tree_loses():
+    simulation = Simulation("bound by the host")  # where drafting costs far more than is guessed
+    simulation.share_of_best(1, 0.7, 300)
+    simulation.share_of_best(1, 0.15, 6000)
+    assert simulation.share_of_best(1, 0.15, 2000) > 0.98
 
 
 def test_no_choice_passes_the_cap_or_the_graphs():
