@@ -47,7 +47,8 @@ class BackloggedDFlash(DFlashSpeculator):
         goes_on = requests == self.backlog_requests and not input_batch.has_prefill
         if not (defers and goes_on and self._has_room(rows)):
             self._catch_up()
-        self.is_deferring = defers = defers and self._has_room(rows)
+            defers = defers and self._has_room(rows)
+        self.is_deferring = defers
         drafts = super().propose(input_batch, *args, **kwargs)
         self.is_deferring = False
         if defers:
