@@ -38,16 +38,14 @@ class BackloggedDFlash(DFlashSpeculator):
         defers = (
             kwargs.get("num_speculative_tokens") == 0
             and bool(states)
-            and not input_batch.num_draft_tokens
+            and not (input_batch.has_prefill or input_batch.num_draft_tokens)
             # A late write can reach a block that was freed. With one group, the drafter has its
             # own part of each block, and the target's KV is safe.
             and len(self.kv_cache_config.kv_cache_groups) == 1
         )
-        # While the same requests decode, no two rows of a backlog can have one KV slot.
-        goes_on = requests == self.backlog_requests and not input_batch.has_prefill
-        if not (defers and goes_on and self._has_room(rows)):
+        # Among the same requests, no two rows of a backlog can have one KV slot.
+        if not (defers and requests == self.backlog_requests and self._has_room(rows)):
             self._catch_up()
-            defers = defers and self._has_room(rows)
         self.is_deferring = defers
         drafts = super().propose(input_batch, *args, **kwargs)
         self.is_deferring = False
@@ -59,8 +57,8 @@ class BackloggedDFlash(DFlashSpeculator):
         return drafts
 
     def _has_room(self, rows: int) -> bool:
-        rows += sum(len(step.positions) for step in self.backlog)
-        return len(self.backlog) < _MOST_STEPS and rows <= min(_MOST_ROWS, self.max_num_tokens)
+        steps = len(self.backlog) + 1
+        return steps <= _MOST_STEPS and steps * rows <= min(_MOST_ROWS, self.max_num_tokens)
 
     def _catch_up(self) -> None:
         if not self.backlog:

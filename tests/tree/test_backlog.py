@@ -7,14 +7,8 @@ import pytest
 from tests.engines import engine_with, greedy, proposals, random_prompts
 
 
-# The prompts have 15 rows, both requests' steps 6, and the longer one's 5.
-@pytest.mark.parametrize(
-    ("drafter", "room", "intakes"), [("dflash", 512, [15 + 6, 5]), ("dflash2", 14, [15, 6, 5])]
-)
-def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(
-    models, monkeypatch, drafter, room, intakes
-):
-    monkeypatch.setattr("graft.experimental.tree.backlog._MOST_ROWS", room)
+@pytest.mark.parametrize("drafter", ["dflash", "dflash2"])
+def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     prompts, params = random_prompts(3, 12), [greedy(4), greedy(13)]
     settings = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
@@ -29,7 +23,7 @@ def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(
         rows = [len(call.args[0]) for call in intake.call_args_list]
         run, always = proposals(tree, prompts, params)
 
-    assert rows[: len(intakes)] == intakes
+    assert rows[:3] == [15, 2 * 3, 5]  # the prompts, both requests' steps, and the longer one's
     assert late_run.tokens == run.tokens
     states = late.keys() & always.keys()
     assert states and all(late[state] == always[state] for state in states)
