@@ -144,10 +144,15 @@ class Budget:
         """Tries the neighbours, and no nodes at all, since drafting may cost more than it gains."""
         edges, step = self.edges[_load(batch)], self.steps[_load(batch)]
         rest = step - max(edge.last_trial for edge in edges)
-        for rung in (best + 1, best - 1, 0):
+        above = best + 1
+        if best == 0 and len(speeds) > 1:
+            # The smallest trees may lose where a larger one wins, so look past the best known.
+            above = speeds.index(max(speeds[1:]), 1) + 1 + edges[0].trials % 2
+            above = min(above, len(speeds) - 1)
+        for rung in (above, best - 1, 0):
             if 0 <= rung < len(speeds) and rung != best and rest > 2 * _TRIAL_STEPS:
                 edge, loss = edges[min(rung, best)], 0.02 + math.expm1(speeds[best] - speeds[rung])
-                patience = min(1, (edge.trials + (abs(rung - best) > 1)) / 2)
+                patience = min(1, (edge.trials + (rung < best - 1)) / 2)
                 pause = patience * loss / _TRIAL_SHARE
                 if edge.doubts:
                     pause = min(pause, 2**edge.doubts)

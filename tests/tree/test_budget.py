@@ -60,6 +60,14 @@ def test_it_takes_up_drafting_again_when_the_traffic_changes():
     assert simulation.share_of_best(8, 0.7, 1000) > 0.95
 
 
+@pytest.mark.parametrize("batch", [1, 8, 64])
+def test_it_takes_up_drafting_again_where_only_a_large_tree_wins(batch):
+    simulation = Simulation("bound by the host")  # where up to 3 nodes lose at this gain
+    simulation.share_of_best(batch, 0.0, 1000)
+    simulation.share_of_best(batch, 0.5, 6000)
+    assert simulation.share_of_best(batch, 0.5, 1000) > 0.95
+
+
 @pytest.mark.parametrize("drafter", ["good", "useless"])
 def test_a_stall_in_the_first_measurements_is_soon_forgotten(drafter):
     for start in range(0, 90, 3):
