@@ -4,7 +4,6 @@ Every lane makes the first step, so branches never wait for each other. Best-fir
 a step, to pick the nodes that they continue.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graft.errors import GraftError
+from graft.experimental.tree.kernels.splits import processors_of
 from graft.experimental.tree.kernels.trees import Choices
 from graft.experimental.tree.kernels.walk import Noise
 
@@ -149,7 +149,7 @@ class SingleLaunch:
         """How many of the requests one launch can take."""
         if device.type != "cuda":
             return requests
-        return min(requests, _processors(device) // (_FEWEST_BLOCKS * width))
+        return min(requests, processors_of(device) // (_FEWEST_BLOCKS * width))
 
     def __call__(
         self,
@@ -163,7 +163,7 @@ class SingleLaunch:
         groups = requests * self.width
         if requests > self.most_requests:
             raise GraftError(f"One launch drafts for at most {self.most_requests} requests.")
-        processors = _processors(self.counters.device) if is_cuda else groups
+        processors = processors_of(self.counters.device) if is_cuda else groups
         blocks = blocks or min(self.tiles, _power_of_2_under(processors // groups))
         # A block that is waited for must be running. One always fits on a processor, and in a
         # cooperative launch the driver starts all blocks together or refuses.
@@ -188,11 +188,6 @@ class SingleLaunch:
             # In tiny tiles, fusion lets two threads' copies of one sum differ in the last bit.
             **_OPTIONS | {"enable_fp_fusion": self.model.HIDDEN.value >= 256} | options,
         )
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _power_of_2_under(number: int) -> int:

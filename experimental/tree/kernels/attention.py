@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import hopper_attention
-from .splits import Partials, merge, splits_to_fill
+from .splits import Partials, merge, pad_head, processors_of, splits_to_fill
 from .trees import Trees
 
 _SHORT_SHARE = tl.constexpr(5)  # tiles of keys
@@ -204,7 +204,7 @@ def _tiling(device: torch.device, head_bytes: int, packed: int, is_wide: bool) -
         return Tiling(min(512, max(16, triton.next_power_of_2(packed))), 128, 1, processors=0)
     properties: Any = torch.cuda.get_device_properties(device)
     is_roomy = properties.shared_memory_per_block_optin > 200_000
-    processors = properties.multi_processor_count
+    processors = processors_of(device)
     if is_wide:
         return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, processors, warps=8)
     keys = 64 if head_bytes <= 256 else 32
@@ -234,7 +234,7 @@ def tree_attention(
     assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
     assert output.is_contiguous()
     _, heads, head_size = query.shape
-    kv_heads, padded_head = cache.shape[1], max(16, triton.next_power_of_2(head_size))
+    kv_heads, padded_head = cache.shape[1], pad_head(head_size)
     packed = (max_rows or trees.size) * heads // kv_heads
     is_plain = first_node is None and sinks is None and not (window or soft_cap or scales)
     if is_plain and (kernel := hopper_attention.kernel_for(query, cache, trees, packed)):

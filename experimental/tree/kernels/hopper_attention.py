@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graft.nvrtc import Kernel, compile_cubin
 
-from .splits import Partials, merge, splits_to_fill
+from .splits import Partials, merge, processors_of, splits_to_fill
 from .trees import Trees
 
 _SOURCE = Path(__file__).with_name("hopper_attention.cu")
@@ -75,8 +75,7 @@ def launch(
     assert output.dtype == query.dtype
     tiles = triton.cdiv(packed, _TILE)
     blocks = tiles * cache.shape[1] * len(lengths)
-    processors = torch.cuda.get_device_properties(query.device).multi_processor_count
-    splits = splits or splits_to_fill(processors, blocks)
+    splits = splits or splits_to_fill(processors_of(query.device), blocks)
     partials = Partials.allocate(query, splits)
     batch = (block_table, row_starts, lengths, trees.slots, trees.ancestors)
     kernel.launch(

@@ -25,6 +25,15 @@ class Partials(NamedTuple):
         return cls(*(query.new_empty(size, dtype=torch.float32) for size in sizes))
 
 
+@functools.cache
+def processors_of(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def pad_head(head_size: int) -> int:
+    return max(16, triton.next_power_of_2(head_size))
+
+
 def splits_to_fill(places: int, programs: int) -> int:
     return max(1, min(_MAX_SPLITS, places // programs))
 
@@ -67,7 +76,7 @@ def merge(partials: Partials, output: Tensor, splits: int) -> None:
     if splits == 1:
         return
     entries, head_size = len(partials.results) // splits, output.shape[2]
-    block, padded_head = 4 if output.is_cuda else 256, max(16, triton.next_power_of_2(head_size))
+    block, padded_head = 4 if output.is_cuda else 256, pad_head(head_size)
     if output.is_cuda:
         _compile_merges(output.dtype, head_size, padded_head, block)
     constants = (head_size, padded_head, triton.next_power_of_2(splits), block)
