@@ -83,6 +83,8 @@ def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
 
 def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
     reports = getattr(output, "graft_reports", {})
+    if not scheduler.graft_reports:  # the first step verifies nothing: these are warm-up's counts
+        scheduler.graft_sent = reports
     scheduler.graft_reports |= reports
     for observer in scheduler.graft_observers:
         observer(step, reports)

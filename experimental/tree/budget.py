@@ -27,15 +27,15 @@ _AGREEMENT = 0.08  # a measurement further from that median is soon repeated
 class Gains:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.rungs = [slice(low + 1, high + 1) for low, high in pairwise(sizes)]
-        self.totals = [(0, 0)] * len(self.rungs)
+        self.totals: list[tuple[int, int]] = []
         self.recent = [(0.0, 0.0)] * len(self.rungs)
 
     def observe(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
-        """Takes the counts since boot, by node number."""
+        """Takes the counts since boot, by node number. The first, of warm-up, are left out."""
         totals = [(verified[rung.start], sum(accepted[rung])) for rung in self.rungs]
         self.recent = [
             (_DECAY * recent[0] + new[0] - old[0], _DECAY * recent[1] + new[1] - old[1])
-            for recent, new, old in zip(self.recent, totals, self.totals, strict=True)
+            for recent, new, old in zip(self.recent, totals, self.totals or totals, strict=True)
         ]
         self.totals = totals
 

@@ -1,0 +1,30 @@
+"""On a GPU, vLLM warms up with made-up requests, which say nothing about the traffic."""
+
+import importlib
+
+import pytest
+from prometheus_client import REGISTRY
+
+from tests.engines import engine_with, greedy, random_prompts
+
+COUNTERS = ["graft:verified_steps_total", "graft:nodes_verified_total"]
+
+
+@pytest.mark.emulated
+def test_its_steps_reach_neither_the_metrics_nor_the_budget(models):
+    settings = {"tree": "best-first", "max_nodes": 3}
+    with engine_with(models, "dflash", settings, max_num_seqs=2, async_scheduling=False) as tree:
+        core = tree.llm.llm_engine.engine_core.engine_core
+        worker, budget = core.model_executor.driver_worker, core.scheduler.dynamic_sd_lookup.budget
+        warmup = importlib.import_module("vllm.v1.worker.gpu.warmup")  # after the emulator is up
+        warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+        assert worker.take_counts()["tree_steps"] > 0
+
+        budget.choose = lambda batch, cap: 3
+        before = [*map(REGISTRY.get_sample_value, COUNTERS)]
+        steps = tree.generate(random_prompts(5), greedy(6)).counts["tree_steps"]
+        after = map(REGISTRY.get_sample_value, COUNTERS)
+
+    assert steps > 0
+    assert [new - old for old, new in zip(before, after, strict=True)] == [steps, 3 * steps]
+    assert [seen for seen, _ in budget.gains.recent] == pytest.approx([steps] * 2, rel=0.01)
