@@ -78,6 +78,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
     with engine_with(models, drafter, settings, **arguments) as tree:
         run, seeded_run = generate(tree)
+        # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
+        alone = tree.generate(short[:1], greedy(8))
 
     gaps = first_difference_gaps(run, reference)
     same = sum(a == b for a, b in zip(seeded_run.tokens, seeded_reference.tokens, strict=True))
@@ -85,7 +87,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
     assert all(gap <= NEAR_TIE * (3 if setup == "fp8" else 1) for gap in gaps)
     for name in ("side_branches", "mixed_steps", "graph_replays"):
-        assert run.counts[name] + seeded_run.counts[name] > 0, name
+        assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop
         assert min(seeded_run.counts["draft_paths"].values()) > 0
     if setup == "hopper" and torch.cuda.get_device_capability() == (9, 0):
