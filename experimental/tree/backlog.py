@@ -3,77 +3,109 @@
 Taking in one step's tokens reads as many weights as taking in hundreds.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
-_MOST_STEPS, _MOST_ROWS = 32, 512
+# Steps are limited, since a sliding window gives a request its own blocks again.
+_MOST_STEPS, _MOST_ROWS = 64, 512
 
 
-class _Step(NamedTuple):
-    states: Tensor  # [rows, the target's hidden states side by side]
-    positions: Tensor  # [rows]
-    kv_slots: Tensor  # [rows]
+class Backlog:
+    """Rows of the target, whose KV the drafter has yet to write."""
+
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.states = torch.zeros(_MOST_ROWS, width, dtype=dtype, device=device)
+        # Each row's position and KV slot.
+        self.places = torch.zeros(_MOST_ROWS, 2, dtype=torch.int64, device=device)
+        self.rows = 0
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def has_room(self, rows: int) -> bool:
+        return self.rows + rows <= min(_MOST_ROWS, _MOST_STEPS * rows)
+
+    def add(self, rows: int, states: list[Tensor], positions: Tensor, kv_slots: Tensor) -> None:
+        new = slice(self.rows, self.rows + rows)
+        torch.cat([each[:rows] for each in states], 1, out=self.states[new])
+        torch.stack([positions[:rows], kv_slots[:rows]], 1, out=self.places[new])
+        self.rows += rows
+
+    def catch_up(self, drafter: Any) -> None:
+        rows, self.rows = self.rows, 0
+        if rows and self.graph:
+            self.places[rows:, 1].fill_(PAD_SLOT_ID)
+            self.graph.replay()
+        elif rows:
+            self._take_in(drafter, rows)
+
+    def capture(self, drafter: Any) -> None:
+        """Without a graph, catching up keeps the host busy for longer than the GPU."""
+        self.places[:, 1].fill_(PAD_SLOT_ID)
+        self._take_in(drafter, _MOST_ROWS)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self._take_in(drafter, _MOST_ROWS)
+
+    @torch.inference_mode()
+    def _take_in(self, drafter: Any, rows: int) -> None:
+        states = drafter.combine_hidden_states(self.states[:rows])
+        drafter.precompute_and_store_context_kv(states, *self.places[:rows].T.contiguous())
 
 
 class BackloggedDFlash(DFlashSpeculator):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.backlog: list[_Step] = []
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        layers = get_eagle3_aux_layers_from_config(vllm_config.speculative_config) or ()
+        width = len(layers) * vllm_config.model_config.get_hidden_size()
+        self.backlog = Backlog(width, self.dtype, device)
         self.backlog_requests: set[str] = set()
-        self.is_deferring = False
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        super().init_cudagraph_manager(cudagraph_mode)
+        self.backlog.graph = None  # it wrote to the last KV cache
+
+    def capture(self) -> None:
+        super().capture()
+        if self._can_defer() and self.query_cudagraph_manager.needs_capture():
+            self.backlog.capture(self.model)
 
     def reset_state(self) -> None:
         super().reset_state()
-        self.backlog.clear()
+        self.backlog.rows = 0
 
     def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.get("dummy_run"):
             return super().propose(input_batch, *args, **kwargs)
-        _, _, _, states, *_ = args
-        rows, requests = input_batch.num_tokens, set(input_batch.req_ids)
-        defers = (
-            kwargs.get("num_speculative_tokens") == 0
-            and bool(states)
-            and not (input_batch.has_prefill or input_batch.num_draft_tokens)
-            # A late write can reach a block that was freed. With one group, the drafter has its
-            # own part of each block, and the target's KV is safe.
-            and len(self.kv_cache_config.kv_cache_groups) == 1
-        )
+        _, kv_slots, _, states, *_ = args
+        backlog, rows, requests = self.backlog, input_batch.num_tokens, set(input_batch.req_ids)
+        has_drafts = kwargs.get("num_speculative_tokens") != 0 or input_batch.num_draft_tokens
+        defers = not has_drafts and rows <= _MOST_ROWS and bool(states) and self._can_defer()
         # Among the same requests, no two rows of a backlog can have one KV slot.
-        if not (defers and requests == self.backlog_requests and self._has_room(rows)):
-            self._catch_up()
-        self.is_deferring = defers
-        drafts = super().propose(input_batch, *args, **kwargs)
-        self.is_deferring = False
-        if defers:
-            places = (self.context_positions, self._context_slot_mappings[0])
-            joined = torch.cat([each[:rows] for each in states], -1)
-            self.backlog.append(_Step(joined, *(each[:rows].clone() for each in places)))
-            self.backlog_requests = requests
-        return drafts
+        goes_on = requests == self.backlog_requests and not input_batch.has_prefill
+        if not (defers and goes_on and backlog.has_room(rows)):
+            backlog.catch_up(self.model)
+        if not defers:
+            return super().propose(input_batch, *args, **kwargs)
 
-    def _has_room(self, rows: int) -> bool:
-        steps = len(self.backlog) + 1
-        return steps <= _MOST_STEPS and steps * rows <= min(_MOST_ROWS, self.max_num_tokens)
+        layer = self.attn_groups[0][0].layer_names[0]
+        backlog.add(rows, states, input_batch.positions, kv_slots[layer])
+        self.backlog_requests = requests
+        if input_batch.has_prefill:  # whose blocks are in the prefix cache already
+            backlog.catch_up(self.model)
+        return self.draft_tokens[: input_batch.num_reqs]
 
-    def _catch_up(self) -> None:
-        if not self.backlog:
-            return
-        states, positions, kv_slots = map(torch.cat, zip(*self.backlog, strict=True))
-        self.backlog.clear()
-        rows = len(states)
-        self.context_positions[:rows], self._context_slot_mappings[0][:rows] = positions, kv_slots
-        self._store_hidden_states(rows, states, [states])
-        self._precompute_context_kv(0, rows)
+    def _can_defer(self) -> bool:
+        """A late write can reach a block that was freed.
 
-    def _store_hidden_states(self, *args: Any, **kwargs: Any) -> None:
-        if not self.is_deferring:
-            super()._store_hidden_states(*args, **kwargs)
-
-    def _precompute_context_kv(self, *args: Any, **kwargs: Any) -> None:
-        if not self.is_deferring:
-            super()._precompute_context_kv(*args, **kwargs)
+        With one group, the drafter has its own part of each block, so the target's KV is safe. It
+        also has the target's KV slots, unless its cache has a stride of its own.
+        """
+        groups = self.kv_cache_config.kv_cache_groups
+        has_slots = len(groups) == 1 and not self.attn_groups[0][0].kernel_block_stride
+        return has_slots and self.backlog.states.numel() > 0

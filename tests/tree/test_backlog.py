@@ -1,7 +1,5 @@
 """DFlash after steps with no nodes."""
 
-from unittest import mock
-
 import pytest
 
 from tests.engines import engine_with, greedy, proposals, random_prompts
@@ -14,16 +12,17 @@ def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter
     settings = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
     with engine_with(models, drafter, settings) as tree:
         core = tree.llm.llm_engine.engine_core.engine_core
-        model = core.model_executor.driver_worker.model_runner.speculator.model
-        intake = mock.Mock(wraps=model.precompute_and_store_context_kv)
-        model.precompute_and_store_context_kv = intake
+        backlog = core.model_executor.driver_worker.model_runner.speculator.backlog
+        catch_up, rows = backlog.catch_up, []
+        backlog.catch_up = lambda drafter: (rows.append(backlog.rows), catch_up(drafter))
         budget, sizes = core.scheduler.dynamic_sd_lookup.budget, iter([0] * 9)
         budget.choose = lambda batch, cap: next(sizes, 7)
         late_run, late = proposals(tree, prompts, params)
-        rows = [len(call.args[0]) for call in intake.call_args_list]
         run, always = proposals(tree, prompts, params)
 
-    assert rows[:3] == [15, 2 * 3, 5]  # the prompts, both requests' steps, and the longer one's
+    # The prompts, both requests' steps, and the longer one's.
+    assert [each for each in rows if each] == [15, 2 * 3, 5]
+    assert (backlog.graph is not None) == backlog.states.is_cuda
     assert late_run.tokens == run.tokens
     states = late.keys() & always.keys()
     assert states and all(late[state] == always[state] for state in states)
