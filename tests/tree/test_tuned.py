@@ -41,17 +41,18 @@ def test_the_control_file_pins_and_caps_the_nodes_and_the_output_stays(models, t
     expected = unspeculated(models, PROMPTS, params)
     settings = {"tree": "best-first", "max_nodes": 20, "control": path}
     with engine(models.dense, models.dflash, settings=settings) as tree:
+        budget = tree.llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup.budget
+        budget.observe_time = lambda *step: None  # by the emulator's times, auto may choose 0
         for words, sizes in [
-            ("nodes auto max_nodes 4", {1, 3}),  # first: once steps are timed, it may choose 0
-            ("nodes 7 max_nodes 20", {7}),
+            ("nodes 7", {7}),
             ("nodes 0", set()),
             ("nodes 20", {20}),
+            ("nodes auto max_nodes 4", {1, 3}),
         ]:
             control(path, words)
             run = tree.generate(PROMPTS, params)
             assert_same_logprobs(run, expected)
             assert run.counts["sizes"] <= sizes and bool(run.counts["sizes"]) == bool(sizes)
-        control(path, "nodes auto max_nodes 4")
         assert main(["ctl", "--control", str(path), "nodes", "2"]) == 1
     assert "nodes must be auto or one of 0, 1, 3." in capsys.readouterr().err
 
