@@ -3,6 +3,8 @@ PORT ?= 8000
 TAG ?= latest
 BASE_IMAGE ?= vllm/vllm-openai:v0.35.0
 BIN := .venv/bin
+PYTHONS := 3.11 3.12 3.13 3.14
+RESOLVE := $(BIN)/uv pip compile pyproject.toml --extra dev --no-header --no-annotate --quiet
 
 # Without bytecode, each vLLM process takes half a minute longer to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,7 +18,7 @@ SERVE ?= $(if $(HAS_GPU),$(GPU_DEFAULT),$(EMULATED_DEFAULT))
 PATCHES = $(sort $(filter-out __init__,$(basename $(notdir $(wildcard patches/*.py)))))
 COMMIT = $(shell git describe --always --dirty --abbrev=40 --exclude='*')
 
-.PHONY: serve client image stock test test-gpu test-image bench lint patch check-newest lock
+.PHONY: serve client image stock test test-gpu test-image bench lint patch check-newest lock check-lock
 
 serve: patch
 	$(BIN)/graft serve $(SERVE) --control control/control.yaml --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -61,8 +63,18 @@ check-newest: client
 	$(BIN)/graft patch --check --root .venv/newest/vllm
 
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile pyproject.toml --extra dev --python-version 3.11 --python-platform \
-		x86_64-manylinux_2_35 --no-header --no-annotate --quiet --output-file requirements.lock
+	$(RESOLVE) --universal --python-version $(firstword $(PYTHONS)) --output-file requirements.lock
+
+# For each Python, the lock must have a solution, and pin every package of it.
+check-lock: $(BIN)/uv
+	set -e; for python in $(PYTHONS); do \
+		$(RESOLVE) requirements.lock --python-version $$python --python-platform x86_64-manylinux_2_35 \
+			--only-binary :all: --output-file .venv/resolved-$$python.txt; \
+		if cut -d ' ' -f 1 requirements.lock | grep -vxFf - .venv/resolved-$$python.txt; then \
+			echo "Python $$python needs those too. Run make lock."; exit 1; \
+		fi; \
+		echo "The lock resolves on Python $$python."; \
+	done
 
 .venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --requirement requirements.lock --editable .

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-image]
+        targets: [lint check-lock test, test-image]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
