@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING
 
 from graft.address import DEFAULT_URL
+from graft.control.faults import of_server
 from graft.errors import GraftError
 
 if TYPE_CHECKING:
@@ -57,12 +58,10 @@ def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
         "patches": ", not ".join([state, *missing]) if patches else "none: this is stock vLLM",
         "active": ", ".join(name for name in _EXPERIMENTS if name in settings) or "nothing",
         "at boot": _pairs(settings),
-        "control": _pairs(now.by("graft:control_value", "name")),
+        "control": _control(now),
         "load": f"{running:.0f} running, {waiting:.0f} waiting, KV cache {usage:.0%} full",
         "chain fallbacks": _pairs(now.by("graft:chain_fallbacks_total", "reason")),
     }
-    if "control" in settings and not now.total("graft:control_ok"):
-        head["control"] += "; THE FILE IS REFUSED: see `graft ctl`"
 
     live, overall = _figures(before, now), _figures(type(now)([]), now)
     rows = [[name, live[name], overall[name]] for name in live]
@@ -70,6 +69,16 @@ def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
     rows.insert(0, ["tokens a second", (now.total(generated) - before.total(generated)) / seconds])
     table = tabulate(rows, ["", "now", "since boot"], floatfmt=".2f", missingval="-")
     return f"{tabulate(head.items(), tablefmt='plain', maxcolwidths=[None, 80])}\n\n{table}"
+
+
+def _control(now: Metrics) -> str:
+    values, fault = _pairs(now.by("graft:control_value", "name")), of_server(now)
+    if not any(sample.name == "graft:control_ok" for sample in now.samples):
+        if "control" not in now.settings():
+            return values
+        return f"unknown; {fault or 'the server reports no status: see `graft ctl`'}"
+    refused = None if now.total("graft:control_ok") else "THE FILE IS REFUSED: see `graft ctl`"
+    return "; ".join(filter(None, [values, refused, fault]))
 
 
 def _pairs(values: dict[str, str] | dict[str, float]) -> str:

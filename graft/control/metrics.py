@@ -8,6 +8,7 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from graft.control.folder import state_of
 from graft.control.status import Status
 
 
@@ -15,7 +16,14 @@ class ControlCollector(Collector):
     path: Path | None = None
 
     def collect(self) -> Iterator[Metric]:
-        if not (status := self.path and Status.read(self.path)):
+        if self.path is None:
+            return
+        folder = GaugeMetricFamily(
+            "graft:control_folder", "1 for the control folder's state.", labels=["state"]
+        )
+        folder.add_metric([state_of(self.path.parent)], 1)
+        yield folder
+        if not (status := Status.read(self.path)):
             return
         yield CounterMetricFamily(
             "graft:control_refusals", "Control files refused.", status.refusals

@@ -1,0 +1,37 @@
+"""The control file's folder: whether it can be written in, and its lock."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+WRITABLE = "writable"
+_STATES = {
+    "gone": (errno.ENOENT, errno.ENOTDIR, errno.ESTALE),
+    "read-only": (errno.EROFS, errno.EACCES, errno.EPERM),
+    "full": (errno.ENOSPC, errno.EDQUOT),
+}
+
+
+def state_of(folder: Path) -> str:
+    """Found by writing: a mount whose folder was deleted still looks like a writable one."""
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".graft-", buffering=0) as probe:
+            probe.write(b"\n")
+    except OSError as error:
+        return next((name for name, codes in _STATES.items() if error.errno in codes), "failing")
+    return WRITABLE
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The folder's own descriptor holds the lock, so no file is left behind. Not reentrant."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
