@@ -48,7 +48,7 @@ class Controls(Urls):
         self.final = self.original = path.read_bytes() if path.is_file() else None
 
     def __exit__(self, *error: object) -> None:
-        writer.put(self.path, self.final, _WAIT_SECONDS)
+        writer.put(self.path, self.final, _WAIT_SECONDS, undo=False)
 
     def check(self, side: str) -> None:
         self.activate(side)

@@ -5,9 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from graft.control.parser import parse
+from graft.address import DEFAULT_URL
+from graft.control import faults
+from graft.control.parser import parse, settings_of
+from graft.control.salvage import readable, refusal, usable
 from graft.control.status import Status, write_atomically
-from graft.control.writer import as_lines, merged, parse_words, put
+from graft.control.writer import as_lines, held, merged, overlaid, parse_words, put
 from graft.errors import GraftError
 from graft.settings import variable
 
@@ -24,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_control_argument(parser)
     parser.add_argument("--wait", type=float, metavar="SECONDS", default=5, help="%(default)s")
+    parser.add_argument(
+        "--url", default=DEFAULT_URL, help="asked why, if no server answers (%(default)s)"
+    )
 
 
 def add_control_argument(parser: argparse.ArgumentParser) -> None:
@@ -35,34 +41,71 @@ def run(args: argparse.Namespace) -> int:
     path, request = args.control.expanduser(), " ".join(args.words)
     if not path.parent.is_dir():
         raise GraftError(
-            f"There is no folder {path.parent}. Name the server's file with --control."
+            f"There is no folder {path.parent}. If it was deleted, make it again. "
+            "Otherwise name the server's file with --control."
         )
-    if not request:
-        return _show(path)
-    content = None
-    if request.lower() != "reset":
+    code = _apply(path, request, args.wait) if request else _show(path)
+    if code == NOT_TAKEN:
+        for cause in faults.causes(path, getattr(args, "url", None)):
+            print(cause)
+    return code
+
+
+def _apply(path: Path, request: str, seconds: float) -> int:
+    if request.lower() == "reset":
+        status = put(path, None, seconds)
+    else:
         try:
             changes = parse_words(request)
         except GraftError as error:
             raise GraftError(f"{request[:80]!r} was not written. {error}") from None
-        content = merged(_current_values(path), changes)
-    if (status := put(path, content, args.wait)) is None:
-        print(f"{path} was changed, but no server has taken it within {args.wait:g} s.")
+        status = _change(path, changes, seconds)
+    if status is None:
+        print(f"{path} was changed, but no server has taken it within {seconds:g} s.")
         return NOT_TAKEN
     print(f"The server has taken it. In effect: {_in_effect(status)}")
     return 0
 
 
-def _current_values(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
+def _change(path: Path, changes: dict[str, Any], seconds: float) -> Status | None:
+    with held(path) as file:
+        old, server = file.read(), Status.read(path)
+        kept, fault = ({}, None) if old is None else _good_part(old, changes, server)
+        # Where the answer is known, nothing is written, so not even a kill can leave it behind.
+        boot = settings_of(server.boot) if server and server.boot is not None else None
+        if boot and (cause := refusal(boot, overlaid(kept, changes))):
+            raise GraftError(f"The server refused the change to {path}. {cause}")
+        status = file.put(merged(kept, changes), seconds)
+        if old is not None and fault:
+            _keep_aside(path, old, fault, kept)
+        return status
+
+
+def _good_part(
+    content: bytes, changes: dict[str, Any], server: Status | None
+) -> tuple[dict[str, Any], str | None]:
+    """The file's values that can stay, and why the others cannot."""
     try:
-        return parse(path.read_bytes())
+        values, fault = parse(content), None
     except GraftError as error:
-        saved = path.with_name(path.name + ".bad")
-        write_atomically(saved, path.read_bytes())
-        print(f"The old {path} is kept as {saved.name}. {error}")
-        return {}
+        values, fault = readable(content), str(error)
+    if server is None:
+        return values, fault
+    boot = settings_of(server.values if server.boot is None else server.boot)
+    if refusal(boot, overlaid(values, changes)) is None:  # the change may be what mends it
+        return values, fault
+    return usable(boot, values), fault or refusal(boot, values)
+
+
+def _keep_aside(path: Path, old: bytes, fault: str, kept: dict[str, Any]) -> None:
+    saved = path.with_name(path.name + ".bad")
+    try:
+        write_atomically(saved, old)
+    except OSError as error:  # the change holds all the same
+        print(f"The old {path} could not be kept as {saved.name}: {error.strerror}. {fault}")
+    else:
+        print(f"The old {path} is kept as {saved.name}. {fault}")
+    print(f"Its good settings: {', '.join(as_lines(kept)) or 'none'}")
 
 
 def _in_effect(status: Status) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import tempfile
 import weakref
 from pathlib import Path
@@ -37,9 +38,17 @@ class Control(Experiment):
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
         from graft.control.watcher import Watcher
 
-        scheduler.graft_control = watcher = Watcher(_path(settings), settings)
+        scheduler.graft_control = watcher = Watcher(_path(settings), settings, _api_process())
         weakref.finalize(scheduler, watcher.stopped.set)
         watcher.start()
+
+
+def _api_process() -> int | None:
+    """The process that started this engine. None for one in its caller's process, or in Ray's."""
+    # By id: a data-parallel sibling, forked later, holds open the pipe that is_alive() reads.
+    parent = multiprocessing.parent_process()
+    is_engine = multiprocessing.current_process().name.startswith("EngineCore")
+    return parent.pid if parent and is_engine else None
 
 
 def _path(settings: Settings) -> Path:

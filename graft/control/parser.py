@@ -17,6 +17,16 @@ _SETTINGS = _CUTTING | {key: key for key in _SIZING}
 
 def parse(content: bytes) -> dict[str, Any]:
     """The file's values, by its own keys. `off` reads as tau 0, which cuts nothing."""
+    values = {key: parse_entry(key, text) for key, text in entries(content).items()}
+    if not values:
+        raise GraftError("It is empty. To restore the boot settings, delete it.")
+    if {"tau", "live"} <= values.keys():
+        raise GraftError("It has both tau and live, and only one can decide the cut.")
+    return values
+
+
+def entries(content: bytes) -> dict[str, object]:
+    """The file's keys, each with its unchecked text."""
     if len(content) > MAX_BYTES:
         raise GraftError(f"It is over the limit of {MAX_BYTES} bytes.")
     try:
@@ -28,27 +38,27 @@ def parse(content: bytes) -> dict[str, Any]:
         raise GraftError(f"It is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     if not isinstance(document, dict | None):
         raise GraftError("It must hold lines such as `tau: 0.3`.")
+    return {key.replace("-", "_"): text for key, text in (document or {}).items()}
 
-    values = {}
-    for key, text in (document or {}).items():
-        key = key.replace("-", "_")
-        if key not in _SETTINGS:
-            raise GraftError(f"{key[:40]!r} is not one of {', '.join(_SETTINGS)}, off.")
-        if not isinstance(text, str):
-            raise GraftError(f"{key} must have a single value.")
-        text = "0" if (key, text) == ("tau", "off") else text
-        is_undrafted = key in _SIZING and text == "0"  # which only a running server can be
-        values[key] = 0 if is_undrafted else Settings.parse(_SETTINGS[key], text, key)
-    if not values:
-        raise GraftError("It is empty. To restore the boot settings, delete it.")
-    if {"tau", "live"} <= values.keys():
-        raise GraftError("It has both tau and live, and only one can decide the cut.")
-    return values
+
+def parse_entry(key: str, text: object) -> Any:
+    if key not in _SETTINGS:
+        raise GraftError(f"{key[:40]!r} is not one of {', '.join(_SETTINGS)}, off.")
+    if not isinstance(text, str):
+        raise GraftError(f"{key} must have a single value.")
+    if key in _SIZING and text == "0":  # which only a running server can be
+        return 0
+    return Settings.parse(_SETTINGS[key], "0" if (key, text) == ("tau", "off") else text, key)
 
 
 def override(boot: Settings, values: dict[str, Any]) -> Settings:
     _check_sizing(boot, values)
     if values.keys() & _CUTTING and boot.trunc is None:
+        if values.get("tau") == 0 and boot.max_nodes is not None:
+            raise GraftError(
+                "Truncation is not on, and `off` only stops that. "
+                "To stop the trees, run `graft ctl nodes 0`."
+            )
         raise GraftError("Truncation is not on. Start the server with --trunc; 0 cuts nothing.")
     changes = {_SETTINGS[key]: value for key, value in values.items()}
     return dataclasses.replace(boot, **({"live": None} if "tau" in values else {}) | changes)
@@ -61,12 +71,18 @@ def values_of(settings: Settings) -> dict[str, Any]:
     return _cut_of(settings) | {"nodes": settings.nodes, "max_nodes": settings.max_nodes}
 
 
+def settings_of(values: dict[str, Any]) -> Settings:
+    """Undoes `values_of`, as far as `override` needs."""
+    changes = {_SETTINGS[key]: value for key, value in values.items() if key in _SETTINGS}
+    return dataclasses.replace(Settings(trunc=0.0 if "live" in values else None), **changes)
+
+
 def _check_sizing(boot: Settings, values: dict[str, Any]) -> None:
     if not values.keys() & _SIZING:
         return
     if boot.max_nodes is None:
         raise GraftError("The nodes are fixed. Start the server with --tree and --nodes auto.")
-    most = values.get("max_nodes", boot.max_nodes)
+    most: Any = values.get("max_nodes", boot.max_nodes)
     if most > boot.max_nodes:
         raise GraftError(f"max_nodes is at most {boot.max_nodes}, unless --max-nodes raises it.")
     sizes = sorted(size for size in {*NODE_SIZES, boot.max_nodes} if size <= most)

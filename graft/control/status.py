@@ -1,8 +1,10 @@
 """The status file, in which the server reports what it made of the control file."""
 
+import contextlib
 import hashlib
 import json
 import os
+import shutil
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,21 +20,27 @@ class Status:
     digest: str | None = None  # of the control file last read; None if there is none
     error: str | None = None  # why that file was refused
     refusals: int = 0  # since boot
+    boot: dict[str, Any] | None = None  # in effect with no file; an older tag leaves it out
+    time: float = field(default=0, compare=False)  # of the writing, by the server's clock
 
     def write(self, control: Path) -> None:
-        document = {"version": VERSION, "time": time.time(), **asdict(self)}
+        document = {"version": VERSION, **asdict(self), "time": time.time()}
         write_atomically(_beside(control), json.dumps(document).encode() + b"\n")
 
     @classmethod
     def read(cls, control: Path) -> "Status | None":
         """None unless a running server keeps the file fresh."""
         try:
-            document = json.loads(_beside(control).read_bytes())
+            document = {"boot": None} | json.loads(_beside(control).read_bytes())
             is_fresh = time.time() - document["time"] < 3 * HEARTBEAT_SECONDS
             status = cls(**{name: document[name] for name in cls.__dataclass_fields__})
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return status if is_fresh else None
+
+    @staticmethod
+    def remove(control: Path) -> None:
+        _beside(control).unlink(missing_ok=True)
 
 
 def digest_of(content: bytes | None) -> str | None:
@@ -40,9 +48,16 @@ def digest_of(content: bytes | None) -> str | None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """A file that is replaced keeps its mode, and its owner where we may give it away."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    scratch.write_bytes(content)
-    scratch.replace(path)
+    try:
+        scratch.write_bytes(content)
+        with contextlib.suppress(OSError):  # a new file, or a file system without them
+            shutil.copymode(path, scratch)
+            os.chown(scratch, path.stat().st_uid, path.stat().st_gid)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def _beside(control: Path) -> Path:

@@ -1,11 +1,15 @@
 """Changes the control file, and waits for the server's answer."""
 
+import contextlib
+import os
 import re
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from graft.control import folder
 from graft.control.parser import parse
 from graft.control.status import Status, digest_of, write_atomically
 from graft.errors import GraftError
@@ -21,25 +25,83 @@ def as_lines(values: dict[str, Any]) -> list[str]:
     return [f"{key}: {value}" for key, value in values.items()]
 
 
-def merged(kept: dict[str, Any], changes: dict[str, Any]) -> bytes:
+def overlaid(kept: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     if changes.keys() & {"tau", "live"}:
         kept = {key: value for key, value in kept.items() if key not in ("tau", "live")}
+    return kept | changes
+
+
+def merged(kept: dict[str, Any], changes: dict[str, Any]) -> bytes:
     # The mark tells the server's answer to this write from one to an earlier, equal file.
-    lines = [f"# graft ctl {uuid.uuid4().hex[:8]}", *as_lines(kept | changes)]
+    lines = [f"# graft ctl {uuid.uuid4().hex[:8]}", *as_lines(overlaid(kept, changes))]
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def put(path: Path, content: bytes | None, seconds: float) -> Status | None:
-    """Writes or deletes the file. Gives None if no server takes it in time."""
-    if content is None:
-        path.unlink(missing_ok=True)
-    else:
-        write_atomically(path, content)
-    deadline = time.monotonic() + seconds
-    while (status := Status.read(path)) is None or status.digest != digest_of(content):
-        if time.monotonic() >= deadline:
+def put(path: Path, content: bytes | None, seconds: float, *, undo: bool = True) -> Status | None:
+    """Writes or deletes the file. Gives None if no server takes it in time.
+
+    With `undo`, a refusal or an interrupt leaves the file as it was.
+    """
+    with held(path) as file:
+        return file.put(content, seconds, undo=undo)
+
+
+@contextlib.contextmanager
+def held(path: Path) -> Iterator["HeldFile"]:
+    """Other writers wait, since the server can answer only one of them at a time."""
+    target = Path(os.path.realpath(path))
+    try:
+        with folder.locked(target.parent):
+            yield HeldFile(path, target)
+    except OSError as error:
+        state = folder.state_of(target.parent)
+        cause = "" if state == folder.WRITABLE else f"The folder {target.parent} is {state}: "
+        raise GraftError(f"{path} cannot be changed. {cause}{error.strerror}.") from None
+
+
+class HeldFile:
+    """`target` is where the links lead. The status lies beside `path`."""
+
+    def __init__(self, path: Path, target: Path) -> None:
+        if target.exists() and not target.is_file():
+            raise GraftError(f"{path} cannot be changed. {target} is not a regular file.")
+        self.path, self.target = path, target
+
+    def read(self) -> bytes | None:
+        try:
+            return self.target.read_bytes()
+        except FileNotFoundError:
             return None
-        time.sleep(0.05)
-    if status.error:
-        raise GraftError(f"The server refused {path}. {status.error}")
-    return status
+
+    def put(self, content: bytes | None, seconds: float, *, undo: bool = True) -> Status | None:
+        undo = undo and content is not None  # a deletion is never refused
+        before = self.read() if undo else None
+        try:
+            status = self._ask(content, seconds)
+        except KeyboardInterrupt:
+            if undo and self.read() == content:
+                self._write(before)
+            raise
+        if status is None or not status.error:
+            return status
+        if undo and self.read() == content:  # an editor takes no lock
+            self._ask(before, seconds)  # waits, so that the next reader meets no old refusal
+        raise GraftError(f"The server refused the change to {self.path}. {status.error}")
+
+    def _write(self, content: bytes | None) -> None:
+        if content is None:
+            self.target.unlink(missing_ok=True)
+        else:
+            write_atomically(self.target, content)
+
+    def _ask(self, content: bytes | None, seconds: float) -> Status | None:
+        self._write(content)
+        # A dead server's last status may match too. Only its own clock is compared with itself.
+        earlier, deadline = Status.read(self.path), time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            status = Status.read(self.path)
+            is_new = status and (earlier is None or status.time != earlier.time)
+            if status and is_new and status.digest == digest_of(content):
+                return status
+        return None

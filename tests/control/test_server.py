@@ -1,12 +1,18 @@
+import contextlib
+import re
+
+import psutil
 import pytest
 
+from graft.cli import main
+from graft.control.command import NOT_TAKEN
 from tests.engines import control
 from tests.servers import server, wait_until
 
 pytestmark = pytest.mark.emulated
 
 
-def test_a_server_follows_the_file_and_survives_a_bad_one(models, tmp_path):
+def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path, capsys):
     path = tmp_path / "new-folder/control.yaml"
     flags = ["--drafter", models.dflash, "--trunc", "0", "--control", str(path)]
     with server(tmp_path, models.moe, *flags) as live:
@@ -29,3 +35,38 @@ def test_a_server_follows_the_file_and_survives_a_bad_one(models, tmp_path):
 
         control(path, "reset")
         assert (live.metric("graft:control_ok"), verified_per_step()) == (1, 4)
+
+        def graft(*words):
+            capsys.readouterr()
+            return main([*words]), " ".join("".join(capsys.readouterr()).split())
+
+        ctl = ["ctl", "--control", str(path), "--url", live.url]
+        control(path, "live 2")
+        before = path.read_bytes()
+        assert (graft(*ctl, "nodes 7")[0], path.read_bytes()) == (1, before)
+        assert (live.metric("graft:control_ok"), verified_per_step()) == (1, 2)
+
+        path.parent.rename(tmp_path / "moved")
+        screen = graft("status", live.url)[1]
+        assert "is gone for the server" in screen and "REFUSED" not in screen
+        path.parent.mkdir()
+        control(path, "reset")
+        assert live.metric("graft:control_folder", state="writable") == 1
+
+        (api,) = (
+            child
+            for child in psutil.Process().children()
+            if re.search(rf"APIServer pid={child.pid}\b", live.log.read_text())
+        )
+        orphans = api.children(recursive=True)
+        try:
+            api.kill()
+            wait_until(lambda: api.status() == psutil.STATUS_ZOMBIE)
+            for words in ("reset", "live 3"):
+                assert graft(*ctl, "--wait", "1", words)[0] == NOT_TAKEN
+            wait_until(lambda: "the API server is gone" in live.log.read_text())
+            assert [each.name for each in path.parent.iterdir()] == ["control.yaml"]
+        finally:
+            for orphan in orphans:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    orphan.kill()

@@ -6,7 +6,6 @@ import os
 
 import pytest
 
-from graft.cli import main
 from graft.control import command, watcher
 from graft.control.status import Status
 from graft.control.watcher import Watcher
@@ -16,25 +15,8 @@ BOOT = Settings(trunc=0.3)
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "control.yaml"
-
-
-@pytest.fixture
-def ctl(path, capsys):
-    def run(*words):
-        return main(["ctl", "--control", str(path), *words]), "".join(capsys.readouterr())
-
-    return run
-
-
-@pytest.fixture
-def running(path):
-    started = Watcher(path, BOOT)
-    started.poll()
-    started.start()
-    yield started
-    started.stopped.set()
+def running(watch):
+    return watch(BOOT)
 
 
 def polled(subject, times=2):
