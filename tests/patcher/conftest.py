@@ -1,0 +1,44 @@
+import functools
+import gc
+
+import pytest
+
+from graft.cli import main
+from graft.patcher import plan
+from graft.patcher.package import Package
+from graft.patcher.patch import unpatched
+from graft.patcher.record import read_record
+from tests.patcher.copies import FILES, write_files
+
+_compile_once = functools.cache(compile)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_stopped_engines():
+    """These tests start none. The collector would only spend its time on syntax trees."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(scope="session")
+def stock_texts():
+    installed = Package.find()
+    files = {*FILES, *read_record(), "_version.py"}
+    return {file: unpatched(installed.read(file)) for file in files}
+
+
+@pytest.fixture
+def root(tmp_path, stock_texts, monkeypatch):
+    """A vLLM with only the files that graft uses, and so with no compiled library."""
+    monkeypatch.setattr(plan, "compile", _compile_once, raising=False)  # most of a test's time
+    return write_files(tmp_path / "vllm", stock_texts)
+
+
+@pytest.fixture
+def patch(root, capsys):
+    def run(*flags):
+        code = main(["patch", "--root", str(root), *flags])
+        return code, "".join(capsys.readouterr())
+
+    return run
