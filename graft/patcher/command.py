@@ -1,12 +1,20 @@
 """`graft patch`."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from graft.errors import GraftError
+from graft.patcher.drift import find_drift
 from graft.patcher.package import Package
-from graft.patcher.patch import shipped_patches
+from graft.patcher.patch import Patch, shipped_patches
 from graft.patcher.plan import is_applied, make_plan
+from graft.patcher.record import COMMAND, read_record
+
+_REMEDY = (
+    "graft was not written for this vLLM. Install the pinned one again, or bring each user in line "
+    f"and run `{COMMAND} --accept`: see docs/upgrading.md."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,20 +29,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     package = Package.find(args.root)
+    with package.locked():
+        _run(args, package)
+
+
+def _run(args: argparse.Namespace, package: Package) -> None:
     patches = {} if args.revert else shipped_patches()
+    record = {} if args.revert else read_record()
     plan = make_plan(package, patches)
+    if drift := find_drift(package, record):
+        plan.problems += [*map(str, drift), _REMEDY]
     if plan.problems:
         raise GraftError("\n\n".join([f"{package.root} was left as it is.", *plan.problems]))
 
+    edits = plan.dropped_edits(patches or _patches_if_they_load())
     if args.diff:
         print(plan.diff(), end="")
     elif args.check:
         for name, patch in patches.items():
             state = "applied" if is_applied(package, name, patch) else "would apply"
             print(f"{state:<12}{name:<18}{patch.file}")
+        for edit in edits:
+            print(f"graft: would drop a change in {edit}", file=sys.stderr)
+        print(f"Names in vLLM that match: {sum(len(used.names) for used in record.values())}")
         print(f"Files to change in {package.root}: {len(plan.changes)}")
     else:
         plan.write()
+        for edit in edits:
+            print(f"graft: dropped a change in {edit}", file=sys.stderr)
         for file in plan.changes:
             print(f"{'restored' if args.revert else 'patched'} {file}")
         print(f"Files changed in {package.root}: {len(plan.changes)}")
+
+
+def _patches_if_they_load() -> dict[str, Patch]:
+    """A broken script in patches/ must not stand in the way of a revert."""
+    try:
+        return shipped_patches()
+    except Exception:
+        return {}

@@ -1,8 +1,12 @@
 """Reads and writes the files of an installed vLLM."""
 
 import importlib.util
+import os
 import re
 import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +30,24 @@ class Package:
         if not (root / "_version.py").is_file():
             raise GraftError(f"{root} is not vLLM's package folder: it has no _version.py.")
         return cls(root)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Wait for any other patcher. The lock is on the folder, and ends with the process."""
+        import fcntl  # which a client on Windows lacks
+
+        folder = os.open(self.root, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print(f"graft: waiting for another patcher in {self.root}.", file=sys.stderr)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            except OSError as error:  # NFS locks no folder
+                print(f"graft: cannot lock {self.root}, so run alone: {error}", file=sys.stderr)
+            yield
+        finally:
+            os.close(folder)
 
     def version(self) -> str:
         """The release, without a build tag such as +cu129."""

@@ -14,6 +14,8 @@ from typing import Literal
 
 MARKER = "# graft:"
 _BLOCK = re.compile(rf"^ *{MARKER}begin (\w+)\n.*?^ *{MARKER}end \1\n", re.MULTILINE | re.DOTALL)
+_WORD = re.compile(r"[^\W_]+")
+_MOST_COMPARED = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +42,20 @@ class Patch:
         lines = text.splitlines(keepends=True)
         height = self.anchor.count("\n")
         passages = ["".join(lines[start : start + height]) for start in range(len(lines))] or [""]
-        best = difflib.get_close_matches(self.anchor, passages, n=1, cutoff=0)[0]
+        # Comparing letters is slow, so only the passages that share the most words get that far.
+        words = set(_WORD.findall(self.anchor))
+        likely = sorted(passages, key=lambda each: -len(words.intersection(_WORD.findall(each))))
+        best = difflib.get_close_matches(self.anchor, likely[:_MOST_COMPARED], n=1, cutoff=0)[0]
         return passages.index(best) + 1, best
 
 
 def unpatched(text: str) -> str:
     return _BLOCK.sub("", text)
+
+
+def blocks_in(text: str) -> list[tuple[str, str]]:
+    """Each marked block's name, and its lines with the markers."""
+    return [(match[1], match[0]) for match in _BLOCK.finditer(text)]
 
 
 def shipped_patches() -> dict[str, Patch]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from graft.errors import GraftError
 from graft.patcher.package import Package
-from graft.patcher.patch import MARKER, Patch, shipped_patches, unpatched
+from graft.patcher.patch import MARKER, Patch, blocks_in, shipped_patches, unpatched
 
 PINNED_VERSION = "0.35.0"
 
@@ -29,6 +29,21 @@ class Plan:
                 f"b/{file}",
             )
         )
+
+    def dropped_edits(self, known: Mapping[str, Patch]) -> list[str]:
+        """Shows each block that goes, and is not as these patches would have written it."""
+        notes = []
+        for file in self.changes:
+            for name, block in blocks_in(self.package.read(file)):
+                own = known[name].block(name) if name in known else ""
+                if block != own:
+                    lines = difflib.ndiff(own.splitlines(), block.splitlines())
+                    changed = "".join(f"\n  {line}" for line in lines if line[0] in "+-")
+                    notes.append(
+                        f"{file}: the block {name} was edited, or is from another version of "
+                        f"graft. It differs in these lines:{changed}"
+                    )
+        return notes
 
     def write(self) -> None:
         assert not self.problems
