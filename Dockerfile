@@ -1,10 +1,12 @@
 ARG BASE_IMAGE=vllm/vllm-openai:v0.35.0
 
-# The image holds only the experiments that EXPERIMENTS names. Compose overlays mount the others.
+# The image holds only the experiments that EXPERIMENTS names. Compose overlays mount the others,
+# of which it keeps the manifests.
 FROM ${BASE_IMAGE} AS chosen
 ARG EXPERIMENTS=
 COPY experimental /all
-RUN mkdir /chosen && cd /all && cp -r __init__.py ${EXPERIMENTS} /chosen/
+RUN mkdir /chosen && cd /all && cp -r __init__.py ${EXPERIMENTS} /chosen/ \
+    && for each in */manifest.yaml; do cp "$each" "/chosen/$(dirname "$each").yaml"; done
 
 FROM ${BASE_IMAGE}
 COPY pyproject.toml LICENSE /opt/graft/

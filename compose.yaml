@@ -14,7 +14,7 @@ services:
       GRAFT_DEPTH: ${DEPTH:-}
       GRAFT_CONTROL: /control/control.yaml
       GRAFT_STABLE_TOPK: ${STABLE_TOPK:-1}
-      VLLM_API_KEY: ${API_KEY:-}
+      VLLM_API_KEY: ${API_KEY:-${VLLM_API_KEY:-}}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
       - ${HOST_IP:-127.0.0.1}:${PORT:-8000}:8000

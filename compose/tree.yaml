@@ -4,7 +4,8 @@ services:
     volumes:
       - ./experimental/tree:/opt/graft/experimental/tree:ro
     environment:
-      GRAFT_DRAFTER: ${DRAFTER:-z-lab/Qwen3-8B-DFlash-b16}
+      # With DRAFTER blank, this model gets this drafter, and any other model gets none.
+      GRAFT_DEFAULT_PAIR: Qwen/Qwen3-8B z-lab/Qwen3-8B-DFlash-b16
       GRAFT_TREE: ${TREE:-best-first}
       GRAFT_NODES: ${NODES:-}
       GRAFT_MAX_NODES: ${MAX_NODES:-}

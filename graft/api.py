@@ -28,7 +28,7 @@ class Metrics:
         return {labels["name"]: labels["value"] for labels in found}
 
     def tokens_a_step(self, before: "Metrics") -> float | None:
-        """Of the decode steps since then, with drafts or without."""
+        """Tokens delivered in each decode step since then, with drafts or without."""
         generated, firsts, drafted, accepted = (
             self.total(f"vllm:{name}") - before.total(f"vllm:{name}")
             for name in (
@@ -39,7 +39,8 @@ class Metrics:
             )
         )
         steps = max(drafted, generated - firsts - accepted)
-        return 1 + accepted / steps if steps else None
+        # Stock vLLM's accepted drafts include those past a request's end.
+        return max(1, min(1 + accepted / steps, (generated - firsts) / steps)) if steps else None
 
 
 class Api:

@@ -2,13 +2,16 @@
 
 import argparse
 import sys
+from importlib.metadata import version
 
-from graft import drift, serve, status
+from graft import drift, status
 from graft.ab import command as ab
 from graft.ab import tune
 from graft.control import command as ctl
 from graft.errors import GraftError
+from graft.launch import check, options, serve
 from graft.patcher import command as patch
+from graft.patcher.plan import PINNED_VERSION
 
 INTERRUPTED = 130
 _CLIENTS = {
@@ -18,37 +21,58 @@ _CLIENTS = {
     "tune": (tune, "sweep a running server's settings, and keep the best if it wins"),
     "drift": (drift, "check that a server repeats itself"),
 }
+_LAUNCHERS = {
+    "serve": "start an OpenAI-compatible server",
+    "check": "say what will run for a model, before its weights are downloaded",
+}
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="graft", description="Patch vLLM, and serve with it.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    patch.add_arguments(commands.add_parser("patch", help="apply the patches to vLLM"))
-    serve.add_arguments(
-        commands.add_parser(
-            "serve",
-            help="start an OpenAI-compatible server",
-            epilog="Any other flag goes to `vllm serve`.",
-            allow_abbrev=False,
-        )
-    )
-    for name, (module, help) in _CLIENTS.items():
-        module.add_arguments(commands.add_parser(name, help=help))
-    args, vllm_flags = parser.parse_known_args(argv)
     try:
-        if args.command == "patch":
-            patch.run(parser.parse_args(argv))
-        elif args.command in _CLIENTS:
-            return _CLIENTS[args.command][0].run(parser.parse_args(argv))
-        # Which of vLLM's flags take a value is unknown here, so a value could pass for MODEL.
-        elif vllm_flags and argv.index(vllm_flags[0]) < argv.index(args.model):
-            raise GraftError(f"Put MODEL before {vllm_flags[0]} and vLLM's other flags.")
-        else:
-            serve.run(args, vllm_flags)
+        return _run(sys.argv[1:] if argv is None else argv)
     except (GraftError, OSError) as error:
         print(f"graft: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="graft", description="Patch vLLM, and serve with it.")
+    release = f"graft {version('vllm-graft')}, for vLLM {PINNED_VERSION}"
+    parser.add_argument("--version", "-v", action="version", version=release)
+    commands = parser.add_subparsers(dest="command", required=True)
+    patch.add_arguments(commands.add_parser("patch", help="apply the patches to vLLM"))
+    for name, help in _LAUNCHERS.items():
+        launcher = commands.add_parser(
+            name,
+            help=help,
+            usage="%(prog)s MODEL [options] [any `vllm serve` flag]",
+            description="MODEL is a Hugging Face name or a folder. --config can give it too.",
+            epilog="Any other flag is one of `vllm serve`. --help=all lists those too.",
+            allow_abbrev=False,
+        )
+        options.add_settings(launcher)
+    check.add_arguments(commands.choices["check"])
+    for name, (module, help) in _CLIENTS.items():
+        module.add_arguments(commands.add_parser(name, help=help))
+
+    if argv and argv[0] in _LAUNCHERS:
+        return _launch(argv[0], commands.choices[argv[0]], argv[1:])
+    args = parser.parse_args(argv)
+    if args.command in _CLIENTS:
+        return _CLIENTS[args.command][0].run(args)
+    patch.run(args)
+    return 0
+
+
+def _launch(command: str, parser: argparse.ArgumentParser, words: list[str]) -> int:
+    if topic := next((word for word in words if word.startswith("--help=")), None):
+        print(parser.format_help(), flush=True)
+        serve.show_vllm_help(topic)
+        return 0
+    args, vllm_flags = parser.parse_known_args(options.respelled(words))
+    if command == "check":
+        return check.run(args, vllm_flags)
+    serve.run(args, vllm_flags)
     return 0

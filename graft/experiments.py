@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import importlib
 import pkgutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from graft.errors import GraftError
+from graft.manifests import Manifest, manifests
 from graft.patcher.plan import require_applied
 from graft.settings import Settings, flag
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
     from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -21,8 +23,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 _BUILT_IN = ("graft.control.feature", "graft.topk.feature")
-# Settings that turn an experiment on, with the compose overlay that mounts it.
-_SWITCHES = {"tree": "compose/tree.yaml", "trunc": "compose/draft_trunc.yaml"}
+# The compose overlay that mounts each setting's experiment, where no manifest says so.
+_SWITCHES: dict[str, str] = {}
 # That carry `StepHooks.report` to the scheduler, and its counters on to /metrics.
 REPORT_PATCHES = (
     "join_scheduler",
@@ -77,6 +79,9 @@ class Experiment:
     switch: ClassVar[str]  # the setting that turns it on
     patches: ClassVar[tuple[str, ...]]  # the scripts of patches/ that it needs
     default: ClassVar[str] = "1"  # of the switch, in an image that the experiment is baked into
+    title: ClassVar[str] = ""  # its row in `graft check`; blank for none
+    # The attention backends that it runs on, if not on all. One of them becomes vLLM's default.
+    attention_backends: ClassVar[tuple[str, ...]] = ()
     # Each one's help, by the name under which `StepHooks.report` gives its running total.
     counters: ClassVar[Mapping[str, str]] = {}
 
@@ -89,6 +94,17 @@ class Experiment:
         May return the settings with its defaults filled in, for the rest of the engine.
         """
         return None
+
+    def why_idle(self, config: VllmConfig) -> str | None:
+        """Why it does nothing for this model, although the server starts with it."""
+        return None
+
+    def why_not_experts(self, experts: type) -> str | None:
+        """Why vLLM should pass over this MoE kernel, when the choice is left to it."""
+        return None
+
+    def check_model(self, config: VllmConfig, model: nn.Module) -> None:
+        """Raise GraftError if the target's layers will not do. They have no weights yet."""
 
     def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
         """The most requests to capture for each number of rows a request; empty for vLLM's own."""
@@ -108,9 +124,20 @@ class Experiment:
 @functools.cache
 def available() -> tuple[Experiment, ...]:
     """The features that are always installed, and the folders of experimental/."""
-    folder = importlib.import_module("graft.experimental")
-    found = [f"{folder.__name__}.{module.name}" for module in pkgutil.iter_modules(folder.__path__)]
+    found = [f"graft.experimental.{name}" for name in _mounted()]
     return tuple(importlib.import_module(name).EXPERIMENT for name in [*_BUILT_IN, *found])
+
+
+def _mounted() -> list[str]:
+    """Each folder comes before those that it needs, since it refines what they then do."""
+    folder = importlib.import_module("graft.experimental")
+    names = [module.name for module in pkgutil.iter_modules(folder.__path__)]
+    needs = {name: manifests().get(name, Manifest()).needs for name in names}
+    for name in names:
+        if missing := [other for other in needs[name] if other not in names]:
+            raise GraftError(f"The experiment {name} needs {missing[0]}, which is not mounted.")
+    users = {name: [other for other in names if name in needs[other]] for name in names}
+    return list(graphlib.TopologicalSorter(users).static_order())
 
 
 def named(folder: str) -> Experiment:
@@ -124,10 +151,23 @@ def turned_on(settings: Settings) -> list[Experiment]:
 def require_ready(settings: Settings) -> None:
     """Refuse settings whose experiment or patches are missing."""
     experiments = turned_on(settings)
-    for switch, overlay in _SWITCHES.items():
-        if switch in settings.given() and all(each.switch != switch for each in experiments):
+    # A class may be defined in any module of its experiment's folder.
+    modules = [f"{type(each).__module__}." for each in available()]
+    overlays = {
+        setting: manifest.overlay
+        for name, manifest in manifests().items()
+        if not any(module.startswith(f"graft.experimental.{name}.") for module in modules)
+        for setting in manifest.settings
+    }
+    overlays |= {
+        switch: overlay
+        for switch, overlay in _SWITCHES.items()
+        if all(each.switch != switch for each in experiments)
+    }
+    for setting, overlay in overlays.items():
+        if setting in settings.given():
             raise GraftError(
-                f"{flag(switch)} needs an experiment that is not mounted. Add `-f {overlay}` to "
+                f"{flag(setting)} needs an experiment that is not mounted. Add `-f {overlay}` to "
                 "the docker compose command."
             )
     for experiment in experiments:

@@ -9,18 +9,23 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from graft import experiments
+from graft.engine import defaults, delivered, pairing
 from graft.settings import Settings
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
     from vllm import SamplingParams
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+    from vllm.v1.spec_decode.metrics import SpecDecodingStats
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -36,10 +41,13 @@ def configure(config: VllmConfig) -> None:
         return
     settings = Settings.read()
     experiments.require_ready(settings)
+    pairing.check_pair(config)
     for experiment in experiments.turned_on(settings):
         experiment.register()  # VLLM_PLUGINS may have left our plugin out
         settings = experiment.configure(config, settings) or settings
         config.additional_config = {**config.additional_config, "graft": settings.given()}
+    if _stored(config):
+        defaults.fit_context(config)
 
     from graft import metrics  # not before vLLM has set Prometheus up
 
@@ -49,16 +57,44 @@ def configure(config: VllmConfig) -> None:
             metrics.counter(name, help)
 
 
+def choose_attention(
+    config: VllmConfig,
+    backend: AttentionBackendEnum | None,  # the user's
+    layer: AttentionSelectorConfig,
+    heads: int | None,
+) -> AttentionBackendEnum | None:
+    return backend or defaults.attention_backend(_turned_on(config), layer, heads)
+
+
+def allow_experts(
+    choice: str, experts: type, is_supported: bool, reason: str | None
+) -> tuple[bool, str | None]:
+    """`choice` is --moe-backend. What the user chose is judged later, by `check_model`."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    if is_supported and choice == "auto" and config is not None:
+        veto = defaults.why_not_experts(_turned_on(config), experts)
+        return (False, veto) if veto else (True, reason)
+    return is_supported, reason
+
+
+def check_model(config: VllmConfig, model_config: ModelConfig, model: nn.Module) -> None:
+    if model_config.runner_type != "draft":
+        for experiment in _turned_on(config):
+            experiment.check_model(config, model)
+
+
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
     graphs: dict[int, int] = {}
-    for experiment in experiments.turned_on(Settings(**_stored(config))):
+    for experiment in _turned_on(config):
         graphs |= experiment.decode_graphs(config, widest)
     return graphs
 
 
 def admit(config: VllmConfig, params: SamplingParams | None) -> None:
     if params is not None and _stored(config):
-        for experiment in experiments.turned_on(Settings(**_stored(config))):
+        for experiment in _turned_on(config):
             experiment.admit(params)
 
 
@@ -88,6 +124,17 @@ def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerO
     scheduler.graft_reports |= reports
     for observer in scheduler.graft_observers:
         observer(step, reports)
+
+
+def count_delivered(
+    scheduler: Scheduler,
+    request: Request,
+    stats: SpecDecodingStats | None,
+    accepted: int,  # drafts, in the request's last step
+    tokens: list[int],  # of that step, up to the request's end
+) -> None:
+    if _stored(scheduler.vllm_config) and len(tokens) <= accepted:
+        delivered.recount(stats, request.spec_decode_metrics, accepted, len(tokens) - 1)
 
 
 def send_counts(scheduler: Scheduler, stats: SchedulerStats) -> None:
@@ -200,6 +247,10 @@ def topk_decode(
 @functools.cache
 def _counters() -> dict[str, str]:
     return {name: help for each in experiments.available() for name, help in each.counters.items()}
+
+
+def _turned_on(config: VllmConfig) -> list[experiments.Experiment]:
+    return experiments.turned_on(Settings(**_stored(config)))
 
 
 def _stored(config: VllmConfig) -> dict[str, Any]:

@@ -1,12 +1,16 @@
-"""graft's settings. Each is a flag of `graft serve` and a GRAFT_* variable; the flag wins."""
+"""graft's settings. Each is a flag of `graft serve` and a GRAFT_* variable; the flag wins.
+
+Those of an experiment come from its manifest.
+"""
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any
 
 from graft.errors import GraftError
+from graft.manifests import manifests
 
 MAX_NODES = 255
 NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # that --nodes auto chooses among, up to its most
@@ -57,9 +61,43 @@ def _on_or_off(text: str) -> bool:
     return text.lower() in ("1", "true", "on")
 
 
-def _setting(parse: Callable[[str], Any], metavar: str, help: str, needs: str = "") -> Any:
-    metadata = {"parse": parse, "metavar": metavar, "help": help, "needs": needs}
-    return field(default=None, metadata=metadata)
+def _setting(
+    parse: Callable[[str], Any], metavar: str, help: str, needs: str = "", replaces: str = ""
+) -> Any:
+    relations = {"needs": needs, "replaces": replaces}
+    return field(
+        default=None, metadata={"parse": parse, "metavar": metavar, "help": help} | relations
+    )
+
+
+def _declared(
+    help: str,
+    metavar: str = "",
+    choices: Sequence[str] = (),
+    whole: Sequence[int] = (),
+    probability: bool = False,
+    auto: bool = False,
+    **relations: str,
+) -> Any:
+    """Takes the keys of one setting in a manifest."""
+    parse: Callable[[str], Any] = str if metavar else _on_or_off
+    if choices:
+        parse, metavar = _one_of(*choices), metavar or "|".join(choices)
+    elif whole or probability:
+        parse, metavar = _whole(*whole) if whole else _probability, metavar or "N"
+    return _setting(_or_auto(parse) if auto else parse, metavar, help, **relations)
+
+
+_OfExperiments: Any = make_dataclass(
+    "_OfExperiments",
+    [
+        (name, Any, _declared(**keys))
+        for manifest in manifests().values()
+        for name, keys in manifest.settings.items()
+    ],
+    frozen=True,
+    kw_only=True,
+)
 
 
 def flag(name: str) -> str:
@@ -71,52 +109,13 @@ def variable(name: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(_OfExperiments):
     """None means that a setting was not given."""
 
     drafter: str | None = _setting(str, "MODEL", "the model that drafts tokens")
     depth: int | None = _setting(
         _count, "K", "tokens drafted ahead (default: from the drafter's config)", needs="drafter"
     )
-    tree: str | None = _setting(
-        _one_of("star", "best-first", "branches"),
-        "star|branches|best-first",
-        "verify a tree of drafts, not a chain",
-    )
-    nodes: int | str | None = _setting(
-        _or_auto(_count), "N|auto", "nodes in a tree (default: auto, unless --width)", needs="tree"
-    )
-    max_nodes: int | None = _setting(
-        _count, "N", "auto's most (default: 63, or depth times width for a star)", needs="tree"
-    )
-    width: int | None = _setting(
-        _count, "W", "a star's choices at each depth, or the branches (default: 4)", needs="tree"
-    )
-    scores: str | None = _setting(
-        _one_of("tuned", "drafter"),
-        "tuned|drafter",
-        "what ranks the nodes (default: tuned)",
-        needs="tree",
-    )
-    draft_path: str | None = _setting(
-        _one_of("auto", "kernel", "loop"),
-        "auto|kernel|loop",
-        "how Gemma-4's assistant drafts branches (default: auto, whichever measures faster)",
-        needs="tree",
-    )
-    trunc: float | None = _setting(
-        _probability, "TAU", "cut the drafts whose predicted survival is under TAU (for MoE models)"
-    )
-    live: int | None = _setting(
-        _whole(0, MAX_NODES), "N", "keep the first N drafts instead", needs="trunc"
-    )
-    uncut_every: int | None = _setting(
-        _whole(2, 1000),
-        "N",
-        "leave every Nth step uncut, to learn from (default: 4)",
-        needs="trunc",
-    )
-    trunc_log: str | None = _setting(str, "FILE", "log every step's drafts there", needs="trunc")
     control: str | None = _setting(str, "FILE", "a file that changes settings while serving")
     stable_topk: bool | None = _setting(
         _on_or_off, "", "make sparse attention repeatable (default: on in the image)"
@@ -124,16 +123,27 @@ class Settings:
 
     @classmethod
     def read(
-        cls, flags: Mapping[str, object] | None = None, environ: Mapping[str, str] = os.environ
+        cls,
+        flags: Mapping[str, object] | None = None,
+        environ: Mapping[str, str] = os.environ,
+        defaults: Mapping[str, str] | None = None,
     ) -> "Settings":
-        """Parse flags, by setting name, over the environment. A blank value is no value."""
-        values = {}
-        for setting in fields(cls):
-            source, text = flag(setting.name), (flags or {}).get(setting.name)
-            if text is None:
-                source, text = variable(setting.name), environ.get(variable(setting.name), "")
-            if text := str(text).strip():
-                values[setting.name] = cls.parse(setting.name, text, source)
+        """Parse flags, by setting name, over the environment, over default variables.
+
+        A blank value is no value.
+        """
+        values: dict[str, Any] = {}
+        given = {name: text for name, text in (flags or {}).items() if text is not None}
+        by_flag, overruled = {flag(name): text for name, text in given.items()}, set(given)
+        for texts, spelled in ((by_flag, flag), (environ, variable), (defaults or {}, variable)):
+            layer = {
+                name: cls.parse(name, text, spelled(name))
+                for name in cls.__dataclass_fields__
+                if (spelled is flag or name not in overruled)
+                and (text := str(texts.get(spelled(name), "")).strip())
+            }
+            values = cls._layered(values, layer, spelled)
+            overruled |= set(layer)
 
         for setting in fields(cls):
             needs = setting.metadata["needs"]
@@ -143,6 +153,26 @@ class Settings:
                     f"{flag(needs)} ({variable(needs)}). Set both or neither."
                 )
         return cls(**values)
+
+    @classmethod
+    def _layered(
+        cls, upper: dict[str, Any], lower: dict[str, Any], spelled: Callable[[str], str]
+    ) -> dict[str, Any]:
+        """Of a setting and the one that replaces it, the upper wins. In one layer they conflict."""
+        values = lower | upper
+        for setting in fields(cls):
+            name, other = setting.name, setting.metadata["replaces"]
+            if name in values and values.get(other):
+                if name in upper:
+                    values[other] = cls.parse(other, "0", other)
+                elif other in upper:
+                    del values[name]
+                else:
+                    raise GraftError(
+                        f"{spelled(name)} would leave {spelled(other)} {values[other]} unused. "
+                        f"Set {spelled(other)} to 0, or leave out {spelled(name)}."
+                    )
+        return values
 
     @classmethod
     def parse(cls, name: str, text: str, source: str) -> Any:

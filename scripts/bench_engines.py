@@ -12,8 +12,8 @@ from typing import Any
 
 from graft import emulator
 from graft.cli import main as graft
-from graft.drafter import speculative_config
 from graft.errors import GraftError
+from graft.launch.drafter import speculative_config
 from graft.prompts import Prompt
 from scripts.stock import stock_environment
 from scripts.timed_engine import TimedEngine

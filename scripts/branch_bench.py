@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 from scripts import shapes
 from scripts.stock import stock_environment
 from scripts.timed_engine import TimedEngine

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from graft import emulator, prompts
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 from graft.settings import variable
 from scripts.timed_engine import TimedEngine
 

@@ -46,4 +46,6 @@ def closed_loop(
             finished, generated = finished + 1, generated + len(result.outputs[0].token_ids)
     seconds = time.perf_counter() - start
     steps, accepted = (new - old for old, new in zip(before, _drafting(llm), strict=True))
+    # Stock vLLM's accepted drafts include those past a request's end.
+    accepted = min(accepted, generated - requests - steps)
     return {"tokens a second": generated / seconds, "tokens a step": 1 + accepted / max(steps, 1)}

@@ -8,7 +8,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 from scripts import rounds
 from scripts.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
 

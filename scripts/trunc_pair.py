@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from graft import cli, emulator
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 
 
 def main() -> None:

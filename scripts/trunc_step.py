@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from graft import cli
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 from scripts import rounds
 from scripts.replay import LOG_VARIABLE, read_log
 from scripts.shapes import QWEN3_30B_A3B, QWEN3_30B_A3B_DFLASH, write_config

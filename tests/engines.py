@@ -9,11 +9,12 @@ from unittest import mock
 
 import pytest
 from vllm import LLM, SamplingParams
+from vllm.distributed import destroy_model_parallel
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from graft import emulator
 from graft.cli import main
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 from graft.settings import variable
 from tests.models import VOCABULARY
 
@@ -99,7 +100,11 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         defaults["speculative_config"] = chain | (speculation or {})
     # vLLM collects garbage a dozen times as it starts and stops, for longer than a short test runs.
     with with_settings(**settings or {}), mock.patch("gc.collect"):
-        llm = LLM(model, **defaults | arguments)
+        try:
+            llm = LLM(model, **defaults | arguments)
+        except Exception:
+            destroy_model_parallel()  # or the next engine would inherit this one's groups
+            raise
     try:
         yield Engine(llm)
     finally:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -163,6 +164,13 @@ class Models:
         experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
         config = transformers.Glm4MoeConfig(**SHAPE, **experts, num_nextn_predict_layers=1)
         return self._save("moe-with-head", config)
+
+    @functools.cached_property
+    def three_layer_mtp(self):
+        """`moe_with_mtp`, with an MTP layer for each of three depths."""
+        path = shutil.copytree(self.moe_with_mtp, self.folder / "moe-with-three")
+        config = json.loads((path / "config.json").read_text())
+        return write_config(path, config | {"num_nextn_predict_layers": 3})
 
     @functools.cached_property
     def dense_with_mtp(self):

@@ -5,12 +5,15 @@ import json
 import os
 import random
 import re
+import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from graft.launch.check import env_lines
 from graft.patcher.plan import PINNED_VERSION
 from graft.settings import Settings
 
@@ -28,11 +31,15 @@ def compose_is_installed():
 
 def service(*overlays, env_file=os.devnull, **variables):
     files = [word for path in (ROOT / "compose.yaml", *overlays) for word in ("-f", path)]
+    return resolve(*files, "--env-file", env_file, **variables)
+
+
+def resolve(*flags, folder=None, **variables):
     inherited = {
         name: os.environ[name] for name in {"PATH", "HOME", "DOCKER_CONFIG"} & {*os.environ}
     }
-    command = ["docker", "compose", *files, "--env-file", env_file, "config", "--format", "json"]
-    resolved = json.loads(subprocess.check_output(command, env=inherited | variables))
+    command = ["docker", "compose", *flags, "config", "--format", "json"]
+    resolved = json.loads(subprocess.check_output(command, env=inherited | variables, cwd=folder))
     result = resolved["services"]["vllm"]
     result["volumes"] = {volume["target"]: volume for volume in result["volumes"]}
     return result
@@ -66,8 +73,47 @@ def test_the_tree_overlay_mounts_its_folder_and_turns_it_on(env_file):
     tree = service(ROOT / "compose/tree.yaml", env_file=env_file, NODES="31")
     mount = tree["volumes"]["/opt/graft/experimental/tree"]
     assert Path(mount["source"]) == ROOT / "experimental/tree"
-    expected = Settings(drafter="z-lab/Qwen3-8B-DFlash-b16", tree="best-first", nodes=31, **ALWAYS)
-    assert Settings.read(environ=tree["environment"]) == expected
+    variables = tree["environment"]
+    assert variables["GRAFT_DEFAULT_PAIR"] == f"{tree['command'][0]} z-lab/Qwen3-8B-DFlash-b16"
+    settings = replace(Settings.read(environ=variables), drafter=None)
+    assert settings == Settings(tree="best-first", nodes=31, **ALWAYS)
+
+
+def test_a_blank_drafter_stays_blank():
+    tree = service(ROOT / "compose/tree.yaml", MODEL="a/b", DRAFTER="")
+    assert Settings.read(environ=tree["environment"]).drafter is None
+
+
+@pytest.mark.parametrize(
+    ("edits", "expected"),
+    [
+        ({}, ("best-first", None)),
+        ({"TREE=best-first": "TREE="}, (None, None)),
+        ({"\nTRUNC=": "\nTRUNC=0.2"}, ("best-first", 0.2)),
+    ],
+)
+def test_with_no_flags_compose_serves_what_the_env_file_says(tmp_path, edits, expected):
+    text = (ROOT / ".env.example").read_text()
+    for old, new in edits.items():
+        text = text.replace(old, new)
+    (tmp_path / ".env").write_text(text)
+    for name in ("compose.yaml", "compose"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    settings = Settings.read(environ=resolve(folder=tmp_path)["environment"])
+    assert (settings.tree, settings.trunc) == expected
+
+
+@pytest.mark.parametrize("name", ["API_KEY", "VLLM_API_KEY"])
+def test_either_name_of_the_api_key_protects_the_server(tmp_path, name):
+    (tmp_path / ".env").write_text(f"{(ROOT / '.env.example').read_text()}{name}=secret\n")
+    assert service(env_file=tmp_path / ".env")["environment"]["VLLM_API_KEY"] == "secret"
+
+
+def test_the_lines_that_check_prints_reach_the_server_as_text(tmp_path):
+    words = ["--chat-template", "a $HOME 'b' \"c\" \\n # d", "-cc", '{"mode": 0}']
+    (tmp_path / ".env").write_text(env_lines({"MODEL": "m", "VLLM_ARGS": shlex.join(words)}))
+    command = service(env_file=tmp_path / ".env")["command"]
+    assert [word.replace("$$", "$") for word in command] == ["m", *words]
 
 
 def test_the_truncation_overlay_mounts_its_folder_and_turns_it_on():

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.emulated
 
 GENERATE = """
 import json, sys, vllm
-from graft.drafter import speculative_config
+from graft.launch.drafter import speculative_config
 
 model, drafter = sys.argv[1:]
 llm = vllm.LLM(model, speculative_config=speculative_config(model, drafter, None))

@@ -1,4 +1,8 @@
-"""A drafter's attention in a pass of W rows a request, where a row sees only its own branch."""
+"""A drafter's attention in a pass of W rows a request, where a row sees only its own branch.
+
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
+Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
+"""
 
 from typing import Any, NamedTuple
 

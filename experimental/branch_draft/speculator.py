@@ -1,4 +1,9 @@
-"""vLLM's autoregressive drafters, with W rows a request in every pass after the first."""
+"""vLLM's autoregressive drafters, with W rows a request in every pass after the first.
+
+Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._decode
+Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._prepare_decode_inputs
+Mirrors vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator.StandaloneARSpeculator._decode
+"""
 
 from math import inf
 from typing import Any

@@ -9,9 +9,11 @@ import logging
 from typing import TYPE_CHECKING
 
 from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
+from graft.paths import require_writable
 from graft.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -21,13 +23,17 @@ logger = logging.getLogger("vllm.graft.draft_trunc")
 class TruncationExperiment(Experiment):
     switch = "trunc"
     default = "0.3"
+    title = "truncation"
     counters = {"dead_drafts": "Drafts that were cut."} | VERIFIED_STEPS
     patches = (
         "after_sample",
+        "allow_experts",
         "attach",
         "before_forward",
         "before_verify",
+        "check_model",
         "configure",
+        "count_delivered",
         "count_verified",
         "dflash2_drafted",
         *REPORT_PATCHES,
@@ -36,10 +42,28 @@ class TruncationExperiment(Experiment):
     def configure(self, config: VllmConfig, settings: Settings) -> None:
         from .limits import check_config
 
-        if config.model_config.is_moe:
-            check_config(config)
+        if reason := self.why_idle(config):
+            logger.warning("graft: %s", reason)
         else:
-            logger.warning("graft: on a dense model --trunc has nothing to gain, and cuts nothing.")
+            check_config(config)
+        if settings.trunc_log:
+            require_writable(settings.trunc_log, "--trunc-log")
+
+    def why_idle(self, config: VllmConfig) -> str | None:
+        if config.model_config.is_moe:
+            return None
+        return "On a dense model --trunc has nothing to gain, and cuts nothing."
+
+    def why_not_experts(self, experts: type) -> str | None:
+        from .limits import why_not_experts
+
+        return why_not_experts(experts)
+
+    def check_model(self, config: VllmConfig, model: nn.Module) -> None:
+        from .limits import check_model
+
+        if config.model_config.is_moe:
+            check_model(config, model)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .cut import Cut

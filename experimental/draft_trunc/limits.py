@@ -1,14 +1,20 @@
-"""Refuses, at boot, the settings and MoE backends under which a cut is unsafe or saves nothing."""
+"""Refuses, at boot, the settings and MoE backends under which a cut is unsafe or saves nothing.
+
+Uses vllm.model_executor.layers.fused_moe.modular_kernel.FusedMoEExperts
+Uses vllm.model_executor.layers.fused_moe.UnquantizedFusedMoEMethod
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 
+from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -38,19 +44,26 @@ _SKIPPING_EXPERTS = (
 
 def check_config(config: VllmConfig) -> None:
     """What is known before the weights load."""
-    spec, parallel = config.speculative_config, config.parallel_config
+    spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
+    # A dead row holds garbage, and only plain attention is known to keep it from the live ones.
+    layers = {
+        "a model with MLA attention": model.use_mla,
+        "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+    }
+    refuse_any(layers, "Truncation does not work with {}. Leave out --trunc.")
     if spec is None:
         raise GraftError("--trunc needs a drafter. Give --drafter, or a speculative config.")
     stock = next(
         c for c in type(spec.speculator_config).__mro__ if c.__module__.startswith("vllm.")
     )
     drafter = stock.__name__.removesuffix("SpeculatorConfig")
-    conditions = {
+    conditions = bypasses(config) | {
         f"{drafter} drafters": drafter not in _DRAFTERS,
         "VLLM_MOE_SKIP_PADDING=0": not envs.VLLM_MOE_SKIP_PADDING,
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--data-parallel-size": parallel.data_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "sequence parallelism": parallel.use_sequence_parallel_moe or parallel.enable_hc_sp,
         "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
         "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
@@ -64,14 +77,19 @@ def check_config(config: VllmConfig) -> None:
 
 
 def check_experts(runner: GPUModelRunner) -> None:
+    """Once more after loading, which may have swapped a kernel."""
+    check_model(runner.vllm_config, runner.model)
+
+
+def check_model(config: VllmConfig, model: nn.Module) -> None:
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-    modules = list(runner.model.modules())
+    modules = list(model.modules())
     layers = [module for module in modules if isinstance(module, MoERunner)]
     if not layers and not any("MegaMoE" in type(module).__name__ for module in modules):
         raise GraftError("Truncation cannot reach this model's experts. Leave out --trunc.")
     # Gemma-4's own router masks dead rows, and does not declare it.
-    is_gemma4 = runner.model_config.hf_text_config.model_type.startswith("gemma4")
+    is_gemma4 = config.model_config.hf_text_config.model_type.startswith("gemma4")
     for layer in layers:
         if not (layer.router.masks_padding or is_gemma4):
             raise GraftError(
@@ -81,12 +99,21 @@ def check_experts(runner: GPUModelRunner) -> None:
         _check_backend(layer)
 
 
+def why_not_experts(experts: Any) -> str | None:
+    modules = {base.__module__.rpartition(".")[2] for base in experts.__mro__}
+    if modules.isdisjoint(_SKIPPING_EXPERTS) or experts.is_monolithic():
+        return "is not known to skip expert -1, which truncation needs"
+    return None
+
+
 def _check_backend(layer: MoERunner) -> None:
     method = layer.routed_experts.quant_method
-    experts = type(method.moe_kernel.fused_experts if method.moe_kernel else method)
-    modules = {base.__module__.rpartition(".")[2] for base in experts.__mro__}
-    if method.is_monolithic or modules.isdisjoint(_SKIPPING_EXPERTS):
+    if method.moe_kernel:
+        experts = type(method.moe_kernel.fused_experts)
+    else:
+        experts = getattr(method, "experts_cls", None) or type(method)
+    if reason := why_not_experts(experts):
         raise GraftError(
-            f"The MoE backend {experts.__name__} is not known to skip expert -1, which truncation "
-            "needs. Give --moe-backend triton, or marlin for 4-bit weights."
+            f"The MoE backend {experts.__name__} {reason}. Give --moe-backend triton, or marlin "
+            "for 4-bit weights."
         )

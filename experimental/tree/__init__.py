@@ -6,12 +6,13 @@ vLLM loads this module in every process, so the parts that need torch are import
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
 from graft.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -27,6 +28,8 @@ OUTCOMES = {
 class TreeExperiment(Experiment):
     switch = "tree"
     default = "best-first"
+    title = "trees"
+    attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
     counters = OUTCOMES | VERIFIED_STEPS
     patches = (
         "admit",
@@ -34,7 +37,10 @@ class TreeExperiment(Experiment):
         "attach",
         "attend",
         "before_forward",
+        "check_model",
+        "choose_attention",
         "configure",
+        "count_delivered",
         "decode_graphs",
         "join_scheduler",
         "may_pad",
@@ -56,9 +62,15 @@ class TreeExperiment(Experiment):
         check_config(config)
         turn_chain_into_tree(config, settings)
         shape = shape_of(config.speculative_config)
+        size: dict[str, Any] = {"nodes": shape.nodes, "max_nodes": None}
         if shape.is_auto:
-            return replace(settings, nodes="auto", max_nodes=shape.nodes)
-        return replace(settings, nodes=shape.nodes, max_nodes=None)
+            size = {"nodes": "auto", "max_nodes": shape.nodes}
+        return replace(settings, **size)
+
+    def check_model(self, config: VllmConfig, model: nn.Module) -> None:
+        from .limits import check_model
+
+        check_model(config, model)
 
     def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
         from .config import decode_graphs

@@ -1,4 +1,11 @@
-"""Sends a batch's trees to the tree kernel, and its other requests to the stock backend."""
+"""Sends a batch's trees to the tree kernel, and its other requests to the stock backend.
+
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
+Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
+Mirrors vllm.v1.attention.backends.flash_attn.FlashAttentionImpl.forward
+Mirrors vllm.v1.attention.backends.triton_attn.TritonAttentionImpl.forward
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionImpl
+"""
 
 import dataclasses
 from typing import Any

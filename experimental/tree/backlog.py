@@ -1,6 +1,11 @@
 """Lets DFlash take in many steps' tokens at once, while it has nothing to draft.
 
 Taking in one step's tokens reads as many weights as taking in hundreds.
+
+Uses vllm.model_executor.models.qwen3_dflash.DFlashQwen3ForCausalLM
+Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._store_hidden_states
+Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._precompute_context_kv
+Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator._prepare_dflash_inputs_kernel
 """
 
 from typing import Any

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfi
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.gemma4.config import Gemma4MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import MultiModuleMTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
@@ -78,6 +79,14 @@ class MTPTreeConfig(_ChainTreeConfig, MTPSpeculatorConfig):
     speculator_class = f"{__package__}.eagle.MTPTreeSpeculator"
 
 
+class MultiModuleMTPTreeConfig(_ChainTreeConfig, MultiModuleMTPSpeculatorConfig):
+    speculator_class = f"{__package__}.eagle.MultiModuleMTPTreeSpeculator"
+
+    @property
+    def num_prefill_lookahead_tokens(self) -> int:
+        return shape_of(self.spec_config).depth
+
+
 class Gemma4TreeConfig(_ChainTreeConfig, Gemma4MTPSpeculatorConfig):
     speculator_class = f"{__package__}.eagle.Gemma4TreeSpeculator"
 
@@ -95,6 +104,7 @@ _METHODS: dict[str, type] = {
     "graft_tree_draft_model": StandaloneTreeConfig,
     "graft_tree_eagle3": EagleTreeConfig,
     "graft_tree_mtp": MTPTreeConfig,
+    "graft_tree_multi_module_mtp": MultiModuleMTPTreeConfig,
     "graft_tree_gemma4": Gemma4TreeConfig,
 }
 

@@ -1,4 +1,7 @@
-"""Trees from DFlash2, which scores each depth's candidates anew under each possible parent."""
+"""Trees from DFlash2, which scores each depth's candidates anew under each possible parent.
+
+Mirrors vllm.v1.worker.gpu.spec_decode.dflash2.speculator.DFlash2Speculator._score_candidates
+"""
 
 from typing import Any
 

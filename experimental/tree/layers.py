@@ -1,4 +1,7 @@
-"""Finds the target's layers that use the KV cache."""
+"""Finds the target's layers that use the KV cache.
+
+Uses vllm.v1.worker.gpu.spec_decode.speculator.DraftModelSpeculator
+"""
 
 from __future__ import annotations
 

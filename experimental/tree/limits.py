@@ -4,21 +4,31 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.config.engram import model_has_engram_layers
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
+from . import EXPERIMENT
 from .kernels.lookup import MAX_VOCABULARY
 from .layers import target_layers
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
+_BACKENDS = EXPERIMENT.attention_backends
 _KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
+_CHAIN = "Leave out --tree to get a chain."
+_WITHOUT = "Serve without that, or leave out --tree to get a chain."
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
@@ -31,24 +41,34 @@ def check_config(config: VllmConfig) -> None:
             "--tree needs a drafter, except for best-first with tuned scores. Give --drafter, or a "
             "speculative config."
         )
+    graphs, kv_dtype = config.compilation_config, cache.cache_dtype
+    families = {
+        "a model with MLA attention": model.use_mla,
+        "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+        "a model with Engram layers": model_has_engram_layers(model),
+        "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a diffusion model": model.is_diffusion,
+        "reference sliding windows": model.rswa_window is not None,
+    }
+    _refuse(families, _CHAIN)
+    images = {"bidirectional attention over images": model.is_mm_prefix_lm}
+    _refuse(images, "Give --language-model-only, or leave out --tree to get a chain.")
     _refuse(
-        {
-            "a model with MLA attention": model.use_mla,
-            "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
-            "a model with Engram layers": model_has_engram_layers(model),
-            "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
-            "an encoder-decoder model": model.is_encoder_decoder,
-            "a diffusion model": model.is_diffusion,
-            "bidirectional attention over images": model.is_mm_prefix_lm,
-            "reference sliding windows": model.rswa_window is not None,
+        bypasses(config)
+        | {
             "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
             "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
             "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-            f"a KV cache in {cache.cache_dtype}": cache.cache_dtype not in _KV_DTYPES,
+            f"a KV cache in {kv_dtype} (--kv-cache-dtype)": kv_dtype not in _KV_DTYPES,
             "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
-            "--kv-transfer-config": config.kv_transfer_config is not None,
+            # Fused, attention would have to write its output in the next layer's 8-bit scale.
+            "fuse_attn_quant": graphs.pass_config.fuse_attn_quant,
+            "use_non_causal": config.attention_config.use_non_causal,
+            # A node's sums are taken in another order than those of a token on its own.
+            "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
             "--logits-processors": model.logits_processors,
             "watermarking": config.watermark_config is not None,
             "--enable-trace-replay": model.enable_trace_replay,
@@ -62,6 +82,32 @@ def check_config(config: VllmConfig) -> None:
             ),
         }
     )
+    if graphs.cudagraph_mode is not None:
+        _check_graphs(graphs.cudagraph_mode)
+    _check_gpu(kv_dtype)
+
+
+def _check_gpu(kv_dtype: str) -> None:
+    if not current_platform.is_cuda():
+        return
+    _refuse({"GPUs before Ampere (sm_80)": not current_platform.has_device_capability(80)}, _CHAIN)
+    if kv_dtype.startswith("fp8") and not current_platform.has_device_capability(89):
+        raise GraftError(
+            "Trees read an fp8 KV cache only on GPUs from sm_89 on, since Triton has no fp8 type "
+            "before that. Give --kv-cache-dtype bfloat16, or leave out --tree to get a chain."
+        )
+
+
+def check_model(config: VllmConfig, model: nn.Module) -> None:
+    """What the target's layers show, before their weights load."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, AttentionLayerBase):
+            check_layer(name, layer)
+    state = resolve_model_state_cls(config, model)
+    _refuse(
+        {f"a model with a state of its own, {state.__name__}": state is not DefaultModelState},
+        _CHAIN,
+    )
 
 
 def check_runner(runner: GPUModelRunner) -> None:
@@ -70,7 +116,11 @@ def check_runner(runner: GPUModelRunner) -> None:
         check_layer(name, layer)
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
-    if runner.cudagraph_manager.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
+    _check_graphs(runner.cudagraph_manager.cudagraph_mode)
+
+
+def _check_graphs(mode: CUDAGraphMode) -> None:
+    if mode.mixed_mode() == CUDAGraphMode.FULL:
         raise GraftError(
             "Trees cannot share one CUDA graph with prefills. Set cudagraph_mode to "
             "FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
@@ -78,7 +128,9 @@ def check_runner(runner: GPUModelRunner) -> None:
 
 
 def check_layer(name: str, layer: Attention) -> None:
-    _refuse({f"{type(layer).__name__} layers, such as {name}": type(layer) is not Attention})
+    _refuse(
+        {f"{type(layer).__name__} layers, such as {name}": type(layer) is not Attention}, _CHAIN
+    )
     backend = layer.attn_backend.get_name()
     if backend not in _BACKENDS:
         raise GraftError(
@@ -88,14 +140,15 @@ def check_layer(name: str, layer: Attention) -> None:
     _refuse(
         {
             f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in _KV_DTYPES,
+            f"{layer.attn_type} attention": layer.attn_type != "decoder",
             "ALiBi": layer.impl.alibi_slopes is not None,
             "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
             "keys and values of different sizes": layer.head_size != layer.head_size_v,
             "heads wider than 512": layer.head_size > 512,
-        }
+        },
+        _CHAIN,
     )
 
 
-def _refuse(conditions: dict[str, object]) -> None:
-    remedy = "Serve without that, or leave out --tree to get a chain."
+def _refuse(conditions: dict[str, object], remedy: str = _WITHOUT) -> None:
     refuse_any(conditions, f"Trees do not work with {{}}. {remedy}")

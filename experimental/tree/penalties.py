@@ -1,4 +1,7 @@
-"""Puts the tree's penalties in the place of vLLM's, which take all earlier rows for history."""
+"""Puts the tree's penalties in the place of vLLM's, which take all earlier rows for history.
+
+Mirrors vllm.v1.worker.gpu.sample.penalties.PenaltiesState.apply
+"""
 
 import copy
 

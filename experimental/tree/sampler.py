@@ -1,4 +1,8 @@
-"""The walk, in the place of vLLM's rejection sampling."""
+"""The walk, in the place of vLLM's rejection sampling.
+
+Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.sample
+Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.apply_sampling_params
+"""
 
 import numpy as np
 import torch

@@ -83,11 +83,12 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
         temperature: Tensor,
         seeds: Tensor,
         draft_step: Tensor,
-        *args: Any,
-        **kwargs: Any,
+        draft_logits: None = None,
+        spec_step_idx: int = 0,
+        num_steps: int = 1,
     ) -> Tensor:
         """Drafts the first choice, and keeps the rest. Runs inside the drafter's CUDA graph."""
-        logits = self.compute_draft_logits(hidden_states, 0)
+        logits = self.compute_draft_logits(hidden_states, spec_step_idx)
         self._maybe_predict_acceptance(logits, slots, draft_step)
         tokens, scores = self.rank(logits, slots, positions)
         for kept, new in zip(self.choices, (tokens, scores), strict=True):
@@ -127,9 +128,12 @@ class ChainTreeSpeculator(TreeSpeculator):
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
-        # The first pass takes in all of the target's rows.
+        self.prefill_cudagraph_manager = self.first_pass_graphs(cudagraph_mode)
+
+    def first_pass_graphs(self, cudagraph_mode: CUDAGraphMode) -> SpeculatorCudaGraphManager:
+        """The first pass takes in all of the target's rows."""
         rows = self.shape.nodes + self.first_pass_rows
-        self.prefill_cudagraph_manager = SpeculatorCudaGraphManager(
+        return SpeculatorCudaGraphManager(
             self.vllm_config,
             self.device,
             cudagraph_mode,

@@ -80,7 +80,8 @@ def moe_align_block_size(
     expert_map: Tensor | None = None,
     scatter_idx: Tensor | None = None,
 ) -> None:
-    _refuse_if_given(expert_parallelism=expert_map, scattered_routes=scatter_idx)
+    _refuse_if_given(scattered_routes=scatter_idx)
+    routes = _local(routes, expert_map)
     blocks = [
         (expert, block)
         for expert in routes[routes >= 0].unique().tolist()
@@ -100,10 +101,14 @@ def moe_sum(
     topk_ids: Tensor | None = None,
     expert_map: Tensor | None = None,
 ) -> None:
-    _refuse_if_given(expert_parallelism=expert_map)
     if topk_ids is not None:
-        outputs = outputs.masked_fill(topk_ids.unsqueeze(-1) < 0, 0)
+        outputs = outputs.masked_fill(_local(topk_ids, expert_map).unsqueeze(-1) < 0, 0)
     torch.sum(outputs, dim=1, out=out)
+
+
+def _local(routes: Tensor, expert_map: Tensor | None) -> Tensor:
+    """With expert parallelism, a route to another rank's expert goes nowhere."""
+    return routes if expert_map is None else torch.where(routes < 0, -1, expert_map[routes])
 
 
 def _refuse_if_given(**features: Any) -> None:

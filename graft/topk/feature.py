@@ -1,16 +1,22 @@
-"""--stable-topk: routes the indexers of sparse attention through stable_topk."""
+"""--stable-topk: routes the indexers of sparse attention through stable_topk.
+
+Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward
+Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward_prefill
+"""
 
 from __future__ import annotations
 
 import os
 from typing import TYPE_CHECKING
 
+from graft.engine.limits import uses_monokernel
 from graft.errors import GraftError
 from graft.experiments import Experiment, StepHooks
 from graft.settings import Settings
 from graft.topk import MAX_K, stable_topk
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -29,12 +35,21 @@ _FUSED_KERNEL = "VLLM_USE_FUSED_MQA_TOPK"
 
 class StableTopk(Experiment):
     switch = "stable_topk"
+    title = "stable top-k"
     patches = ("attach", "configure", "topk_decode", "topk_is_replaced", "topk_prefill")
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
-        if getattr(config.model_config.hf_text_config, "index_topk", None):
+        if not self.why_idle(config):
             _check_sparse_model(config)
             os.environ[_FUSED_KERNEL] = "0"  # before the workers start
+
+    def why_idle(self, config: VllmConfig) -> str | None:
+        is_sparse = getattr(config.model_config.hf_text_config, "index_topk", None)
+        return None if is_sparse else "The model has no sparse attention, so it needs none."
+
+    def check_model(self, config: VllmConfig, model: nn.Module) -> None:
+        if _has_indexer(model):
+            _check_sparse_model(config)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from vllm import envs
@@ -42,8 +57,7 @@ class StableTopk(Experiment):
         from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 
         logger = init_logger("vllm.graft.topk")
-        # Not every sparse model says so in its config under the same name.
-        if not any("Indexer" in type(module).__name__ for module in runner.model.modules()):
+        if not _has_indexer(runner.model):
             logger.info_once("graft: the model has no sparse attention for the stable top-k.")
             return StepHooks()
         _check_sparse_model(runner.vllm_config)
@@ -57,6 +71,11 @@ class StableTopk(Experiment):
         return StepHooks()
 
 
+def _has_indexer(model: nn.Module) -> bool:
+    """Not every sparse model says so in its config under the same name."""
+    return any("Indexer" in type(module).__name__ for module in model.modules())
+
+
 def _check_sparse_model(config: VllmConfig) -> None:
     from vllm.platforms import current_platform
 
@@ -65,6 +84,8 @@ def _check_sparse_model(config: VllmConfig) -> None:
         raise _refusal(f"the sparse attention of {model.architecture}")
     if current_platform.is_rocm() or current_platform.is_xpu():
         raise _refusal("GPUs other than NVIDIA's, whose indexers call their own kernels")
+    if uses_monokernel(config):
+        raise _refusal("--monokernel, which selects the keys inside its own kernel")
     if config.parallel_config.decode_context_parallel_size > 1:
         raise _refusal("decode context parallelism, which merges the ranks' keys in any order")
     # Past this width, vLLM packs the selected ids with atomics. A pool adds its unfinished tail.

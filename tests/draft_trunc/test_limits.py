@@ -1,11 +1,13 @@
 import logging
 
 import pytest
+import transformers
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 
 from graft.errors import GraftError
 from graft.experimental import draft_trunc
 from tests.engines import engine, greedy, random_prompts
+from tests.models import VOCABULARY
 
 pytestmark = pytest.mark.emulated
 
@@ -29,6 +31,17 @@ def boot(model, drafter, settings=None, **arguments):
 def test_settings_are_refused(models, arguments, reason):
     with pytest.raises(ValueError, match=reason):
         boot(models.moe, models.dflash, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("DeepseekV2", "MLA attention"), ("Qwen3Next", "recurrent layers")]
+)
+def test_models_are_refused_before_weights_load(models, tmp_path, family, reason):
+    config = getattr(transformers, f"{family}Config")(vocab_size=VOCABULARY)
+    config.architectures = [f"{family}ForCausalLM"]
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"Truncation does not work with a model with {reason}"):
+        boot(str(tmp_path), models.standalone, skip_tokenizer_init=True)
 
 
 def test_a_drafter_is_needed(models):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from graft.patcher.patch import shipped_patches
+from graft.patcher.plan import PINNED_VERSION
 from tests.engines import engine, greedy
 from tests.image import stand_in
 from tests.image.conftest import ROOT
@@ -88,7 +89,7 @@ def test_graft_ab_switches_between_a_stock_and_a_baked_tag_and_back(checkout):
     baked, stock = labels(checkout, "baked"), labels(checkout, "stock")
     assert baked["org.opencontainers.image.revision"].startswith(commit)
     assert (baked["graft.vllm"], baked["graft.patches"].split()) == (
-        "0.35.0",
+        PINNED_VERSION,
         sorted(shipped_patches()),
     )
     assert (stock["graft.patches"], baked["graft.experiments"]) == ("", "tree")

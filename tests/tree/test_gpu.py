@@ -49,6 +49,7 @@ SETUPS = {
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
     "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),
     "mtp": ("dense_with_mtp", "dense_with_mtp", {"tree": "star", "nodes": 255}, {}),
+    "mtp-layers": ("three_layer_mtp", "three_layer_mtp", {"tree": "best-first"}, {"depth": 3}),
     "shared-kv": ("shared_kv", "standalone", BEST_FIRST, {}),
     "sinks": ("sinks", "standalone", BEST_FIRST, {}),
     "m-rope": ("mrope", "standalone", BEST_FIRST, {}),

@@ -31,6 +31,9 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
         ({"speculation": {"draft_sample_method": "probabilistic"}}, "draft_sample_method"),
         ({"speculation": {"enable_adaptive_verification": True}}, "enable_adaptive_verification"),
         ({"speculation": {"method": "ngram", "model": None}}, "is Ngram. Leave out --tree"),
+        ({"compilation_config": {"pass_config": {"fuse_attn_quant": True}}}, "fuse_attn_quant"),
+        ({"compilation_config": {"cudagraph_mode": "FULL"}}, "Set cudagraph_mode to"),
+        ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
     ],
 )
 def test_settings_are_refused_before_weights_load(models, arguments, reason):
@@ -68,12 +71,13 @@ def test_models_are_refused_before_weights_load(models, tmp_path, family, reason
         configure(str(tmp_path), models.standalone, skip_tokenizer_init=True, max_model_len=64)
 
 
-def test_alibi_is_refused_once_the_layers_exist(models, tmp_path):
+def test_alibi_is_refused_once_the_layers_exist_and_before_weights_load(models, tmp_path):
     config = transformers.BloomConfig(vocab_size=SHAPE["vocab_size"], hidden_size=64, n_head=2)
     config.architectures = ["BloomForCausalLM"]
     config.save_pretrained(tmp_path)
-    random_weights = {"load_format": "dummy", "skip_tokenizer_init": True}
-    start = engine(str(tmp_path), models.standalone, settings={"tree": "star"}, **random_weights)
+    start = engine(
+        str(tmp_path), models.standalone, None, {"tree": "star"}, skip_tokenizer_init=True
+    )
     with pytest.raises(GraftError, match="ALiBi"), start:
         pass
 

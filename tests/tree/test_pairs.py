@@ -17,7 +17,9 @@ def test_tokens_and_tokens_a_step_match_the_reference(pairs, name, nodes):
     target, drafter, prompts, expected = load_pair(pairs, name)
     with engine(target, drafter, settings=best_first(nodes)) as tree:
         run = tree.generate(prompts, greedy(96))
-    wanted = expected[f"best-first-{nodes}"]["tokens_per_step"]
+    # The reference also counts what each last step accepts past the 96th token.
+    steps = expected[f"best-first-{nodes}"]["tokens_each_step"]
+    wanted = 95 * len(steps) / sum(map(len, steps))
     print(f"FIGURE {name}, {nodes} nodes: {run.tokens_per_step:.3f} against {wanted}")
     assert run.tokens == expected["greedy_token_ids"]
     assert run.tokens_per_step == pytest.approx(wanted, rel=0.02)

@@ -2,6 +2,12 @@
 
 Every lane makes the first step, so branches never wait for each other. Best-first lanes meet once
 a step, to pick the nodes that they continue.
+
+Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MultiTokenPredictor.forward
+Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer.forward
+Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPAttention.forward
+Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPMaskedEmbedder._select_and_score
+Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTP.compute_logits
 """
 
 from typing import Any

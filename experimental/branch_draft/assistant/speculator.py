@@ -1,4 +1,7 @@
-"""Gemma-4's speculator, which drafts in one launch where that is faster than vLLM's loop."""
+"""Gemma-4's speculator, which drafts in one launch where that is faster than vLLM's loop.
+
+Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTP
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

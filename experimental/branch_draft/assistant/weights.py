@@ -1,4 +1,9 @@
-"""Hands vLLM's own weights and KV cache to the kernel, if it can run them."""
+"""Hands vLLM's own weights and KV cache to the kernel, if it can run them.
+
+Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTP
+Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer
+Uses vllm.model_executor.layers.rotary_embedding.RotaryEmbedding
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Repetition, frequency and presence penalties, with each node's own path as its history."""
+"""Repetition, frequency and presence penalties, with each node's own path as its history.
+
+Mirrors vllm.v1.worker.gpu.sample.penalties._penalties_kernel
+Mirrors vllm.v1.worker.gpu.sample.penalties._bincount_kernel
+"""
 
 from typing import NamedTuple
 

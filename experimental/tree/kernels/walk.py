@@ -1,4 +1,9 @@
-"""Samples at every node, and follows the children that hold the sampled tokens."""
+"""Samples at every node, and follows the children that hold the sampled tokens.
+
+Mirrors vllm.v1.worker.gpu.sample.gumbel.gumbel_noised_argmax
+Mirrors vllm.v1.worker.gpu.sample.gumbel.gumbel_block_argmax
+Mirrors vllm.v1.worker.gpu.sample.gumbel._gumbel_sample_kernel
+"""
 
 from typing import Any, NamedTuple
 

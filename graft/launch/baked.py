@@ -17,16 +17,20 @@ def is_stock() -> bool:
 
 def defaults(
     add_settings: Callable[[argparse.ArgumentParser], None],
+    respell: Callable[[list[str]], list[str]] = list,
 ) -> tuple[dict[str, str], list[str]]:
     """graft's variables, and vLLM's flags."""
     parser = argparse.ArgumentParser("the image's FLAGS", allow_abbrev=False, add_help=False)
     add_settings(parser)
     try:
-        flags, vllm_flags = parser.parse_known_args(shlex.split(os.getenv("GRAFT_BAKED_FLAGS", "")))
+        words = shlex.split(os.getenv("GRAFT_BAKED_FLAGS", ""))
     except ValueError as error:
         raise GraftError(f"The image's FLAGS cannot be split into words: {error}.") from None
+    flags, vllm_flags = parser.parse_known_args(respell(words))
     names = os.environ.get("GRAFT_BAKED_EXPERIMENTS", "").split()
     values = {each.switch: each.default for each in map(experiments.named, names)}
-    values |= {name: value for name, value in vars(flags).items() if value is not None}
+    chosen = {name: value for name, value in vars(flags).items() if value is not None}
+    replaced = (each.metadata["replaces"] for each in fields(Settings) if each.name in chosen)
+    values |= {name: "0" for name in replaced if name in values} | chosen
     given = [setting.name for setting in fields(Settings) if setting.name in values]
     return {variable(name): str(values[name]) for name in given}, vllm_flags

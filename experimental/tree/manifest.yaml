@@ -1,0 +1,26 @@
+overlay: compose/tree.yaml
+settings:
+  tree:
+    choices: [star, best-first, branches]
+    metavar: star|branches|best-first
+    help: verify a tree of drafts, not a chain
+  nodes:
+    whole: [1, 255]
+    auto: true
+    needs: tree
+    metavar: N|auto
+    help: "nodes in a tree (default: auto, unless --width)"
+  max_nodes:
+    whole: [1, 255]
+    needs: tree
+    metavar: "N"
+    help: "the most nodes that auto picks (default: 63, or depth times width for a star)"
+  width:
+    whole: [1, 255]
+    needs: tree
+    metavar: W
+    help: "a star's choices at each depth, or the branches (default: 4)"
+  scores:
+    choices: [tuned, drafter]
+    needs: tree
+    help: "what ranks the nodes (default: tuned)"

@@ -1,0 +1,55 @@
+"""The settings of vLLM under which a step does not pass through graft's hooks as they expect."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def bypasses(config: VllmConfig) -> dict[str, object]:
+    """By name, whether each holds. Experiments that change a step refuse them all."""
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    from graft import emulator
+
+    model, parallel = config.model_config, config.parallel_config
+    media = model.multimodal_config
+    is_nvidia = current_platform.is_cuda() or emulator.requested()
+    return {
+        "GPUs other than NVIDIA's, such as ROCm": not is_nvidia,
+        f"--runner {model.runner_type}": model.runner_type != "generate",
+        "--mm-encoder-only": media is not None and media.mm_encoder_only,
+        "--kv-transfer-config": config.kv_transfer_config is not None,
+        # vLLM turns this into a KV connector only after our check.
+        "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
+        "--enable-eplb": parallel.enable_eplb,
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
+        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
+        "--monokernel": uses_monokernel(config),
+        "VLLM_USE_RUST_FRONTEND=1": envs.VLLM_USE_RUST_FRONTEND,
+        "a --worker-cls that does not extend vLLM's GPU worker": _is_foreign(
+            parallel.worker_cls, "vllm.v1.worker.gpu_worker.Worker"
+        ),
+        "a --scheduler-cls that does not extend vLLM's scheduler": _is_foreign(
+            config.scheduler_config.scheduler_cls, "vllm.v1.core.sched.scheduler.Scheduler"
+        ),
+    }
+
+
+def uses_monokernel(config: VllmConfig) -> bool:
+    """One kernel then runs the whole model. vLLM has two switches for it."""
+    extra = config.additional_config
+    backend = extra.get("decode_backend") if isinstance(extra, dict) else None
+    return bool(config.kernel_config.monokernel) or backend == "latency_specialized"
+
+
+def _is_foreign(given: type | str | None, stock: str) -> bool:
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+
+    if given in (None, "auto"):
+        return False
+    own = resolve_obj_by_qualname(given) if isinstance(given, str) else given
+    return not issubclass(own, resolve_obj_by_qualname(stock))

@@ -1,0 +1,1 @@
+"""What runs before the engine starts: `graft serve` and `graft check`."""

@@ -1,0 +1,107 @@
+"""`graft check`: says what will run for a model, from its config alone."""
+
+import argparse
+import gc
+import json
+import sys
+import textwrap
+from contextlib import redirect_stdout
+from typing import Any
+
+from graft.launch import gpus, stand_in
+from graft.launch.findings import Findings
+from graft.launch.options import Options
+from graft.patcher.package import Package
+
+REFUSED, TOO_LARGE = 3, 4  # exit codes; 1 and 2 are errors
+_ASSUMED = "H100"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu",
+        metavar="NAME",
+        help=f"such as L4, B200, or sm_89:24 (default: this machine's, or else {_ASSUMED})",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace, vllm_flags: list[str]) -> int:
+    options = Options.read(args, vllm_flags)
+    gpu = gpus.named(args.gpu) if args.gpu else gpus.installed()
+    Package.find()
+    if gpu is None:
+        print(f"graft: no GPU is here, so this is for an {_ASSUMED}. See --gpu.", file=sys.stderr)
+        gpu = gpus.named(_ASSUMED)
+    gc.disable()  # it would take a third of the time, and this process soon ends
+    with redirect_stdout(sys.stderr):  # vLLM and its libraries print there
+        stand_in.install(gpu)
+        found = Findings(options, gpu).gather()
+    gc.freeze()
+    print(json.dumps(found, indent=2) if args.json else describe(found))
+    if not found["starts"]:
+        return REFUSED
+    return TOO_LARGE if found["weights"] and not found["weights"]["fits"] else 0
+
+
+def describe(found: dict[str, Any]) -> str:
+    gpu, backends = found["gpu"], found["backends"]
+    rows = {
+        "model": ", ".join(filter(None, [found["model"], found["architecture"]])),
+        "GPU": f"{gpu['name']}, sm_{gpu['capability']}, {gpu['gib']:g} GiB",
+        "drafter": _drafter(found["drafter"], found["model"]),
+        **{
+            each["title"]: "yes" if each["works"] else f"no. {each['reason']}"
+            for each in found["features"].values()
+        },
+        "backends": ", ".join(name for names in backends.values() for name in names),
+        "weights": _weights(found["weights"]),
+        "not checked": found["unchecked"] and f"Building the layers failed. {found['unchecked']}",
+        "as given": "starts" if found["starts"] else f"DOES NOT START. {found['refusal']}",
+    }
+    lines = [
+        textwrap.fill(
+            text,
+            100,
+            initial_indent=f"{name:<14}",
+            subsequent_indent=" " * 14,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for name, text in rows.items()
+        if text
+    ]
+    if found["env"]:
+        lines += ["", "# For .env, with every feature that works:", env_lines(found["env"])]
+    return "\n".join(lines)
+
+
+def _drafter(drafter: dict[str, Any] | None, model: str) -> str:
+    if drafter is None:
+        return "none"
+    name = "the model's own MTP head" if drafter["model"] == model else drafter["model"]
+    hint = "" if drafter["asked"] else f". To use it, give --drafter {model}"
+    return f"{name}: {drafter['method']}, depth {drafter['depth']}{hint}"
+
+
+def _weights(weights: dict[str, Any] | None) -> str:
+    if weights is None:
+        return "unknown"
+    size = "about {gib:.1f} GiB, for {gpus} GPU(s) with {usable_gib_a_gpu} GiB to use".format(
+        **weights
+    )
+    if weights["fits"]:
+        return f"{size}: they fit"
+    remedy = f"--tensor-parallel-size {weights['gpus_needed']}" if weights["gpus_needed"] else ""
+    return f"{size}: they DO NOT FIT. Use {remedy or 'a larger GPU'}, or a quantized checkpoint."
+
+
+def env_lines(values: dict[str, str]) -> str:
+    return "\n".join(f"{name}={_quoted(value)}" for name, value in values.items())
+
+
+def _quoted(value: str) -> str:
+    """As compose reads a value: in double quotes, it expands $ and backslashes."""
+    if not any(character in value for character in "$#'\"\\\n"):
+        return value
+    return json.dumps(value, ensure_ascii=False).replace("$", "$$")

@@ -1,0 +1,64 @@
+"""The GPUs that `graft check --gpu` knows."""
+
+import re
+import shutil
+import subprocess
+from typing import NamedTuple
+
+from graft.errors import GraftError
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: int  # 90 for sm_90
+    gib: float  # that a program can use, which is less than the size on the box
+
+
+KNOWN = (
+    Gpu("T4", 75, 14.6),
+    Gpu("A100-40GB", 80, 39.5),
+    Gpu("A100", 80, 79.2),
+    Gpu("A10", 86, 22.0),
+    Gpu("A10G", 86, 22.0),
+    Gpu("A40", 86, 44.4),
+    Gpu("RTX-A6000", 86, 47.4),
+    Gpu("RTX-3090", 86, 23.6),
+    Gpu("L4", 89, 22.0),
+    Gpu("L40S", 89, 44.4),
+    Gpu("RTX-4090", 89, 23.5),
+    Gpu("H100", 90, 79.2),
+    Gpu("H200", 90, 139.8),
+    Gpu("B200", 100, 178.3),
+    Gpu("B300", 103, 267.7),
+    Gpu("RTX-5090", 120, 31.4),
+    Gpu("RTX-PRO-6000", 120, 95.0),
+)
+
+
+def named(text: str) -> Gpu:
+    """From a name such as `NVIDIA GeForce RTX 4090`, or a description such as `sm_89:24`."""
+    if match := re.fullmatch(r"sm_?(\d{2,3}):(\d{1,4}(?:\.\d+)?)", text.strip().lower()):
+        return Gpu(f"sm_{match[1]}", int(match[1]), float(match[2]))
+    words = _words(text)
+    # The longest match wins, so that an A100-40GB is no A100.
+    if found := [gpu for gpu in KNOWN if _words(gpu.name) - {"rtx"} <= words]:
+        return max(found, key=lambda gpu: len(gpu.name))
+    raise GraftError(
+        f"--gpu must be one of {', '.join(gpu.name for gpu in KNOWN)}, or a compute capability and "
+        f"GiB of memory such as sm_89:24. It is {text[:40]!r}."
+    )
+
+
+def installed() -> Gpu | None:
+    """This machine's first NVIDIA GPU. Asked of the driver's tool, so that CUDA stays unloaded."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True).stdout
+    if match := re.match(r"(.+), (\d+)\.(\d), (\d+) MiB", answer):
+        return Gpu(match[1], int(match[2] + match[3]), round(int(match[4]) / 1024, 1))
+    return None
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"rtx|pro|[a-z0-9]+", name.lower()))

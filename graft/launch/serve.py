@@ -1,0 +1,92 @@
+"""`graft serve`: turns settings into a `vllm serve` command, prints it, and becomes it."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+from dataclasses import dataclass, fields, replace
+
+from graft import emulator, experiments, paths
+from graft.errors import GraftError
+from graft.launch import baked
+from graft.launch.drafter import speculative_config
+from graft.launch.options import Options, add_settings
+from graft.launch.vllm_flags import VllmFlags, is_secret
+from graft.settings import Settings, flag, variable
+
+
+@dataclass(frozen=True)
+class Command:
+    environment: dict[str, str]
+    arguments: list[str]  # of `vllm`
+
+    def __str__(self) -> str:
+        """The command as a shell takes it, with secrets hidden."""
+        words = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        words.append("vllm")
+        secret = False
+        for argument in self.arguments:
+            if re.match(r"--|-[a-zA-Z]{1,4}\d?($|[.=])", argument):  # a flag, long or short
+                secret = is_secret(argument)
+                if secret and "=" in argument:
+                    argument = f"{argument.partition('=')[0].replace('_', '-')}=HIDDEN"
+            elif secret:
+                argument = "HIDDEN"
+            words.append(shlex.quote(argument))
+        return " ".join(words)
+
+    def variables(self) -> dict[str, str]:
+        """This process's, with the command's settings in place of any others."""
+        ours = {variable(setting.name) for setting in fields(Settings)}
+        return {k: v for k, v in os.environ.items() if k not in ours} | self.environment
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    add_settings(parser)
+
+
+def build_command(model: str, settings: Settings, vllm_flags: list[str], emulate: bool) -> Command:
+    arguments, flags = ["serve", model], VllmFlags.read(vllm_flags)
+    if settings.drafter:
+        if own := flags.speculation():
+            raise GraftError(f"--drafter and {own} both set the drafter. Keep one.")
+        access = flags.access(is_target=settings.drafter == model)
+        config = speculative_config(model, settings.drafter, settings.depth, **access)
+        config |= {"revision": access["revision"]} if "revision" in access else {}
+        arguments += ["--speculative-config", json.dumps(config)]
+
+    for_engine = replace(settings, drafter=None, depth=None).given()
+    environment = {variable(name): str(value) for name, value in for_engine.items()}
+    if emulate:
+        environment |= emulator.ENVIRONMENT
+    return Command(environment, arguments + vllm_flags)
+
+
+def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
+    options = Options.read(args, vllm_flags)
+    settings = options.settings
+    if baked.is_stock():
+        stock = Settings(drafter=settings.drafter, depth=settings.depth)
+        left_out = ", ".join(flag(name) for name in settings.given() if name not in stock.given())
+        print(f"graft: this image is stock vLLM, so it runs without {left_out or 'patches'}.")
+        settings = stock
+    experiments.require_ready(settings)
+    paths.check_settings(settings)
+    if emulate := emulator.needed():
+        os.environ.update(emulator.ENVIRONMENT)  # reading the drafter's config imports vLLM
+    command = build_command(options.model, settings, options.vllm_flags, emulate)
+    print(command, flush=True)
+    _become(command)
+
+
+def show_vllm_help(word: str) -> None:
+    """`word` is --help=all, or --help=TOPIC."""
+    _become(Command(emulator.ENVIRONMENT if emulator.needed() else {}, ["serve", word]))
+
+
+def _become(command: Command) -> None:
+    argv = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *command.arguments]
+    os.execve(sys.executable, argv, command.variables())

@@ -1,0 +1,153 @@
+"""Makes vLLM take this process for one on a given GPU, so that its own code makes the choices.
+
+A model can then be built, with no memory behind its tensors. Nothing can be run.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from graft.launch.gpus import Gpu
+
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "GRAFT_EMULATE": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # as in the image; or vLLM would ask a server for them
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+# These cannot be loaded without a driver.
+_LIBRARIES = (
+    "_C_stable_libtorch",
+    "_moe_C_stable_libtorch",
+    "vllm_flash_attn._vllm_fa2_C",
+    "vllm_flash_attn._vllm_fa3_C",
+)
+# What those libraries answer about themselves: the first generation that has each kernel.
+_KERNELS = {
+    "cutlass_scaled_mm_supports_fp8": 89,
+    "cutlass_scaled_mm_supports_block_fp8": 90,
+    "cutlass_group_gemm_supported": 90,
+    "cutlass_scaled_mm_supports_fp4": 100,
+}
+_MANY = 1024  # GPUs, so that any parallel size can be checked
+
+
+def install(gpu: Gpu) -> None:
+    """Must precede any import of torch or vLLM."""
+    os.environ.update(ENVIRONMENT)
+    logging.disable(logging.WARNING)  # what the boot would log is of no use here
+    for name in _LIBRARIES:
+        sys.modules[f"vllm.{name}"] = ModuleType(name)
+    _describe_to_torch(gpu)
+    _describe_to_vllm(gpu)
+
+
+def _describe_to_torch(gpu: Gpu) -> None:
+    import torch
+
+    major, minor = divmod(gpu.capability, 10)
+    properties = SimpleNamespace(
+        name=gpu.name,
+        major=major,
+        minor=minor,
+        total_memory=int(gpu.gib * 2**30),
+        multi_processor_count=128,
+    )
+    answers = {
+        "get_device_capability": (major, minor),
+        "get_device_properties": properties,
+        "get_device_name": gpu.name,
+        "current_device": 0,
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *device, answer=answer: answer)
+    for name, first in _KERNELS.items():
+        setattr(torch.ops._C, name, lambda capability, first=first: capability >= first)
+
+
+class _Operators:
+    """Layers look up their kernels as they are made, and call them only later."""
+
+    def __init__(self, known: Any) -> None:
+        self.known = known
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.known, name, mock.Mock(name=name))
+
+
+def _describe_to_vllm(gpu: Gpu) -> None:
+    import vllm.platforms
+    from vllm.platforms.cuda import CudaPlatformBase
+    from vllm.platforms.interface import DeviceCapability
+
+    answers = {
+        "get_device_capability": DeviceCapability(*divmod(gpu.capability, 10)),
+        "get_device_name": gpu.name,
+        "get_device_total_memory": int(gpu.gib * 2**30),
+        "device_count": _MANY,
+        "num_compute_units": 128,
+        "is_integrated_gpu": False,
+        "is_fully_connected": True,
+        "is_pin_memory_available": False,
+        "import_kernels": None,
+    }
+    if vllm.platforms._current_platform is None:
+        vllm.platforms._current_platform = type("DescribedPlatform", (CudaPlatformBase,), {})()
+    platform = type(vllm.platforms._current_platform)
+    for name, answer in answers.items():
+        setattr(platform, name, staticmethod(lambda *args, answer=answer, **kwargs: answer))
+
+    import vllm.v1.worker.cpu.shm  # stand-ins for streams and events
+    from vllm.model_executor.models import registry
+
+    # vLLM inspects each new architecture in a fresh process, which would find no GPU.
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
+@contextmanager
+def building(config: Any) -> Iterator[None]:
+    """Inside, layers are made whole, as on a single rank, and their tensors take no memory."""
+    import torch
+    from torch.overrides import TorchFunctionMode
+    from vllm.config import set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    class Nowhere(TorchFunctionMode):
+        def __torch_function__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            kwargs = dict(kwargs or {})
+            if kwargs.get("device") is not None and str(kwargs["device"]) != "cpu":
+                kwargs["device"] = "meta"
+            if function is torch.Tensor.to:
+                args = ["meta" if str(each).startswith("cuda") else each for each in args]
+            return function(*args, **kwargs)
+
+    _join_a_world_of_one()
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.device("meta"),
+        Nowhere(),
+        mock.patch.object(torch.ops, "_C", _Operators(torch.ops._C)),
+    ):
+        yield
+
+
+def _join_a_world_of_one() -> None:
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    if not distributed.model_parallel_is_initialized():
+        with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            distributed.initialize_model_parallel(backend="gloo")

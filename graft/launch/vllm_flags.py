@@ -1,0 +1,100 @@
+"""The few of vLLM's flags that graft must look at, read without importing vLLM."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from graft.errors import GraftError
+from graft.settings import Settings
+
+_MAX_CONFIG_BYTES = 1 << 20
+_SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
+_SECRETS = ("--api-key", "--hf-token", "--watermark-config")
+_FILES = ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs")
+
+
+def name_of(word: str) -> str:
+    """vLLM reads --a_b as --a-b, and --a-b.key=1 as a part of --a-b."""
+    return word.partition("=")[0].partition(".")[0].replace("_", "-")
+
+
+def is_secret(word: str) -> bool:
+    return any(_means(name_of(word), flag) for flag in _SECRETS)
+
+
+def _means(name: str, flag: str) -> bool:
+    """vLLM takes the start of a flag for the whole."""
+    return name == flag or (name.startswith("--") and len(name) > 2 and flag.startswith(name))
+
+
+def take(words: list[str], flag: str) -> tuple[str | None, list[str]]:
+    """The value of a flag, spelled in full, and the other words. The last one counts."""
+    value, others, remaining = None, [], iter(words)
+    for word in remaining:
+        if word.partition("=")[0] != flag:
+            others.append(word)
+        elif not (value := word.partition("=")[2] if "=" in word else next(remaining, "")):
+            raise GraftError(f"{flag} needs a value.")
+    return value, others
+
+
+@dataclass(frozen=True)
+class VllmFlags:
+    values: dict[str, Any]  # by the name as it was typed; the command's over those of --config
+    config: str | None = None  # the file
+    in_config: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, words: list[str]) -> "VllmFlags":
+        config, words = take(words, "--config")
+        saved = _read_config(config) if config else {}
+        typed: dict[str, Any] = {}
+        for word, following in zip(words, [*words[1:], "-"], strict=False):
+            if word.startswith("-"):
+                value = True if following.startswith("-") else following
+                typed[name_of(word)] = word.partition("=")[2] if "=" in word else value
+        return cls(saved | typed, config, frozenset(saved.keys() - typed.keys()))
+
+    def get(self, flag: str) -> Any:
+        return next((v for name, v in reversed(self.values.items()) if _means(name, flag)), None)
+
+    def speculation(self) -> str | None:
+        """What sets a drafter of vLLM's own, in words."""
+        for name in self.values:
+            if any(_means(name, flag) for flag in _SPECULATION):
+                return f"{name[2:]} in {self.config}" if name in self.in_config else name
+        return None
+
+    def access(self, is_target: bool) -> dict[str, Any]:
+        """What it takes to read a model's config. --revision is the target's alone."""
+        names = ["trust_remote_code", "hf_token", *["revision"] * is_target]
+        return {name: value for name in names if (value := self.get(name_of(f"--{name}")))}
+
+    def check_files(self) -> None:
+        """vLLM opens these only after the model has loaded."""
+        for flag in _FILES:
+            if isinstance(path := self.get(flag), str) and not Path(path).is_file():
+                raise GraftError(f"{flag} names {path}, which is not a file.")
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    if not path.endswith((".yaml", ".yml")):
+        raise GraftError(f"--config needs a file that ends in .yaml or .yml, not {path}.")
+    try:
+        if Path(path).stat().st_size > _MAX_CONFIG_BYTES:
+            raise GraftError(f"it is over the limit of {_MAX_CONFIG_BYTES >> 20} MiB")
+        document = yaml.safe_load(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise GraftError(f"--config cannot read {path}: {error}") from None
+    if not isinstance(document, dict):
+        raise GraftError(f"{path} must hold lines such as `port: 8001`.")
+    values = {name_of(f"--{key}"): value for key, value in document.items()}
+    for name in values:
+        if name[2:].replace("-", "_") in Settings.__dataclass_fields__:
+            raise GraftError(
+                f"{path} holds {name[2:]}, but vLLM reads that file and does not know it. Give "
+                f"{name} on the command line."
+            )
+    return values

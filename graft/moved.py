@@ -1,0 +1,25 @@
+"""Keeps a module importable under the name that an earlier release gave it."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Moved(MetaPathFinder, Loader):
+    def __init__(self, package: str, names: Mapping[str, str]) -> None:
+        self.names = {f"{package}.{old}": f"{package}.{new}" for old, new in names.items()}
+
+    def find_spec(self, name: str, *unused: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self.names else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The very same module, so that what a program sets on it takes effect.
+        sys.modules[module.__name__] = importlib.import_module(self.names[module.__name__])
+
+
+def keep_names(package: str, names: Mapping[str, str]) -> None:
+    """`names` gives the present name for each earlier one, both inside the package."""
+    sys.meta_path.insert(0, _Moved(package, names))

@@ -1,0 +1,43 @@
+"""Checks of the paths that users give, which change nothing on the disk."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+
+from graft.errors import GraftError
+from graft.settings import Settings, flag
+
+
+def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
+    """For a file that the server will write."""
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    folder = path.parent
+    while makes_folders and not os.path.lexists(folder):
+        folder = folder.parent
+    if path.is_dir():
+        cause = "it is a folder"
+    elif not folder.is_dir():
+        cause = f"there is no folder {folder}"
+    elif not os.access(path if path.exists() and not makes_folders else folder, os.W_OK):
+        cause = "it is read-only"
+    else:
+        return
+    raise GraftError(f"{flag} cannot write {text}: {cause}.")
+
+
+def require_model(name: str, role: str) -> None:
+    """A Hugging Face name has at most one slash, and starts with a letter or a digit."""
+    is_path = name.startswith(("/", ".", "~")) or (name.count("/") > 1 and "://" not in name)
+    # A GGUF file of a Hugging Face model is named OWNER/MODEL/FILE.gguf.
+    if is_path and not name.endswith(".gguf") and not os.path.exists(name):
+        raise GraftError(f"{role} {name} does not exist.")
+
+
+def check_settings(settings: Settings) -> None:
+    """Every setting that names a model, or a file for the server to write."""
+    for setting in fields(Settings):
+        text, kind = getattr(settings, setting.name), setting.metadata["metavar"]
+        if text and kind == "MODEL":
+            require_model(text, flag(setting.name))
+        elif text and kind == "FILE":
+            require_writable(text, flag(setting.name), makes_folders=setting.name == "control")

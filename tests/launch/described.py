@@ -1,0 +1,57 @@
+"""Runs `graft check` for many models and GPUs in one process, which imports vLLM only once."""
+
+import functools
+import io
+import json
+import os
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from graft import emulator
+from graft.cli import main
+
+
+def check_all(jobs):
+    """By each job's name: what `graft check WORDS --json` prints, with its exit code as `code`."""
+    variables = {name: v for name, v in os.environ.items() if name not in emulator.ENVIRONMENT}
+    answers = subprocess.check_output(
+        [sys.executable, "-m", __name__],
+        input=json.dumps(list(jobs.values())),
+        text=True,
+        env=variables | {"HF_HUB_OFFLINE": "1"},
+        cwd=Path(__file__).parents[2],
+    )
+    return dict(zip(jobs, json.loads(answers.splitlines()[-1]), strict=True))
+
+
+def _forget_the_last_gpu():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm."):
+            classes = [each for each in vars(module).values() if type(each) is type]
+            for owner in (module, *classes):
+                for each in vars(owner).values():
+                    each = each.__func__ if type(each) in (classmethod, staticmethod) else each
+                    is_cached = type(each) is functools._lru_cache_wrapper
+                    if is_cached and each.__module__.startswith(_REMEMBER_THE_GPU):
+                        each.cache_clear()
+
+
+_REMEMBER_THE_GPU = (
+    "vllm.model_executor.kernels",
+    "vllm.model_executor.layers",
+    "vllm.platforms",
+    "vllm.utils.deep_gemm",
+    "vllm.utils.flashinfer",
+    "vllm.v1.attention",
+)
+
+if __name__ == "__main__":
+    results = []
+    for words in json.load(sys.stdin):
+        _forget_the_last_gpu()
+        with redirect_stdout(io.StringIO()) as printed:
+            code = main(["check", *words, "--json"])
+        results.append(json.loads(printed.getvalue() or "{}") | {"code": code})
+    print(json.dumps(results), flush=True)
