@@ -25,7 +25,7 @@ serve: patch
 
 # ctl, status, ab and tune, without vLLM and torch.
 client: $(BIN)/uv
-	echo vllm | $(BIN)/uv pip install --python $(BIN)/python --excludes /dev/stdin \
+	printf 'vllm\ncuda-core\n' | $(BIN)/uv pip install --python $(BIN)/python --excludes /dev/stdin \
 		--constraint requirements.lock --editable .
 
 # The values reach docker through the environment, so they need no quoting.

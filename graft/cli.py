@@ -4,10 +4,9 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from graft import drift, status
-from graft.ab import command as ab
-from graft.ab import tune
-from graft.control import command as ctl
+from graft.client import ctl, drift, status
+from graft.client.ab import command as ab
+from graft.client.ab import tune
 from graft.errors import GraftError
 from graft.launch import check, options, serve
 from graft.patcher import command as patch

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-_BUILT_IN = ("graft.control.feature", "graft.topk.feature")
+_BUILT_IN = ("graft.engine.control", "graft.topk.feature")
 # The compose overlay that mounts each setting's experiment, where no manifest says so.
 _SWITCHES: dict[str, str] = {}
 # That carry `StepHooks.report` to the scheduler, and its counters on to /metrics.
@@ -69,7 +69,7 @@ class StepHooks:
     ) -> None: ...
 
     def report(self) -> dict[str, Any]:
-        """What goes with the step's output to the functions in `scheduler.graft_observers`."""
+        """What goes with the step's output to the functions in `SchedulerState.observers`."""
         return {}
 
 

@@ -10,6 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from graft import experiments
 from graft.engine import defaults, delivered, pairing
+from graft.engine.state import (
+    LayerState,
+    RunnerState,
+    SamplerState,
+    SchedulerState,
+    SelectorState,
+    SpeculatorState,
+    StepState,
+    expose_in_worker,
+)
 from graft.settings import Settings
 
 if TYPE_CHECKING:
@@ -49,7 +59,7 @@ def configure(config: VllmConfig) -> None:
     if _stored(config):
         defaults.fit_context(config)
 
-    from graft import metrics  # not before vLLM has set Prometheus up
+    from graft.engine import metrics  # not before vLLM has set Prometheus up
 
     metrics.describe(settings.given())
     for experiment in experiments.turned_on(settings):
@@ -100,29 +110,28 @@ def admit(config: VllmConfig, params: SamplingParams | None) -> None:
 
 def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
-    scheduler.graft_observers, scheduler.graft_reports, scheduler.graft_sent = [], {}, {}
+    SchedulerState.expose(type(scheduler))
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
 
 
 def may_pad(scheduler: Scheduler, params: SamplingParams) -> bool:
-    """Asks the function that an experiment set as `scheduler.graft_may_pad`."""
-    function = getattr(scheduler, "graft_may_pad", None)
+    function = SchedulerState.of(scheduler).may_pad
     return function is None or function(params)
 
 
 def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
     """Every rank receives the step, so all of them change their settings on the same one."""
-    if watcher := getattr(scheduler, "graft_control", None):
-        step.graft_settings = watcher.settings
+    if watcher := SchedulerState.of(scheduler).control:
+        StepState.of(step).settings = watcher.settings
 
 
 def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-    reports = getattr(output, "graft_reports", {})
-    if not scheduler.graft_reports:  # the first step verifies nothing: these are warm-up's counts
-        scheduler.graft_sent = reports
-    scheduler.graft_reports |= reports
-    for observer in scheduler.graft_observers:
+    state, reports = SchedulerState.of(scheduler), getattr(output, "graft_reports", {})
+    if not state.reports:  # the first step verifies nothing: these are warm-up's counts
+        state.sent = reports
+    state.reports |= reports
+    for observer in state.observers:
         observer(step, reports)
 
 
@@ -139,15 +148,16 @@ def count_delivered(
 
 def send_counts(scheduler: Scheduler, stats: SchedulerStats) -> None:
     """Only what is new, since the statistics go to one API server of several."""
-    if reports := scheduler.graft_reports:
+    state = SchedulerState.of(scheduler)
+    if reports := state.reports:
         totals = {name: reports[name] for name in _counters() if name in reports}
-        sent, scheduler.graft_sent = scheduler.graft_sent, totals
+        sent, state.sent = state.sent, totals
         stats.graft_counts = {name: max(0, n - sent.get(name, 0)) for name, n in totals.items()}
 
 
 def record_counts(stats: SchedulerStats | None) -> None:
     if stats and stats.graft_counts:
-        from graft import metrics
+        from graft.engine import metrics
 
         for name, count in stats.graft_counts.items():
             metrics.counter(name, _counters()[name]).inc(count)
@@ -155,42 +165,42 @@ def record_counts(stats: SchedulerStats | None) -> None:
 
 def attach(runner: GPUModelRunner) -> None:
     settings = Settings(**_stored(runner.vllm_config))
-    runner.graft_steps = [each.attach(runner, settings) for each in experiments.turned_on(settings)]
+    expose_in_worker(runner)
+    steps = [each.attach(runner, settings) for each in experiments.turned_on(settings)]
+    RunnerState.of(runner).steps = steps
 
 
 def before_forward(
     runner: GPUModelRunner, scheduled: SchedulerOutput, batch: InputBatch, slot_mappings: Tensor
 ) -> None:
-    settings = getattr(scheduled, "graft_settings", None)
-    for step in runner.graft_steps:
+    steps, settings = RunnerState.of(runner).steps, StepState.of(scheduled).settings
+    for step in steps:
         step.see_batch(batch, slot_mappings, settings)
-    for step in runner.graft_steps:
+    for step in steps:
         step.before_forward(batch, slot_mappings)
 
 
 def attend(
     layer: Attention, query: Tensor, key: Tensor, value: Tensor, metadata: Any, output: Tensor
 ) -> bool:
-    """True if the function that an experiment set as `layer.graft_attend` has filled `output`."""
-    function = vars(layer).get("graft_attend")
+    """True if an experiment has filled `output`."""
+    function = LayerState.of(layer).attend
     return function is not None and function(layer, query, key, value, metadata, output)
 
 
 def before_verify(sampler: Sampler, logits: Tensor, drafts: Tensor) -> None:
-    """Calls the function that an experiment set as `sampler.graft_before_verify`."""
-    if function := getattr(sampler, "graft_before_verify", None):
+    if function := SamplerState.of(sampler).before_verify:
         function(logits, drafts)
 
 
 def count_verified(runner: GPUModelRunner, num_verified: Tensor) -> Tensor:
-    for step in runner.graft_steps:
+    for step in RunnerState.of(runner).steps:
         num_verified = step.count_verified(num_verified)
     return num_verified
 
 
 def dflash2_drafted(speculator: DFlash2Speculator, requests: int) -> None:
-    """Calls the function that an experiment set as `speculator.graft_drafted`."""
-    if function := getattr(speculator, "graft_drafted", None):
+    if function := SpeculatorState.of(speculator).drafted:
         function(speculator, requests)
 
 
@@ -201,21 +211,23 @@ def after_sample(
     hidden_states: Tensor,
     aux_hidden_states: list[Tensor] | None,
 ) -> None:
-    for step in runner.graft_steps:
+    for step in RunnerState.of(runner).steps:
         step.after_sample(batch, num_sampled, hidden_states, aux_hidden_states)
 
 
 def report_step(runner: GPUModelRunner, output: ModelRunnerOutput) -> ModelRunnerOutput:
-    reports = {name: each for step in runner.graft_steps for name, each in step.report().items()}
+    steps = RunnerState.of(runner).steps
+    reports = {name: each for step in steps for name, each in step.report().items()}
     if not reports:
         return output
-    from graft.report import ReportingOutput  # vLLM imports this module before its outputs
+    from graft.engine.report import ReportingOutput  # vLLM imports this module before its outputs
 
     return ReportingOutput(output, reports)
 
 
 def topk_is_replaced(selector: SparseIndexerTopk) -> bool:
-    return "graft_topk" in vars(selector)
+    state = SelectorState.find(selector)
+    return state is not None and state.topk is not None
 
 
 def topk_prefill(
@@ -226,13 +238,11 @@ def topk_prefill(
     out: Tensor,
     k: int,
 ) -> bool:
-    """True if the function that was set as `selector.graft_topk` has filled `out`."""
-    if not topk_is_replaced(selector):
+    """True if graft has filled `out`."""
+    state, rows = SelectorState.find(selector), len(scores)
+    if state is None or state.topk is None:
         return False
-    rows = len(scores)
-    selector.graft_topk(
-        scores, starts if starts is None else starts[:rows], ends[:rows], out[:rows, :k]
-    )
+    state.topk(scores, starts if starts is None else starts[:rows], ends[:rows], out[:rows, :k])
     return True
 
 

@@ -14,11 +14,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from graft import emulator, prompts
+from graft import emulator
+from graft.client import prompts
 from graft.errors import GraftError
-from scripts import bench_plot, bench_tables
-from scripts.bench_engines import Fleet, Workload
-from scripts.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
+from scripts.lib import bench_plot, bench_tables
+from scripts.lib.bench_engines import Fleet, Workload
+from scripts.lib.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
 
 VERSION = 1
 SECTIONS = ("kernels", "steps", "throughput", "gains")

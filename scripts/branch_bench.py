@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from graft.launch.drafter import speculative_config
-from scripts import shapes
-from scripts.stock import stock_environment
-from scripts.timed_engine import TimedEngine
+from scripts.lib import shapes
+from scripts.lib.stock import stock_environment
+from scripts.lib.timed_engine import TimedEngine
 
 DEPTH = 7
 NEAR_TIE = 0.1  # standard deviations of the drafter's scores
@@ -75,7 +75,7 @@ class Lineup:
             "kv_cache_memory_bytes": 1 << 30,
             "gpu_memory_utilization": 0.02,
             "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
-            "worker_extension_cls": "scripts.branch_worker.BranchWorker",
+            "worker_extension_cls": "scripts.lib.branch_worker.BranchWorker",
         }
 
         def start(label: str, variables: dict[str, str]) -> TimedEngine:

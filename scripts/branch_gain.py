@@ -5,10 +5,11 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from graft import emulator, prompts
+from graft import emulator
+from graft.client import prompts
 from graft.launch.drafter import speculative_config
 from graft.settings import variable
-from scripts.timed_engine import TimedEngine
+from scripts.lib.timed_engine import TimedEngine
 
 BUILDERS: dict[str, dict[str, object]] = {
     "chain": {},

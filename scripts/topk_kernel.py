@@ -16,7 +16,7 @@ from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from graft.topk import stable_topk
-from scripts.graph_timer import microseconds_a_call
+from scripts.lib.graph_timer import microseconds_a_call
 
 DECODE = [(1, 8192), (8, 32768), (8, 131072), (64, 8192), (64, 65536), (256, 32768)]
 PREFILL = (2048, 32768)

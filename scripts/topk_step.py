@@ -7,8 +7,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from scripts import rounds
-from scripts.shapes import SPARSE_MLA, write_config
+from scripts.lib import rounds
+from scripts.lib.shapes import SPARSE_MLA, write_config
 
 
 def main() -> None:

@@ -9,17 +9,17 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from graft.experimental.tree.kernels.attention import tree_attention
-from graft.experimental.tree.kernels.calibration import Calibration, Evidence, learn
-from graft.experimental.tree.kernels.compact import CacheTable, compact_cache, compact_rows
-from graft.experimental.tree.kernels.lookup import Lookup, remember
-from graft.experimental.tree.kernels.place import place
-from graft.experimental.tree.kernels.shortlist import shortlist
-from graft.experimental.tree.kernels.tally import tally
-from graft.experimental.tree.kernels.trees import Choices, Trees
-from graft.experimental.tree.kernels.tuned import Scratch, build_tuned
-from graft.experimental.tree.kernels.walk import Noise, walk
-from scripts.graph_timer import microseconds_a_call
+from graft.experimental.tree.build.calibration import Calibration, Evidence, learn
+from graft.experimental.tree.build.lookup import Lookup, remember
+from graft.experimental.tree.build.shortlist import shortlist
+from graft.experimental.tree.build.tuned_kernel import Scratch, build_tuned
+from graft.experimental.tree.layers.attention.cache import CacheTable, compact_cache, compact_rows
+from graft.experimental.tree.layers.attention.kernel import tree_attention
+from graft.experimental.tree.sizing.tally import tally
+from graft.experimental.tree.trees import Choices, Trees
+from graft.experimental.tree.verify.place import place
+from graft.experimental.tree.verify.walk import Noise, walk
+from scripts.lib.graph_timer import microseconds_a_call
 
 SHAPES = [
     (1, 32, 1024),

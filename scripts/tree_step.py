@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from graft.launch.drafter import speculative_config
-from scripts import rounds
-from scripts.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
+from scripts.lib import rounds
+from scripts.lib.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
 
 
 def main() -> None:

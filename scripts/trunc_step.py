@@ -12,11 +12,11 @@ from pathlib import Path
 
 from graft import cli
 from graft.launch.drafter import speculative_config
-from scripts import rounds
-from scripts.replay import LOG_VARIABLE, read_log
-from scripts.shapes import QWEN3_30B_A3B, QWEN3_30B_A3B_DFLASH, write_config
-from scripts.stock import stock_environment
-from scripts.timed_engine import TimedEngine
+from scripts.lib import rounds
+from scripts.lib.replay import LOG_VARIABLE, read_log
+from scripts.lib.shapes import QWEN3_30B_A3B, QWEN3_30B_A3B_DFLASH, write_config
+from scripts.lib.stock import stock_environment
+from scripts.lib.timed_engine import TimedEngine
 
 # With `off` first, the estimator has learnt before the first cut.
 CUTS = ["off", "live 7", "tau 0.1", "tau 0.2", "tau 0.3", "tau 0.5"]
@@ -62,7 +62,7 @@ def main() -> None:
         common = rounds.common_arguments(args) | {
             "model": model,
             "moe_backend": "triton",
-            "worker_extension_cls": "scripts.replay.Replay",
+            "worker_extension_cls": "scripts.lib.replay.Replay",
         }
         stock, control = stock_environment(folder), str(folder / "control.yaml")
         setups = {

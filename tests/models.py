@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 from graft import emulator
-from scripts.shapes import write_config
+from scripts.lib.shapes import write_config
 
 # On a GPU, vLLM warms up with token ids as high as the number of drafts.
 VOCABULARY = 8 if emulator.requested() else 320

@@ -4,9 +4,10 @@ import psutil
 import torch
 import triton
 
-import scripts.random_weights  # noqa: F401  (registers its load format)
+import scripts.lib.random_weights  # noqa: F401  (registers its load format)
 from graft.control.parser import values_of
-from graft.experimental.tree.kernels import hopper_attention
+from graft.engine.state import RunnerState
+from graft.experimental.tree.layers.attention import hopper
 from graft.experiments import StepHooks
 
 
@@ -14,7 +15,7 @@ class Probe:
     def start_probe(self):
         runner = self.model_runner
         self.recorder = Recorder(runner)
-        runner.graft_steps.append(self.recorder)
+        RunnerState.of(runner).steps.append(self.recorder)
 
     def spread_weights(self):
         """vLLM's dummy weights are so small that rounding changes nothing."""
@@ -65,11 +66,11 @@ class Recorder(StepHooks):
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
         self.hopper_launches = 0
-        hopper_attention.launch = self.launch_on_hopper
+        hopper.launch = self.launch_on_hopper
         self.compiled = []
         triton.knobs.runtime.jit_post_compile_hook = self.note_compilation
 
-    def launch_on_hopper(self, *arguments, launch=hopper_attention.launch):
+    def launch_on_hopper(self, *arguments, launch=hopper.launch):
         self.hopper_launches += 1
         launch(*arguments)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from graft import emulator
-from graft.api import Metrics
+from graft.client.api import Metrics
 
 API_KEY = "key-for-tests"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.stock import stock_environment
+from scripts.lib.stock import stock_environment
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"graft": "graft", "experimental": "graft/experimental", "patches": "graft/patches"}

@@ -6,8 +6,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from graft import drift
 from graft.cli import main
+from graft.client import drift
 from tests.engines import engine
 from tests.servers import API_KEY, server
 from tests.tree.traffic import SCHEMA

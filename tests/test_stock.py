@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from scripts.stock import stock_environment
+from scripts.lib.stock import stock_environment
 
 pytestmark = pytest.mark.emulated
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
-from graft.experimental.tree.attention import attend
-from graft.experimental.tree.kernels.trees import Trees
+from graft.experimental.tree.interface.kernels import Trees
+from graft.experimental.tree.interface.speculators import attend
 
 
 class Pass(NamedTuple):

@@ -8,8 +8,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from graft.errors import GraftError
-from graft.experimental.tree import config as tree
-from graft.experimental.tree.shape import DEFAULT_WIDTH
+from graft.experimental.tree.interface import config as tree
 from graft.settings import MAX_NODES, Settings
 
 if TYPE_CHECKING:
@@ -108,9 +107,9 @@ def _why_not_by_default(config: VllmConfig, settings: Settings) -> str | None:
     )
     reasons = {
         "--trunc with --scores drafter": _is_cut_by_chain(settings),
-        "its --depth": passes * DEFAULT_WIDTH > MAX_NODES,
+        "its --depth": passes * tree.DEFAULT_WIDTH > MAX_NODES,
         "the low --max-num-batched-tokens": (
-            scheduler.max_num_seqs * DEFAULT_WIDTH > scheduler.max_num_batched_tokens
+            scheduler.max_num_seqs * tree.DEFAULT_WIDTH > scheduler.max_num_batched_tokens
         ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

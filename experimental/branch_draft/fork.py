@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft.experimental.tree.kernels.trees import Choices, Trees
+from graft.experimental.tree.interface.kernels import Choices, Trees
 
 
 def list_of(step: int, lane: int, depth: int, width: int) -> int:

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 
+from graft.engine.state import LayerState
 from graft.errors import GraftError
-from graft.experimental.tree.eagle import (
+from graft.experimental.tree.interface.kernels import Choices, Trees
+from graft.experimental.tree.interface.speculators import (
+    ChainTreeSpeculator,
     EagleTreeSpeculator,
     Gemma4TreeSpeculator,
     MTPTreeSpeculator,
+    StandaloneTreeSpeculator,
+    check_layer,
 )
-from graft.experimental.tree.kernels.trees import Choices, Trees
-from graft.experimental.tree.limits import check_layer
-from graft.experimental.tree.speculator import ChainTreeSpeculator, StandaloneTreeSpeculator
 from graft.experiments import StepHooks
 from graft.settings import Settings
 
@@ -83,7 +85,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         for name in self.draft_attn_layer_names:
             check_layer(name, layers[name])
         for name in self.draft_attn_layer_names:
-            layers[name].graft_attend = self.attention
+            LayerState.of(layers[name]).attend = self.attention
 
     def attach(self, settings: Settings) -> None:
         try:

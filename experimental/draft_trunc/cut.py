@@ -9,7 +9,8 @@ from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from graft.device_counts import DeviceCounts
+from graft.engine.device_counts import DeviceCounts
+from graft.engine.state import SamplerState
 from graft.experiments import StepHooks
 from graft.settings import DEFAULT_UNCUT_EVERY, Settings
 
@@ -22,7 +23,7 @@ class Cut(StepHooks):
         self.boot = boot
         self.speculator = runner.speculator
         self.estimator = give_estimator(runner.speculator, runner.device)
-        runner.sampler.graft_before_verify = self.withdraw_dead_drafts
+        SamplerState.of(runner.sampler).before_verify = self.withdraw_dead_drafts
         self.steps = 0  # with drafts
         self.dead: Tensor | None = None  # [logit rows], in a cut step
         self.live_drafts: Tensor | None = None  # [requests], in a cut step

@@ -5,6 +5,8 @@ from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.acceptance_estimator import OnlineAcceptanceEstimator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from graft.engine.state import SpeculatorState
+
 # Each refit is a Newton step. Where predictions are near 0 or 1 it overshoots without limit, and a
 # position that was written off would swing between the extremes for good.
 _MAX_INTERCEPT, _MAX_INTERCEPT_STEP = 6.0, 2.0
@@ -37,7 +39,7 @@ def give_estimator(speculator: DraftModelSpeculator, device: torch.device) -> Es
     """Must precede the capture of the drafter's graphs, in which the estimator predicts."""
     estimator = Estimator(speculator.max_num_reqs, speculator.num_speculative_steps, device)
     speculator.acceptance_estimator = estimator
-    speculator.graft_drafted = _predict_from_dflash2
+    SpeculatorState.of(speculator).drafted = _predict_from_dflash2
     return estimator
 
 

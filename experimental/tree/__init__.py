@@ -8,8 +8,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from graft.engine.state import SchedulerState
 from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
+from graft.moved import keep_names
 from graft.settings import Settings
+
+from .moved import MOVED
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,6 +21,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+keep_names(__name__, MOVED)
 
 OUTCOMES = {
     "nodes_verified": "Live nodes that the target has verified.",
@@ -78,22 +84,23 @@ class TreeExperiment(Experiment):
         return decode_graphs(config, widest)
 
     def admit(self, params: SamplingParams) -> None:
-        from .fallback import count_fallback
+        from .drafters.fallback import count_fallback
 
         count_fallback(params)
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        state = SchedulerState.of(scheduler)
         # vLLM would report the padding rows as more tokens of the prompt.
-        scheduler.graft_may_pad = lambda params: params.prompt_logprobs is None
+        state.may_pad = lambda params: params.prompt_logprobs is None
         if settings.nodes == "auto":
-            from .pacer import Pacer
+            from .sizing.pacer import Pacer
 
             scheduler.dynamic_sd_lookup = pacer = Pacer(scheduler, settings)
-            scheduler.graft_observers.append(pacer.see_result)
+            state.observers.append(pacer.see_result)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .limits import check_runner
-        from .verifier import TreeVerifier
+        from .verify.verifier import TreeVerifier
 
         check_runner(runner)
         return TreeVerifier(runner)

@@ -60,27 +60,27 @@ class _ChainTreeConfig:
 
 
 class DFlashTreeConfig(_BlockTreeConfig, DFlashSpeculatorConfig):
-    speculator_class = f"{__package__}.speculator.DFlashTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.speculator.DFlashTreeSpeculator"
 
 
 class DFlash2TreeConfig(_BlockTreeConfig, DFlash2SpeculatorConfig):
-    speculator_class = f"{__package__}.dflash2.DFlash2TreeSpeculator"
+    speculator_class = f"{__package__}.drafters.dflash2.DFlash2TreeSpeculator"
 
 
 class StandaloneTreeConfig(_ChainTreeConfig, StandaloneARSpeculatorConfig):
-    speculator_class = f"{__package__}.speculator.StandaloneTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.speculator.StandaloneTreeSpeculator"
 
 
 class EagleTreeConfig(_ChainTreeConfig, Eagle3SpeculatorConfig):
-    speculator_class = f"{__package__}.eagle.EagleTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.eagle.EagleTreeSpeculator"
 
 
 class MTPTreeConfig(_ChainTreeConfig, MTPSpeculatorConfig):
-    speculator_class = f"{__package__}.eagle.MTPTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.eagle.MTPTreeSpeculator"
 
 
 class MultiModuleMTPTreeConfig(_ChainTreeConfig, MultiModuleMTPSpeculatorConfig):
-    speculator_class = f"{__package__}.eagle.MultiModuleMTPTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.eagle.MultiModuleMTPTreeSpeculator"
 
     @property
     def num_prefill_lookahead_tokens(self) -> int:
@@ -88,12 +88,12 @@ class MultiModuleMTPTreeConfig(_ChainTreeConfig, MultiModuleMTPSpeculatorConfig)
 
 
 class Gemma4TreeConfig(_ChainTreeConfig, Gemma4MTPSpeculatorConfig):
-    speculator_class = f"{__package__}.eagle.Gemma4TreeSpeculator"
+    speculator_class = f"{__package__}.drafters.eagle.Gemma4TreeSpeculator"
 
 
 class LookupTreeConfig(NgramGPUSpeculatorConfig):
     builders = ("best-first",)
-    speculator_class = f"{__package__}.proposer.LookupSpeculator"
+    speculator_class = f"{__package__}.drafters.proposer.LookupSpeculator"
     prefer_dense_token_history = False
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.config.engram import model_has_engram_layers
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
@@ -16,17 +15,15 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
-from . import EXPERIMENT
-from .kernels.lookup import MAX_VOCABULARY
-from .layers import target_layers
+from .build.lookup import MAX_VOCABULARY
+from .layers import check_layer, kinds
+from .layers.attention.kind import KV_DTYPES
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-_BACKENDS = EXPERIMENT.attention_backends
-_KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
 _CHAIN = "Leave out --tree to get a chain."
 _WITHOUT = "Serve without that, or leave out --tree to get a chain."
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
@@ -43,8 +40,8 @@ def check_config(config: VllmConfig) -> None:
         )
     graphs, kv_dtype = config.compilation_config, cache.cache_dtype
     families = {
-        "a model with MLA attention": model.use_mla,
-        "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+        "a model with MLA attention": model.use_mla and "mla" not in kinds(),
+        "a model with recurrent layers": _is_recurrent(config) and "recurrent" not in kinds(),
         "a model with Engram layers": model_has_engram_layers(model),
         "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
         "an encoder-decoder model": model.is_encoder_decoder,
@@ -62,7 +59,7 @@ def check_config(config: VllmConfig) -> None:
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
             "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-            f"a KV cache in {kv_dtype} (--kv-cache-dtype)": kv_dtype not in _KV_DTYPES,
+            f"a KV cache in {kv_dtype} (--kv-cache-dtype)": kv_dtype not in KV_DTYPES,
             "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
             # Fused, attention would have to write its output in the next layer's 8-bit scale.
             "fuse_attn_quant": graphs.pass_config.fuse_attn_quant,
@@ -104,16 +101,16 @@ def check_model(config: VllmConfig, model: nn.Module) -> None:
         if isinstance(layer, AttentionLayerBase):
             check_layer(name, layer)
     state = resolve_model_state_cls(config, model)
-    _refuse(
-        {f"a model with a state of its own, {state.__name__}": state is not DefaultModelState},
-        _CHAIN,
-    )
+    is_foreign = state is not DefaultModelState and not _is_recurrent(config)
+    _refuse({f"a model with a state of its own, {state.__name__}": is_foreign}, _CHAIN)
+
+
+def _is_recurrent(config: VllmConfig) -> bool:
+    return config.model_config.is_hybrid or config.model_config.is_attention_free
 
 
 def check_runner(runner: GPUModelRunner) -> None:
-    """What only the loaded model shows."""
-    for name, (layer, _) in target_layers(runner).items():
-        check_layer(name, layer)
+    """What only the loaded runner shows."""
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
     _check_graphs(runner.cudagraph_manager.cudagraph_mode)
@@ -125,29 +122,6 @@ def _check_graphs(mode: CUDAGraphMode) -> None:
             "Trees cannot share one CUDA graph with prefills. Set cudagraph_mode to "
             "FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
         )
-
-
-def check_layer(name: str, layer: Attention) -> None:
-    _refuse(
-        {f"{type(layer).__name__} layers, such as {name}": type(layer) is not Attention}, _CHAIN
-    )
-    backend = layer.attn_backend.get_name()
-    if backend not in _BACKENDS:
-        raise GraftError(
-            f"Trees cannot run on the {backend} attention backend. Give --attention-backend "
-            f"{' or '.join(_BACKENDS)}."
-        )
-    _refuse(
-        {
-            f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in _KV_DTYPES,
-            f"{layer.attn_type} attention": layer.attn_type != "decoder",
-            "ALiBi": layer.impl.alibi_slopes is not None,
-            "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
-            "keys and values of different sizes": layer.head_size != layer.head_size_v,
-            "heads wider than 512": layer.head_size > 512,
-        },
-        _CHAIN,
-    )
 
 
 def _refuse(conditions: dict[str, object], remedy: str = _WITHOUT) -> None:

@@ -1,1 +1,1 @@
-"""The control file, which changes the settings of a running server."""
+"""The formats of the control file and the status file, which client and engine share."""

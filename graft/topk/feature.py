@@ -10,6 +10,7 @@ import os
 from typing import TYPE_CHECKING
 
 from graft.engine.limits import uses_monokernel
+from graft.engine.state import SelectorState
 from graft.errors import GraftError
 from graft.experiments import Experiment, StepHooks
 from graft.settings import Settings
@@ -65,7 +66,7 @@ class StableTopk(Experiment):
             raise _refusal(f"the fused top-k kernel (set {_FUSED_KERNEL}=0 for this worker)")
 
         backend = runner.vllm_config.kernel_config.sparse_indexer_topk_backend
-        get_indexer_topk(backend).graft_topk = stable_topk
+        SelectorState.of(get_indexer_topk(backend)).topk = stable_topk
         _compile_kernels(runner)
         logger.info_once("graft: sparse attention picks its keys with the stable top-k.")
         return StepHooks()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graft.nvrtc import Kernel, compile_cubin
+from graft.engine.compiler import Kernel, compile_cubin
 
 _SOURCE = Path(__file__).with_name("select.cu")
 _PARAMETERS = (c_void_p, c_longlong, *[c_void_p] * 3, c_longlong, c_longlong, c_int, c_int)

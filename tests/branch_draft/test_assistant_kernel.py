@@ -5,9 +5,9 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from graft.errors import GraftError
 from graft.experimental.branch_draft.assistant.kernel import SingleLaunch
 from graft.experimental.branch_draft.fork import list_of
-from graft.experimental.tree.kernels.shortlist import noise_of
-from graft.experimental.tree.kernels.trees import Choices
-from graft.experimental.tree.kernels.walk import Noise
+from graft.experimental.tree.build.shortlist import noise_of
+from graft.experimental.tree.trees import Choices
+from graft.experimental.tree.verify.walk import Noise
 from tests.branch_draft.assistant import random_case, reference_step
 
 ODD = {"hidden": 32, "backbone": 40, "inner": 24, "heads": 3, "head": (16, 8, 4)}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from graft.experimental.branch_draft.fork import fork, list_of
-from graft.experimental.tree.kernels.trees import Choices, Trees
+from graft.experimental.tree.trees import Choices, Trees
 
 
 @pytest.mark.parametrize("is_best_first", [False, True])

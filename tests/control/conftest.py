@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from graft.cli import main
-from graft.control.watcher import Watcher
+from graft.engine.watcher import Watcher
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from graft.cli import main
-from graft.control.command import NOT_TAKEN
+from graft.client.ctl import NOT_TAKEN
 
 # Root ignores a folder's mode until it gives this capability up.
 _WITHOUT_OVERRIDE = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from graft.ab.sides import Controls
-from graft.control import feature, writer
-from graft.control.command import NOT_TAKEN
+from graft.client import writer
+from graft.client.ab.sides import Controls
+from graft.client.ctl import NOT_TAKEN
 from graft.control.parser import parse, values_of
 from graft.control.status import Status
-from graft.control.watcher import Watcher
+from graft.engine import control as feature
+from graft.engine.watcher import Watcher
 from graft.errors import GraftError
 from graft.settings import Settings
 

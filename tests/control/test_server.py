@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from graft.cli import main
-from graft.control.command import NOT_TAKEN
+from graft.client.ctl import NOT_TAKEN
 from tests.engines import control
 from tests.servers import server, wait_until
 

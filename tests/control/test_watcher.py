@@ -6,9 +6,10 @@ import os
 
 import pytest
 
-from graft.control import command, watcher
+from graft.client import ctl as command
 from graft.control.status import Status
-from graft.control.watcher import Watcher
+from graft.engine import watcher
+from graft.engine.watcher import Watcher
 from graft.settings import Settings
 
 BOOT = Settings(trunc=0.3)

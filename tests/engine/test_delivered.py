@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.samples import Sample
 from vllm import SamplingParams
 
-from graft.api import Metrics
+from graft.client.api import Metrics
 from tests.engines import engine, greedy, random_prompts
 
 pytestmark = pytest.mark.emulated

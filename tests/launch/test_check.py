@@ -8,7 +8,7 @@ import transformers
 
 from graft.cli import main
 from graft.launch import check, gpus
-from scripts import shapes
+from scripts.lib import shapes
 from tests.launch.described import check_all
 
 pytestmark = pytest.mark.emulated

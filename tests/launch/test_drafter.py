@@ -9,7 +9,7 @@ from vllm import EngineArgs
 
 from graft.errors import GraftError
 from graft.launch.drafter import speculative_config
-from scripts.shapes import write_config
+from scripts.lib.shapes import write_config
 from tests.models import SHAPE
 
 LLAMA = transformers.LlamaConfig(**SHAPE).to_dict() | {"architectures": ["LlamaForCausalLM"]}

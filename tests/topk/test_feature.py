@@ -14,7 +14,7 @@ from vllm.model_executor.models import ModelRegistry
 from graft import hooks
 from graft.errors import GraftError
 from graft.topk.feature import COVERED
-from scripts.shapes import SPARSE_MLA, write_config
+from scripts.lib.shapes import SPARSE_MLA, write_config
 from tests.engines import engine, greedy, random_prompts, with_settings
 from tests.topk.test_stable_topk import reference
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.shapes import SPARSE_MLA, write_config
+from scripts.lib.shapes import SPARSE_MLA, write_config
 from tests.engines import engine, greedy
 
 pytestmark = pytest.mark.gpu

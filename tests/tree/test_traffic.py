@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.lora.request import LoRARequest
 
-from graft.experimental.tree.proposer import Proposer
+from graft.experimental.tree.drafters.proposer import Proposer
 from tests.engines import engine, engine_with
 from tests.models import VOCABULARY
 from tests.tree.traffic import MAX_MODEL_LEN, THINKING, random_request, serve

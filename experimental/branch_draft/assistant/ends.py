@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from graft.experimental.tree.kernels.shortlist import add_noise
-from graft.experimental.tree.kernels.smallest import smallest
+from graft.experimental.tree.interface.kernels import add_noise, smallest
 
 from .group import barrier, project, read, share_of, times
 

@@ -18,9 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graft.errors import GraftError
-from graft.experimental.tree.kernels.splits import processors_of
-from graft.experimental.tree.kernels.trees import Choices
-from graft.experimental.tree.kernels.walk import Noise
+from graft.experimental.tree.interface.kernels import Choices, Noise, processors_of
 
 from ..fork import pick
 from .ends import enter, score_tokens, write_list

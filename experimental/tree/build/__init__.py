@@ -1,0 +1,1 @@
+"""Turns a drafter's candidates, and the request's own text, into a tree."""

@@ -1,0 +1,48 @@
+"""The state behind `--scores tuned` for best-first trees, and its three steps."""
+
+import triton
+from torch import Tensor
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.states import RequestState
+
+from ..trees import Choices, Trees
+from .calibration import Calibration, Evidence, learn
+from .lookup import Lookup, remember
+from .tuned_kernel import Scratch, build_tuned
+
+_ENTRIES_A_TOKEN = 16  # four runs end at each token, in a table that is a quarter full
+_MEMORY_SHARE = 0.004  # of the GPU's, for all the tables
+
+
+class TunedBuilder:
+    def __init__(self, trees: Trees, requests: RequestState) -> None:
+        self.trees, self.requests = trees, requests
+        slots, device = len(trees.parents), trees.parents.device
+        affordable = int(current_platform.get_device_total_memory() * _MEMORY_SHARE) // (8 * slots)
+        entries = min(
+            triton.next_power_of_2(_ENTRIES_A_TOKEN * requests.max_model_len),
+            1 << (affordable.bit_length() - 1),
+        )
+        self.lookup = Lookup.allocate(slots, entries, device)
+        self.calibration = Calibration.prior(device)
+        self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
+
+    def reset(self) -> None:
+        self.calibration = Calibration.prior(self.trees.parents.device)
+
+    def __call__(
+        self,
+        choices: Choices,
+        follows: Tensor | None,
+        temperatures: Tensor,
+        slots: Tensor,
+        num_sampled: Tensor,
+        nodes: int,
+    ) -> Tensor:
+        text, lengths = self.requests.all_token_ids.gpu, self.requests.total_len.gpu
+        calibration, lookup, trees = self.calibration, self.lookup, self.trees
+        last = self.requests.last_sampled_tokens
+        learn(calibration, self.evidence, lookup, lengths, last, slots, num_sampled, trees)
+        remember(lookup, text, lengths, slots, num_sampled)
+        state = (lookup, calibration, temperatures, self.evidence, self.scratch, trees)
+        return build_tuned(choices, follows, *state, slots, nodes)

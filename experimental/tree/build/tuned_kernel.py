@@ -1,0 +1,215 @@
+"""Builds the best-first tree under calibrated chances, from the drafter and the request's text.
+
+A node's children depend on its path, so they are scored when the node is taken. A child's key
+packs its path's cost, its parent and its lane: the smallest open key is the next node.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..trees import Choices, Trees
+from .calibration import FEATURES, LANES, OTHER, STRIDE, Calibration, Evidence, features_of
+from .lookup import ORDERS, Lookup, extend, look_up
+
+_NONE = tl.constexpr(2**31 - 1)
+_NAT = tl.constexpr(1024)  # units of cost
+_MAX_COST = tl.constexpr(2**18 - 2)
+_FLOOR = tl.constexpr(-30.0)  # of a log-probability
+
+
+class Scratch(NamedTuple):
+    keys: Tensor  # [slots, size, LANES]
+    follows: Tensor  # [slots, size, LANES]: each child's list of choices, or -1
+    hashes: Tensor  # [slots, size, ORDERS]
+    depths: Tensor  # [slots, size]
+    survival: Tensor  # [slots, size]: the chance that a node's whole path is accepted
+
+    @classmethod
+    def like(cls, trees: Trees) -> "Scratch":
+        size, zeros = trees.parents.shape, trees.parents.new_zeros
+        return cls(
+            zeros(*size, LANES.value),
+            zeros(*size, LANES.value),
+            zeros(*size, ORDERS.value, dtype=torch.int64),
+            zeros(size),
+            zeros(size, dtype=torch.float32),
+        )
+
+
+@triton.jit
+def _with_lookup(token: tl.tensor, found: tl.tensor) -> tl.tuple:
+    """Fills the lookup's lanes with the tokens that no other lane has. Also gives the matches."""
+    lane = tl.arange(0, LANES)[None, :]
+    token = tl.where(lane > OTHER, found, token)
+    matches = tl.zeros_like(token)
+    for order in tl.static_range(ORDERS):
+        same = token == tl.gather(found, tl.full(found.shape, OTHER + 1 + order, tl.int32), 1)
+        matches |= (same & (token >= 0)).to(tl.int32) << order
+    # The drafter's tokens differ, so each bit is set once among them.
+    taken = tl.sum(tl.where(lane < OTHER, matches, 0), 1)[:, None]
+    is_twin = (lane > OTHER) & ((matches & ~taken) >> tl.maximum(lane - OTHER - 1, 0) != 1)
+    return tl.where(is_twin, -1, token), matches
+
+
+@triton.jit(do_not_specialize=["requests", "nodes"], do_not_specialize_on_alignment=["slots_ptr"])
+def _tuned_kernel(
+    drafts_ptr: tl.tensor,
+    choice_tokens_ptr: tl.tensor,
+    choice_scores_ptr: tl.tensor,
+    follows_ptr: tl.tensor,
+    follows_stride: tl.tensor,
+    table_ptr: tl.tensor,
+    root_hashes_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    evidence: tl.tuple,
+    scratch: tl.tuple,
+    slots_ptr: tl.tensor,
+    is_chain_ptr: tl.tensor,
+    parents_ptr: tl.tensor,
+    requests: tl.tensor,
+    nodes: tl.tensor,
+    SIZE: tl.constexpr,
+    MAX_DEPTH: tl.constexpr,
+    LISTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    REQUESTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    keys_ptr, child_lists_ptr, hashes_ptr, depths_ptr, survival_ptr = scratch
+    request = tl.minimum(tl.program_id(0) * REQUESTS + tl.arange(0, REQUESTS), requests - 1)[
+        :, None
+    ]
+    slot = tl.load(slots_ptr + request)
+    is_chain = tl.load(is_chain_ptr + slot) != 0
+    first_kind = 2 * (tl.load(temperatures_ptr + slot) > 0).to(tl.int32)
+    lane, node = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[None, :]
+    order, is_lookup = tl.maximum(lane - OTHER - 1, 0), lane > OTHER
+
+    # Each node's best open child, and the key that the node itself was taken with.
+    offers = tl.full([REQUESTS, BLOCK], _NONE, tl.int32)
+    taken = offers
+    # The newest node.
+    key = tl.zeros([REQUESTS, 1], tl.int32)
+    depth = key
+    own_list = key - (1 if LISTS == 0 else 0)
+    hashes = tl.load(root_hashes_ptr + slot * ORDERS + order)
+
+    for new in range(nodes + 1):
+        entry = slot * SIZE + new
+        may_look = is_lookup & ~is_chain if LISTS > 0 else is_lookup
+        found = look_up(table_ptr + slot * ENTRIES, hashes, order, may_look, ENTRIES)
+        is_drafted = (own_list >= 0) & (lane < OTHER) & (lane < CHOICES)
+        choice = own_list * CHOICES + lane
+        at = request * LISTS * CHOICES + choice
+        token = tl.load(choice_tokens_ptr + at, is_drafted, -1).to(tl.int32)
+        drafted = tl.load(choice_scores_ptr + at, is_drafted, 0.0)
+        drafted = tl.where(drafted > _FLOOR, drafted, _FLOOR)
+        if follows_ptr is None:
+            child_list = tl.where((own_list >= 0) & (own_list + 1 < LISTS), own_list + 1, -1)
+        else:
+            child_list = tl.load(follows_ptr + request * follows_stride + choice, is_drafted, -1)
+
+        # A token that the drafter left out counts as a nat below its last choice.
+        rest = tl.log(tl.maximum(1 - tl.sum(tl.where(is_drafted, tl.exp(drafted), 0.0), 1), 1e-6))
+        last = tl.gather(drafted, tl.full(drafted.shape, min(CHOICES, OTHER) - 1, tl.int32), 1)
+        drafted = tl.where(is_lookup & (own_list >= 0), last - 1, drafted)
+        drafted = tl.where(lane == OTHER, rest[:, None], drafted)
+        token, matches = _with_lookup(token, found)
+
+        kind = first_kind + (own_list < 0).to(tl.int32)
+        features = features_of(drafted, matches, depth + 1)
+        logits = tl.zeros([REQUESTS, LANES], tl.float32)
+        for index in tl.static_range(FEATURES):
+            logits += tl.load(weights_ptr + kind * STRIDE + index) * features[index]
+        logits = tl.where((token >= 0) | (lane == OTHER), tl.clamp(logits, -80.0, 80.0), -1e4)
+        logits -= tl.log(tl.sum(tl.exp(logits), 1))[:, None]
+
+        # Strictly dearer than the parent, which keeps the keys in the order of taking.
+        cost = (key >> 13) + 1 + (tl.clamp(-logits, 0.0, 30.0) * _NAT).to(tl.int32)
+        is_open = (token >= 0) & (key != _NONE) & (depth < MAX_DEPTH)
+        if LISTS > 0:
+            is_open &= ~is_chain | (lane == 0)
+        keys = tl.where(is_open, tl.minimum(cost, _MAX_COST) << 13 | new << 5 | lane, _NONE)
+        offers = tl.where(node == new, tl.min(keys, 1)[:, None], offers)
+        taken = tl.where(node == new, key, taken)
+
+        at = entry * LANES + lane
+        tl.store(evidence[0] + at, token)
+        tl.store(evidence[1] + at, drafted)
+        tl.store(evidence[2] + at, matches)
+        tl.store(evidence[3] + at, tl.exp(logits))
+        tl.store(evidence[4] + entry, kind)
+        tl.store(keys_ptr + at, keys)
+        tl.store(child_lists_ptr + at, child_list)
+        tl.store(hashes_ptr + entry * ORDERS + order, hashes, is_lookup)
+        tl.store(depths_ptr + entry, depth)
+        tl.debug_barrier()
+
+        key = tl.min(offers, 1)[:, None]
+        parent = tl.where(key == _NONE, 0, key >> 5 & 255)
+        entry = slot * SIZE + parent
+        siblings = tl.load(keys_ptr + entry * LANES + lane)
+        own_token = tl.load(evidence[0] + entry * LANES + (key & 31))
+        own_list = tl.load(child_lists_ptr + entry * LANES + (key & 31))
+        depth = tl.load(depths_ptr + entry) + 1
+        hashes = extend(tl.load(hashes_ptr + entry * ORDERS + order), own_token, order)
+        next_sibling = tl.min(tl.where((siblings > key) & ~is_chain, siblings, _NONE), 1)
+        offers = tl.where(node == parent, next_sibling[:, None], offers)
+
+    is_live = (node > 0) & (taken != _NONE)
+    parents = tl.where(is_live, taken >> 5 & 255, 0)
+    tokens = tl.load(evidence[0] + (slot * SIZE + parents) * LANES + (taken & 31), is_live, -1)
+    survival = tl.where(taken == _NONE, 0.0, tl.exp((taken >> 13) * (-1.0 / _NAT)))
+    tl.store(drafts_ptr + request * (SIZE - 1) + node - 1, tokens, (node > 0) & (node < SIZE))
+    tl.store(parents_ptr + slot * SIZE + node, parents, node < SIZE)
+    tl.store(survival_ptr + slot * SIZE + node, survival, node < SIZE)
+
+
+def build_tuned(
+    choices: Choices,  # may hold no lists
+    follows: Tensor | None,
+    lookup: Lookup,
+    calibration: Calibration,
+    temperatures: Tensor,  # [slots]
+    evidence: Evidence,  # written
+    scratch: Scratch,  # written
+    trees: Trees,
+    slots: Tensor,  # [requests]
+    nodes: int,  # the rest of the N are dead
+) -> Tensor:
+    """Write the parents, and return [requests, N] tokens in falling order of their chance."""
+    assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
+    drafts = slots.new_empty(len(slots), trees.size - 1, dtype=torch.int64)
+    tile = 1 if slots.is_cuda else triton.next_power_of_2(len(slots))
+    _tuned_kernel[(triton.cdiv(len(slots), tile),)](
+        drafts,
+        *choices,
+        follows,
+        0 if follows is None else follows.stride(0),
+        lookup.table,
+        lookup.hashes,
+        calibration.weights,
+        temperatures,
+        tuple(evidence),
+        tuple(scratch),
+        slots,
+        trees.is_chain,
+        trees.parents,
+        len(slots),
+        nodes,
+        SIZE=trees.size,
+        MAX_DEPTH=trees.max_depth,
+        LISTS=choices.tokens.shape[1],
+        CHOICES=choices.tokens.shape[2],
+        ENTRIES=lookup.table.shape[1],
+        REQUESTS=tile,
+        BLOCK=max(32, triton.next_power_of_2(trees.size)),
+        num_warps=1,
+    )
+    return drafts

@@ -1,0 +1,1 @@
+"""What proposes tokens: vLLM's drafters, extended to keep their runners-up, or none."""

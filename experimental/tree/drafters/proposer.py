@@ -1,0 +1,104 @@
+"""What every tree's speculator does once the drafter has run, and the one with no drafter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.states import RequestState
+
+from ..build.best_first import build_best_first
+from ..build.star import build_star
+from ..build.tuned import TunedBuilder
+from ..config import shape_of
+from ..trees import Choices, Trees
+from .fallback import chain_reason
+
+
+def _drafting_temperature(params: SamplingParams) -> float:
+    """A filter this tight leaves the target little but its best token, whatever the noise."""
+    is_tight = params.top_k == 1 or params.top_p < 0.5 or params.min_p > 0.5
+    return 0.0 if is_tight else params.temperature
+
+
+class Proposer(BaseSpeculator):
+    choices: Choices
+    follows: Tensor | None
+
+    def allocate_trees(
+        self, config: VllmConfig, device: torch.device, requests: RequestState | None
+    ) -> None:
+        self.shape = shape = shape_of(config.speculative_config)
+        slots = config.scheduler_config.max_num_seqs
+        self.trees = Trees.allocate(slots, shape.nodes, shape.max_depth, device)
+        self.temperatures = torch.zeros(slots, device=device)
+        self.tuned = TunedBuilder(self.trees, requests) if shape.is_calibrated else None
+        self.arrivals: dict[int, SamplingParams] = {}  # by slot
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        self.arrivals[req_index] = new_req_data.sampling_params
+
+    def _set_up_arrivals(self) -> None:
+        """Put off until there are drafts, so that a load too high for any does not pay for it."""
+        while self.arrivals:
+            slot, params = self.arrivals.popitem()
+            self.trees.is_chain[slot].fill_(chain_reason(params) is not None)
+            self.temperatures[slot].fill_(_drafting_temperature(params))
+            if self.tuned:
+                self.tuned.lookup.forget(slot)
+
+    def reset_state(self) -> None:
+        super().reset_state()
+        if self.tuned:
+            self.tuned.reset()
+
+    def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
+        """Fill `choices` and `follows`. Takes the arguments of `propose`."""
+
+    def propose(
+        self,
+        input_batch: InputBatch,
+        *args: Any,
+        num_speculative_tokens: int | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """[requests, N] tokens, with -1 for a dead node."""
+        nodes = self.shape.nodes if num_speculative_tokens is None else num_speculative_tokens
+        if nodes:
+            self._set_up_arrivals()
+        self.draft(input_batch, *args, nodes=nodes, **kwargs)
+        slots = input_batch.idx_mapping
+        # An idle data-parallel rank makes dummy runs, on slots that may be in use.
+        if nodes == 0 or kwargs.get("dummy_run"):
+            return slots.new_zeros(len(slots), self.shape.nodes)
+        _, _, _, _, num_sampled, *_ = args
+        return self.build(slots, num_sampled, nodes)
+
+    def build(self, slots: Tensor, num_sampled: Tensor, nodes: int) -> Tensor:
+        choices, follows = self.choices, self.follows
+        if self.tuned:
+            return self.tuned(choices, follows, self.temperatures, slots, num_sampled, nodes)
+        if self.shape.builder == "star":
+            return build_star(choices.along_chain(self.shape.depth), self.trees, slots)
+        return build_best_first(choices, self.trees, slots, follows)
+
+
+class LookupSpeculator(Proposer):
+    """Trees from the request's own text alone."""
+
+    draft_attn_layer_names: frozenset[str] = frozenset()
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
+        self.allocate_trees(vllm_config, device, req_states)
+        self.choices, self.follows = Choices.allocate((1, 0, 1), device), None
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None: ...
+
+    def capture(self) -> None: ...

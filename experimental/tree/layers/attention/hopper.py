@@ -1,0 +1,93 @@
+"""Launches hopper.cu, which beats the Triton kernel where arithmetic is the limit."""
+
+import functools
+import math
+from ctypes import c_float, c_int, c_longlong, c_void_p
+from pathlib import Path
+
+import torch
+import triton
+from torch import Tensor
+
+from graft.engine.compiler import Kernel, compile_cubin
+
+from ...trees import Trees
+from .splits import Partials, merge, processors_of, splits_to_fill
+
+_SOURCE = Path(__file__).with_name("hopper.cu")
+_PARAMETERS = (*[c_void_p] * 10, *[c_longlong] * 4, *[c_int] * 4, c_float)
+_HOPPER = (9, 0)
+_HEAD, _TILE, _THREADS, _PAGE_STEP = 128, 128, 384, 16
+_RING = 7  # tiles, each with two barriers: all the shared memory that a block can have
+_SHARED_BYTES = _RING * (_TILE * _HEAD * 2 + 16)
+
+
+def build(dtype: torch.dtype, kv_heads: int, group: int, page: int, size: int, words: int) -> bytes:
+    macros = {
+        "IS_BFLOAT16": int(dtype == torch.bfloat16),
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "PAGE": page,
+        "SIZE": size,
+        "WORDS": words,
+        "RING": _RING,
+    }
+    return compile_cubin(_SOURCE, macros, _HOPPER, "a")
+
+
+@functools.cache
+def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != _HOPPER:
+        return None
+    kernel = Kernel(build(dtype, *sizes), "tree_attention", _PARAMETERS)
+    kernel.reserve_shared(_SHARED_BYTES, device)
+    return kernel
+
+
+def kernel_for(query: Tensor, cache: Tensor, trees: Trees, packed: int) -> Kernel | None:
+    """None where the Triton kernel is faster, or this one cannot run."""
+    (_, heads, head_size), (_, kv_heads, page, _) = query.shape, cache.shape
+    is_half = query.dtype == cache.dtype and query.dtype in (torch.bfloat16, torch.float16)
+    if not is_half or head_size != _HEAD or page % _PAGE_STEP:
+        return None
+    # Loaded for small trees too, so that no later step waits for the compiler.
+    sizes = (kv_heads, heads // kv_heads, page, *trees.ancestors.shape[1:])
+    kernel = _load(query.device, query.dtype, *sizes)
+    # Up to one tile of queries, reading the KV is the limit.
+    return kernel if packed > _TILE else None
+
+
+def launch(
+    kernel: Kernel,
+    query: Tensor,
+    cache: Tensor,
+    output: Tensor,
+    block_table: Tensor,
+    row_starts: Tensor,
+    lengths: Tensor,
+    trees: Trees,
+    scale: float,
+    packed: int,  # the most queries that a request has for one KV head
+    splits: int | None,
+) -> None:
+    """The tensors are those of `tree_attention`."""
+    assert block_table.dtype == row_starts.dtype == lengths.dtype == torch.int32
+    assert output.dtype == query.dtype
+    tiles = triton.cdiv(packed, _TILE)
+    blocks = tiles * cache.shape[1] * len(lengths)
+    splits = splits or splits_to_fill(processors_of(query.device), blocks)
+    partials = Partials.allocate(query, splits)
+    batch = (block_table, row_starts, lengths, trees.slots, trees.ancestors)
+    kernel.launch(
+        blocks * splits,
+        1,
+        _THREADS,
+        *(each.data_ptr() for each in (output, *partials, query, cache, *batch)),
+        *query.stride()[:2],
+        *cache.stride()[:3],
+        block_table.stride(0),
+        tiles,
+        splits,
+        scale * math.log2(math.e),
+    )
+    merge(partials, output, splits)

@@ -1,0 +1,285 @@
+"""Attention on the paged KV cache, where a node sees the context, its ancestors and itself.
+
+A program takes a tile of one request's queries, with the heads that share a KV head packed
+together, and one split of the keys.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...trees import Trees
+from . import hopper
+from .splits import Partials, merge, pad_head, processors_of, splits_to_fill
+
+_SHORT_SHARE = tl.constexpr(5)  # tiles of keys
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _attend_tile(
+    query: tl.tensor,  # [BLOCK_Q, PADDED_HEAD]
+    keys_at: tl.tensor,  # [BLOCK_K, PADDED_HEAD] pointers; the values follow HEAD later
+    load_mask: tl.tensor,
+    visible: tl.tensor,  # [BLOCK_Q, BLOCK_K], or None for all
+    state: tl.tuple,
+    scale: tl.tensor,
+    SOFT_CAP: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tl.tuple:
+    """One step of the online softmax, in base 2."""
+    maximum, total, weighted = state
+    keys = tl.load(keys_at, load_mask, 0.0).to(query.dtype)
+    scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    factor = scale * _LOG2_E  # applied last, where it fuses with the subtraction
+    if SOFT_CAP > 0:
+        scores, factor = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1, SOFT_CAP * _LOG2_E
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_maximum = tl.maximum(maximum, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_maximum[:, None])
+    decay = tl.exp2(maximum - new_maximum)
+    values = tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
+    weighted = tl.dot(
+        weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
+    )
+    return new_maximum, total * decay + tl.sum(weights, 1), weighted
+
+
+@triton.jit
+def _keys_at(paged: tl.tuple, key: tl.tensor, exists: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    columns_ptr, table_ptr, block_stride, token_stride = paged
+    block = tl.load(table_ptr + key // PAGE, exists, None if exists is None else 0).to(tl.int64)
+    return columns_ptr + (block * block_stride + key % PAGE * token_stride)[:, None]
+
+
+@triton.jit(do_not_specialize=["splits", "first_node"])
+def _attention_kernel(
+    output_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    scales: tl.tuple,
+    scale_strides: tl.tuple,
+    block_table_ptr: tl.tensor,
+    row_starts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
+    ancestors_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    block_stride: tl.tensor,
+    kv_head_stride: tl.tensor,
+    token_stride: tl.tensor,
+    table_stride: tl.tensor,
+    splits: tl.tensor,
+    first_node: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SIZE: tl.constexpr,
+    WORDS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tile, request = tl.program_id(0), tl.program_id(2)
+    kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+    start = tl.load(row_starts_ptr + request)
+    rows = tl.load(row_starts_ptr + request + 1) - start
+    if tile * BLOCK_Q >= rows * GROUP:
+        return
+    tree = tl.load(slots_ptr + request) * SIZE
+
+    packed = tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    is_real = packed < rows * GROUP
+    row = tl.minimum(packed // GROUP, rows - 1)
+    node, nodes = row, rows
+    reach = tl.minimum(rows, (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1)  # nodes that it can see
+    if first_node is not None:
+        node = tl.where(first_node > 0, first_node + row, 0)
+        nodes = tl.where(first_node > 0, first_node + rows, 1)
+        reach = nodes
+    context = tl.maximum(tl.load(lengths_ptr + request) - nodes, 0)  # dummy runs can be shorter
+    head = kv_head * GROUP + packed % GROUP
+    column = tl.arange(0, PADDED_HEAD)[None, :]
+    in_head = column < HEAD
+    query_at = query_ptr + ((start + row) * query_stride + head * query_head_stride)[:, None]
+    query = tl.load(query_at + column, in_head, 0.0).to(output_ptr.dtype.element_ty)
+    scale, value_scale = SCALE, 1.0
+    for index in tl.static_range(len(scales)):
+        factor = tl.load(scales[index] + kv_head * scale_strides[index]).to(tl.float32)
+        if index == 0:
+            value_scale = factor
+        else:
+            scale *= factor
+
+    # The keys that any query of this tile can see, shared out among the splits in whole tiles.
+    low = 0
+    if WINDOW > 0:
+        low = tl.maximum(context - WINDOW + 1, 0)
+        horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
+    high = context + reach
+    # A short context uses only half of them, which halves the merge.
+    tiles = tl.cdiv(high - low, BLOCK_K)
+    share = tl.minimum(tl.cdiv(2 * tiles, splits), _SHORT_SHARE)
+    share = tl.maximum(tl.cdiv(tiles, splits), share) * BLOCK_K
+    low += split * share
+    high = tl.minimum(high, low + share)
+    entry = (start + row).to(tl.int64) * (KV_HEADS * GROUP) + head
+    if low >= high:
+        tl.store(log_totals_ptr + entry * splits + split, float("-inf"), is_real)
+        return
+    middle = low + tl.maximum(tl.minimum(context, high) - low, 0) // BLOCK_K * BLOCK_K
+
+    # A finite start keeps a split that sees no key clear of inf - inf.
+    maximum = tl.full([BLOCK_Q], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
+        maximum = tl.where(split == 0, tl.maximum(sink, maximum), maximum)
+        total = tl.where(split == 0, tl.exp2(sink - maximum), total)
+    state = (maximum, total, tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32))
+    columns_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride + column
+    paged = (columns_ptr, block_table_ptr + request * table_stride, block_stride, token_stride)
+
+    for first in range(low, middle, BLOCK_K):  # tiles of context alone
+        key = first + tl.arange(0, BLOCK_K)
+        keys_at = _keys_at(paged, key, None, PAGE)
+        if WINDOW > 0:
+            visible = key[None, :] > horizon
+            state = _attend_tile(query, keys_at, in_head, visible, state, scale, SOFT_CAP, HEAD)
+        else:
+            state = _attend_tile(query, keys_at, in_head, None, state, scale, SOFT_CAP, HEAD)
+
+    for first in tl.range(middle, high, BLOCK_K, num_stages=1):  # tiles that reach into the tree
+        key = first + tl.arange(0, BLOCK_K)
+        exists = key < high
+        keys_at = _keys_at(paged, key, exists, PAGE)
+        # Context counts as the root, which every node sees.
+        other = tl.where(exists, tl.maximum(key - context, 0), 0)
+        words = tl.zeros([BLOCK_Q, BLOCK_K], tl.int32)
+        for word in tl.static_range(WORDS):
+            own = tl.load(ancestors_ptr + (tree + node) * WORDS + word)
+            words = tl.where((other // 32 == word)[None, :], own[:, None], words)
+        visible = exists[None, :] & (((words >> (other % 32)[None, :]) & 1) != 0)
+        if WINDOW > 0:
+            position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
+            visible &= position[None, :] > horizon
+        mask = exists[:, None] & in_head
+        state = _attend_tile(query, keys_at, mask, visible, state, scale, SOFT_CAP, HEAD)
+
+    maximum, total, weighted = state
+    result = weighted * (value_scale / tl.where(total > 0, total, 1.0))[:, None]
+    if splits == 1:
+        tl.store(output_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
+    else:
+        entry = entry * splits + split
+        tl.store(partial_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
+        tl.store(log_totals_ptr + entry, maximum + tl.log2(total), is_real)
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    stages: int  # the block table takes every other one, so 3 and 5 hold 2 and 3 tiles of keys
+    processors: int
+    warps: int = 4
+
+
+@functools.cache
+def _tiling(device: torch.device, head_bytes: int, packed: int, is_wide: bool) -> Tiling:
+    if device.type != "cuda":
+        return Tiling(min(512, max(16, triton.next_power_of_2(packed))), 128, 1, processors=0)
+    properties: Any = torch.cuda.get_device_properties(device)
+    is_roomy = properties.shared_memory_per_block_optin > 200_000
+    processors = processors_of(device)
+    if is_wide:
+        return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, processors, warps=8)
+    keys = 64 if head_bytes <= 256 else 32
+    return Tiling(64, keys, 5 if is_roomy and head_bytes <= 512 else 3, processors)
+
+
+def tree_attention(
+    query: Tensor,  # [rows, heads, head size]
+    cache: Tensor,  # [blocks, KV heads, block size, K and V], which holds the nodes already
+    output: Tensor,  # [rows or more, heads, head size]
+    block_table: Tensor,  # [requests, blocks]
+    row_starts: Tensor,  # [requests + 1]
+    lengths: Tensor,  # [requests]: context and rows
+    trees: Trees,  # after `place`
+    *,
+    scale: float,
+    max_rows: int | None = None,  # of a request; default: a whole tree
+    # For a drafter, whose earlier nodes are in the cache but not among the rows: the first row's
+    # node, or 0 if every row stands in for the root.
+    first_node: int | None = None,
+    window: int | None = None,  # counts depth, and includes the node itself
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,  # [heads]
+    scales: tuple[Tensor, ...] = (),  # each [KV heads]: of the values, keys and query in fp8
+    splits: int | None = None,  # default: enough to fill the GPU
+) -> None:
+    assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
+    assert output.is_contiguous()
+    _, heads, head_size = query.shape
+    kv_heads, padded_head = cache.shape[1], pad_head(head_size)
+    packed = (max_rows or trees.size) * heads // kv_heads
+    is_plain = first_node is None and sinks is None and not (window or soft_cap or scales)
+    if is_plain and (kernel := hopper.kernel_for(query, cache, trees, packed)):
+        batch = (block_table, row_starts, lengths, trees)
+        hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
+        return
+
+    block_q, block_k, stages, processors, warps = _tiling(
+        query.device, padded_head * output.element_size(), packed, is_wide=padded_head > 256
+    )
+    tiles = triton.cdiv(packed, block_q)
+    splits = splits or splits_to_fill(2 * processors, tiles * kv_heads * len(lengths))
+    partials = Partials.allocate(query, splits)
+    _attention_kernel[(tiles, kv_heads * splits, len(lengths))](
+        output,
+        *partials,
+        query,
+        cache,
+        sinks,
+        scales,
+        tuple(each.stride(0) for each in scales),
+        block_table,
+        row_starts,
+        lengths,
+        trees.slots,
+        trees.depths,
+        trees.ancestors,
+        *query.stride()[:2],
+        *cache.stride()[:3],
+        block_table.stride(0),
+        splits,
+        first_node,
+        SCALE=scale,
+        SOFT_CAP=float(soft_cap),
+        WINDOW=window or 0,
+        SIZE=trees.size,
+        WORDS=trees.ancestors.shape[2],
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        HEAD=head_size,
+        PADDED_HEAD=padded_head,
+        PAGE=cache.shape[2],
+        BLOCK_Q=block_q,
+        BLOCK_K=block_k,
+        num_stages=stages,
+        num_warps=warps,
+    )
+    merge(partials, output, splits)

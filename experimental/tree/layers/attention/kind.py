@@ -1,0 +1,146 @@
+"""Sends a batch's trees to the tree kernel, and its other requests to the stock backend.
+
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
+Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
+Mirrors vllm.v1.attention.backends.flash_attn.FlashAttentionImpl.forward
+Mirrors vllm.v1.attention.backends.triton_attn.TritonAttentionImpl.forward
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionImpl
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
+
+from graft.engine.state import LayerState
+from graft.errors import GraftError, refuse_any
+
+from ... import EXPERIMENT
+from ...trees import Trees
+from .. import Accepted, LayerKind, Split
+from .cache import CacheTable, compact_cache
+from .kernel import tree_attention
+
+KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
+
+
+class TreeAttention(LayerKind):
+    def __init__(self, trees: Trees) -> None:
+        super().__init__(trees)
+        self.warm_layers: set[Attention] = set()
+
+    @staticmethod
+    def handles(layer: Any) -> bool:
+        return type(layer) is Attention  # a subclass may mask or cache in another way
+
+    @staticmethod
+    def check(layer: Attention) -> None:
+        backend, usable = layer.attn_backend.get_name(), EXPERIMENT.attention_backends
+        if backend not in usable:
+            raise GraftError(
+                f"Trees cannot run on the {backend} attention backend. Give --attention-backend "
+                f"{' or '.join(usable)}."
+            )
+        conditions = {
+            f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in KV_DTYPES,
+            f"{layer.attn_type} attention": layer.attn_type != "decoder",
+            "ALiBi": layer.impl.alibi_slopes is not None,
+            "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
+            "keys and values of different sizes": layer.head_size != layer.head_size_v,
+            "heads wider than 512": layer.head_size > 512,
+        }
+        refuse_any(conditions, "Trees do not work with {}. Leave out --tree to get a chain.")
+
+    def join(self, layers: list[tuple[Attention, int]]) -> None:
+        for layer, _ in layers:
+            LayerState.of(layer).attend = self.forward
+        self.caches = CacheTable.of([(layer.kv_cache, group) for layer, group in layers])
+
+    def commit(self, accepted: Accepted, kv_slots: Tensor) -> None:
+        compact_cache(self.caches, kv_slots, *accepted, self.trees)
+
+    def forward(
+        self,
+        layer: Attention,
+        query: Tensor,  # [tokens, heads, head size]
+        key: Tensor,
+        value: Tensor,
+        metadata: Any,  # FlashAttention's or the Triton backend's
+        output: Tensor,
+    ) -> bool:
+        if metadata is None:
+            return False
+        split = self.split or self._split_of_dummy(metadata)
+        if split.requests == 0:
+            return False
+
+        lengths = metadata.seq_lens[: split.requests]
+        batch = (metadata.block_table, metadata.query_start_loc, lengths, self.trees)
+        if query.is_cuda and layer not in self.warm_layers:
+            # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
+            attend(layer, query[: split.tokens], output, *batch, max_rows=1)
+            self.warm_layers.add(layer)
+        attend(layer, query[: split.tokens], output, *batch, max_rows=split.rows)
+        if split.is_mixed:
+            if id(metadata) not in split.rest:
+                split.rest[id(metadata)] = _metadata_after(split, metadata)
+            # A layer that shares another's KV has no keys of its own.
+            inputs = (
+                rows if rows is None else rows[split.tokens :] for rows in (query, key, value)
+            )
+            layer.impl.forward(
+                layer, *inputs, layer.kv_cache, split.rest[id(metadata)], output[split.tokens :]
+            )
+        return True
+
+    __call__ = forward
+
+    def _split_of_dummy(self, metadata: Any) -> Split:
+        """A decode graph of more than one row a request is replayed only for trees."""
+        all_trees = 1 < metadata.max_query_len <= self.trees.size
+        requests = len(metadata.seq_lens) if all_trees else 0
+        return Split(
+            requests, metadata.num_actual_tokens, is_mixed=False, rows=metadata.max_query_len
+        )
+
+
+def attend(layer: Attention, query: Tensor, *batch: Any, **options: Any) -> None:
+    """`tree_attention` with the layer's own cache and features."""
+    is_fp8 = layer.kv_cache_dtype.startswith("fp8")
+    tree_attention(
+        query,
+        layer.kv_cache.view(torch.float8_e4m3fn) if is_fp8 else layer.kv_cache,
+        *batch,
+        scale=layer.impl.scale,
+        window=layer.sliding_window,
+        soft_cap=layer.impl.logits_soft_cap,
+        sinks=layer.impl.sinks,
+        scales=_scales_of(layer, query) if is_fp8 else (),
+        **options,
+    )
+
+
+def _scales_of(layer: Attention, query: Tensor) -> tuple[Tensor, ...]:
+    scales = [layer._v_scale, layer._k_scale]
+    if query.dtype == torch.float8_e4m3fn:
+        scales.append(layer._q_scale)
+    return tuple(scale.expand(layer.num_kv_heads) for scale in scales)
+
+
+def _metadata_after(split: Split, metadata: Any) -> Any:
+    rest = dataclasses.replace(
+        metadata,
+        num_actual_tokens=metadata.num_actual_tokens - split.tokens,
+        query_start_loc=metadata.query_start_loc[split.requests :] - split.tokens,
+        # Copied, since a slice's alignment would make Triton compile the stock kernel again.
+        seq_lens=metadata.seq_lens[split.requests :].clone(),
+        block_table=metadata.block_table[split.requests :].clone(),
+        slot_mapping=metadata.slot_mapping[split.tokens :],
+    )
+    rest.scheduler_metadata = None  # FlashAttention's plan is for the whole batch
+    return rest
+
+
+KIND = TreeAttention

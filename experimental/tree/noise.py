@@ -1,0 +1,45 @@
+"""The noise with which the target samples. Drafts are ranked with it, and nodes sampled.
+
+Mirrors vllm.v1.worker.gpu.sample.gumbel.gumbel_noised_argmax
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Noise(NamedTuple):
+    """How the engine samples without speculation."""
+
+    argmax: Any  # vLLM's gumbel_noised_argmax, a Triton function
+    temperatures: Tensor  # [slots]; 0 is greedy. The logits are divided by it already.
+    seeds: Tensor  # [slots]
+    use_fp64: bool
+
+
+@triton.jit
+def gumbel_noise(
+    token: tl.tensor,  # [rows or 1, tokens]
+    seed: tl.tensor,  # these two: [rows, 1], or scalars
+    position: tl.tensor,
+    NOISED_ARGMAX: tl.constexpr,
+    USE_FP64: tl.constexpr,
+) -> tl.tensor:
+    """What the target adds to its logits."""
+    zeros = tl.zeros((token + position).shape, tl.float32)[None, :, :]
+    by_row = tl.zeros([1, zeros.shape[1], 1], tl.int64)
+    # The maximum over a new axis of one entry is the noise itself.
+    noise, _ = NOISED_ARGMAX(
+        zeros,
+        token[None, :, :],
+        True,
+        by_row + seed,
+        by_row + position,
+        1.0,
+        IS_DRAFTING=False,
+        USE_FP64=USE_FP64,
+        APPLY_TEMPERATURE=False,
+    )
+    return noise

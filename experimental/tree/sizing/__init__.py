@@ -1,0 +1,1 @@
+"""Chooses how many nodes each step has, from what trees gain and what steps cost."""

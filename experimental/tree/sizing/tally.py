@@ -1,0 +1,97 @@
+"""Counts what became of the trees, by node number for the budget, and in sum for the metrics."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..trees import Trees
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+def _tally_kernel(
+    counts_ptr: tl.tensor,
+    row_starts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    SIZE: tl.constexpr,
+    PATH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request, index = tl.program_id(0), tl.arange(0, BLOCK)
+    rows = tl.load(row_starts_ptr + request + 1) - tl.load(row_starts_ptr + request)
+    is_accepted = index < tl.load(lengths_ptr + request)
+    node = tl.load(paths_ptr + tl.load(slots_ptr + request) * PATH + index, is_accepted, 0)
+    one = tl.full([BLOCK], 1, tl.int64)
+    tl.atomic_add(counts_ptr + index, one, index < rows, sem="relaxed")
+    tl.atomic_add(counts_ptr + SIZE + node, one, is_accepted, sem="relaxed")
+
+
+def tally(
+    counts: Tensor,  # [2, size] of int64, added to: verified, and accepted
+    row_starts: Tensor,  # [requests + 1]
+    slots: Tensor,  # [requests]
+    lengths: Tensor,  # [requests]: nodes on the path, the root included
+    trees: Trees,
+) -> None:
+    _tally_kernel[(len(slots),)](
+        counts,
+        row_starts,
+        slots,
+        lengths,
+        trees.paths,
+        SIZE=trees.size,
+        PATH=trees.max_depth + 1,
+        BLOCK=triton.next_power_of_2(trees.size),
+        num_warps=1,
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+def _outcomes_kernel(
+    counts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    parents_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
+    SIZE: tl.constexpr,
+    PATH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    slot, node = tl.load(slots_ptr + tl.program_id(0)), tl.arange(0, BLOCK)
+    length = tl.load(lengths_ptr + tl.program_id(0))
+    is_live = tl.load(tokens_ptr + slot * SIZE + node, (node > 0) & (node < SIZE), -1) >= 0
+    depth = tl.load(depths_ptr + slot * SIZE + node, is_live, 0)
+    parent = tl.load(parents_ptr + slot * SIZE + node, is_live, 0)
+    # A sibling that was ranked above the accepted node is where a chain would have ended.
+    has_rival = is_live & (depth < length)
+    accepted = tl.load(paths_ptr + slot * PATH + depth, has_rival, 0)
+    is_passed = (node < accepted) & (parent == tl.load(parents_ptr + slot * SIZE + accepted))
+    is_rescue = tl.max((has_rival & is_passed).to(tl.int64), 0)
+    is_full = (length > 1) & (length - 1 == tl.max(depth, 0))
+    tl.atomic_add(counts_ptr, tl.sum(is_live.to(tl.int64), 0), sem="relaxed")
+    tl.atomic_add(counts_ptr + 1, is_rescue, sem="relaxed")
+    tl.atomic_add(counts_ptr + 2, is_full.to(tl.int64), sem="relaxed")
+
+
+def tally_outcomes(
+    counts: Tensor,  # [3] of int64, added to: live nodes, rescues, and paths of the full depth
+    slots: Tensor,  # [requests]
+    lengths: Tensor,  # [requests]: nodes on the path, the root included
+    trees: Trees,
+) -> None:
+    _outcomes_kernel[(len(slots),)](
+        counts,
+        slots,
+        lengths,
+        trees.paths,
+        trees.parents,
+        trees.tokens,
+        trees.depths,
+        SIZE=trees.size,
+        PATH=trees.max_depth + 1,
+        BLOCK=triton.next_power_of_2(trees.size),
+        num_warps=1,
+    )

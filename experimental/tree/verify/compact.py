@@ -1,0 +1,62 @@
+"""Moves each accepted path to the front of its request's rows, so that it reads as a chain.
+
+The node at depth d has a number of at least d. Moving in ascending depth therefore never
+overwrites a node that is still to move. Moving the same memory twice would corrupt it.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..trees import Trees
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+def _compact_rows_kernel(
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    widths: tl.tuple,
+    row_starts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    PATH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start = tl.load(row_starts_ptr + request).to(tl.int64)
+    paths_ptr += tl.load(slots_ptr + request) * PATH
+    for depth in range(1, tl.load(lengths_ptr + request)):
+        node = tl.load(paths_ptr + depth)
+        if node != depth:
+            for index in tl.static_range(len(tensors)):
+                mask = column < widths[index]
+                row = tl.load(tensors[index] + (start + node) * strides[index] + column, mask)
+                tl.store(tensors[index] + (start + depth) * strides[index] + column, row, mask)
+
+
+def compact_rows(
+    tensors: Sequence[Tensor],  # each [rows] or [rows, width]
+    row_starts: Tensor,  # [requests + 1]
+    slots: Tensor,  # [requests]
+    lengths: Tensor,  # [requests]: nodes on the path, the root included
+    trees: Trees,
+) -> None:
+    distinct = tuple({tensor.data_ptr(): tensor for tensor in tensors}.values())
+    assert all(tensor.stride(-1) == 1 for tensor in distinct)
+    widths = tuple(tensor.shape[1] if tensor.dim() == 2 else 1 for tensor in distinct)
+    block = 1024 if slots.is_cuda else triton.next_power_of_2(max(widths))
+    _compact_rows_kernel[(len(slots), triton.cdiv(max(widths), block))](
+        distinct,
+        tuple(tensor.stride(0) for tensor in distinct),
+        widths,
+        row_starts,
+        slots,
+        lengths,
+        trees.paths,
+        PATH=trees.max_depth + 1,
+        BLOCK=block,
+    )

@@ -1,0 +1,64 @@
+"""The walk, in the place of vLLM's rejection sampling.
+
+Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.sample
+Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.apply_sampling_params
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+from ..noise import Noise
+from ..trees import Trees
+from .compact import compact_rows
+from .penalties import with_tree_penalties
+from .walk import walk
+
+
+class TreeSampler(RejectionSampler):
+    def __init__(
+        self, sampler: Sampler, spec: SpeculativeConfig, device: torch.device, trees: Trees
+    ) -> None:
+        super().__init__(sampler, spec, device)
+        self.trees = trees
+        self.process = with_tree_penalties(sampler, trees).apply_sampling_params
+
+    def _verify(
+        self,
+        logits: Tensor,  # [rows, vocabulary]
+        draft_logits: None,
+        draft_sampled: Tensor,  # [rows]
+        pos: Tensor,  # [rows]: context + depth, as without speculation
+        cu_num_logits: Tensor,  # [requests + 1]
+        idx_mapping: Tensor,  # [requests]
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: Tensor,  # [rows]
+        expanded_local_pos: Tensor,  # [rows]
+        seq_lens_upper_bound_np: np.ndarray,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        sampler = self.sampler
+        processed = self.process(
+            logits,
+            expanded_idx_mapping=expanded_idx_mapping,
+            idx_mapping=idx_mapping,
+            idx_mapping_np=idx_mapping_np,
+            pos=pos,
+            input_ids=draft_sampled,
+            expanded_local_pos=expanded_local_pos,
+            seq_lens_upper_bound_np=seq_lens_upper_bound_np,
+        )
+        states = sampler.sampling_states
+        noise = Noise(
+            gumbel_noised_argmax, states.temperature.gpu, states.seeds.gpu, sampler.use_fp64_gumbel
+        )
+        sampled, num_sampled = walk(processed, pos, cu_num_logits, idx_mapping, self.trees, noise)
+
+        if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
+            # One launch each, so that warm-up meets every form of the kernel.
+            for rows in (logits,) if processed is logits else (logits, processed):
+                compact_rows([rows], cu_num_logits, idx_mapping, num_sampled, self.trees)
+        return processed, sampled, num_sampled

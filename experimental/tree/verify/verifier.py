@@ -1,0 +1,103 @@
+"""One step of verification: place the trees, run the layers, walk, and commit the paths."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm import envs
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
+
+from graft.engine.device_counts import DeviceCounts
+from graft.experiments import StepHooks
+from graft.settings import Settings
+
+from .. import OUTCOMES
+from ..layers import Accepted, Split, join_layers
+from ..sizing.tally import tally, tally_outcomes
+from .compact import compact_rows
+from .place import place
+from .sampler import TreeSampler
+
+
+class TreeVerifier(StepHooks):
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self.trees = runner.speculator.trees
+        self.model = runner.model
+        self.outcomes = DeviceCounts(len(OUTCOMES), device=runner.device)
+        self.verified_steps = 0
+        self.by_node = None
+        if runner.speculator.shape.is_auto:
+            self.by_node = DeviceCounts(2, self.trees.size, device=runner.device)
+        self.request_states = runner.req_states
+        self.kv_slots: Tensor | None = None
+        # Otherwise vLLM never clears is_padding.
+        self.padding_is_dead = envs.VLLM_MOE_SKIP_PADDING
+        self.kinds = join_layers(runner, self.trees)
+        self.tree_requests = 0  # in this step
+        runner.rejection_sampler = TreeSampler(
+            runner.sampler, runner.speculative_config, runner.device, self.trees
+        )
+
+    def see_batch(
+        self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
+    ) -> None:
+        # A dead row loses its KV slot, and an accepted node may have to move into that slot.
+        self.kv_slots = slot_mappings.clone() if batch.num_draft_tokens else None
+
+    def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        drafts = batch.num_draft_tokens_per_req
+        requests = 0 if drafts is None else int(np.count_nonzero(drafts))
+        tokens = int(batch.query_start_loc_np[requests])
+        rows = 1 if drafts is None else 1 + int(drafts.max())
+        assert tokens == requests + batch.num_draft_tokens, "a tree's rows are a root and its nodes"
+        self.tree_requests = requests
+        for kind in self.kinds:
+            kind.split = Split(requests, tokens, requests < batch.num_reqs, rows=rows)
+        if requests:
+            place(
+                batch.input_ids,
+                batch.positions,
+                batch.query_start_loc,
+                batch.idx_mapping[:requests],
+                self.request_states.prefill_len.gpu,
+                self.trees,
+                batch.is_padding if self.padding_is_dead else None,
+            )
+
+    def after_sample(
+        self,
+        batch: InputBatch,
+        num_sampled: Tensor,
+        hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+    ) -> None:
+        for kind in self.kinds:
+            kind.split = None
+        if self.kv_slots is None:
+            return
+        slots = batch.idx_mapping[: self.tree_requests]
+        accepted = Accepted(batch.query_start_loc, slots, num_sampled)
+        for kind in self.kinds:
+            kind.commit(accepted, self.kv_slots)
+        for_drafter = [
+            batch.input_ids,
+            batch.positions,
+            *(aux_hidden_states or [get_drafter_hidden_states(self.model, hidden_states)]),
+        ]
+        compact_rows(for_drafter, *accepted, self.trees)
+        self._count(accepted)
+
+    def _count(self, accepted: Accepted) -> None:
+        tally_outcomes(self.outcomes.totals, accepted.slots, accepted.lengths, self.trees)
+        self.outcomes.publish()
+        self.verified_steps += self.tree_requests
+        if self.by_node:
+            tally(self.by_node.totals, *accepted, self.trees)
+            self.by_node.publish()
+
+    def report(self) -> dict[str, Any]:
+        totals = dict(zip(OUTCOMES, self.outcomes.read(), strict=True))
+        totals["verified_steps"] = self.verified_steps
+        return totals | {"tree": self.by_node.read()} if self.by_node else totals

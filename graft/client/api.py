@@ -1,0 +1,90 @@
+"""A running server's HTTP interface, as `graft status`, `ab` and `tune` use it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from graft.client.address import key_headers, root_of
+from graft.errors import GraftError
+
+_SILENCE_SECONDS = 600
+
+
+@dataclass
+class Metrics:
+    samples: list[Sample]
+
+    def total(self, name: str) -> float:
+        return sum(sample.value for sample in self.samples if sample.name == name)
+
+    def by(self, name: str, label: str) -> dict[str, float]:
+        return {each.labels[label]: each.value for each in self.samples if each.name == name}
+
+    def settings(self) -> dict[str, str]:
+        found = (each.labels for each in self.samples if each.name == "graft:setting")
+        return {labels["name"]: labels["value"] for labels in found}
+
+    def tokens_a_step(self, before: "Metrics") -> float | None:
+        """Tokens delivered in each decode step since then, with drafts or without."""
+        generated, firsts, drafted, accepted = (
+            self.total(f"vllm:{name}") - before.total(f"vllm:{name}")
+            for name in (
+                "generation_tokens_total",
+                "time_to_first_token_seconds_count",
+                "spec_decode_num_drafts_total",
+                "spec_decode_num_accepted_tokens_total",
+            )
+        )
+        steps = max(drafted, generated - firsts - accepted)
+        # Stock vLLM's accepted drafts include those past a request's end.
+        return max(1, min(1 + accepted / steps, (generated - firsts) / steps)) if steps else None
+
+
+class Api:
+    """Use it with `async with`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = root_of(url)
+
+    async def __aenter__(self) -> "Api":
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=key_headers(),
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
+            read_bufsize=8 << 20,  # a stream's first line holds all of the prompt's token ids
+        )
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.session.close()
+
+    async def open(self, path: str, body: dict[str, Any] | None = None) -> aiohttp.ClientResponse:
+        url = self.url + path
+        try:
+            response = await self.session.request("POST" if body else "GET", url, json=body)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise GraftError(f"No usable answer from {url}: {error}") from None
+        if not response.ok:
+            hint = " Set VLLM_API_KEY." if response.status == 401 else ""
+            detail = (await response.text(errors="replace"))[:300]
+            raise GraftError(f"{url} answered {response.status}: {detail}{hint}")
+        return response
+
+    async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            return await (await self.open(path, body)).json()
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise GraftError(f"No usable answer from {self.url}{path}: {error}") from None
+
+    async def model(self) -> str:
+        return (await self.json("/v1/models"))["data"][0]["id"]
+
+    async def metrics(self) -> Metrics:
+        try:
+            families = text_string_to_metric_families(await (await self.open("/metrics")).text())
+            return Metrics([sample for family in families for sample in family.samples])
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise GraftError(f"No usable metrics from {self.url}: {error}") from None

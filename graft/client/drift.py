@@ -1,0 +1,118 @@
+"""`graft drift`: sends one greedy request to a server many times, and compares the answers."""
+
+import argparse
+import json
+import random
+import urllib.error
+import urllib.request
+import uuid
+from pathlib import Path
+from typing import Any
+
+from graft.client.address import DEFAULT_URL, key_headers, root_of
+from graft.errors import GraftError
+
+DRIFTED = 3  # the exit code; 1 and 2 are errors
+_TIMEOUT_SECONDS = 1800
+_MAX_PROMPT_BYTES = 32 << 20
+_WORDS = [
+    "river",
+    "stone",
+    "market",
+    "winter",
+    "engine",
+    "letter",
+    "garden",
+    "signal",
+    "copper",
+    "window",
+    "harbor",
+    "pencil",
+]
+
+Answer = tuple[tuple[int, float], ...]  # each token, with its logprob
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", nargs="?", default=DEFAULT_URL, help="%(default)s")
+    parser.add_argument("--model", help="default: the first that the server lists")
+    parser.add_argument("--runs", type=int, default=10, help="default: %(default)s")
+    parser.add_argument("--max-tokens", type=int, default=32, help="default: %(default)s")
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--context", type=int, default=6000, help="tokens (default: %(default)s)")
+    prompt.add_argument("--prompt", type=Path, metavar="FILE", help="your own text, in UTF-8")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.runs >= 2 and args.max_tokens >= 1 and 1 <= args.context <= 1 << 21):
+        raise GraftError("Give --runs from 2, --max-tokens from 1 and --context from 1 to 2097152.")
+    api = root_of(args.url) + "/v1"
+    request = _own_prompt(args.prompt) if args.prompt else _made_up_prompt(args.context)
+    request |= {
+        "model": args.model or _call(f"{api}/models")["data"][0]["id"],
+        "max_tokens": args.max_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logprobs": 0,
+        "return_token_ids": True,
+    }
+
+    answers: list[Answer] = []
+    for number in range(1, args.runs + 1):
+        # A cached prefix would skip the prefill, and be rounded differently from the first run.
+        reply = _call(f"{api}/completions", request | {"cache_salt": uuid.uuid4().hex})
+        choice = reply["choices"][0]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        answers.append(tuple(zip(choice["token_ids"], logprobs, strict=True)))
+        print(f"run {number}: {describe(answers[-1], answers[0])}", flush=True)
+
+    distinct = len(set(answers))
+    runs = f"{args.runs} runs with {reply['usage']['prompt_tokens']} tokens of context"
+    if distinct == 1:
+        print(f"No drift: {runs} gave the same tokens and logprobs.")
+        return 0
+    print(f"DRIFT: {runs} gave {distinct} different answers.")
+    return DRIFTED
+
+
+def describe(answer: Answer, first: Answer) -> str:
+    if answer == first:
+        return f"{len(answer)} tokens" if answer is first else "the same"
+    findings = []
+    for position, (own, expected) in enumerate(zip(answer, first, strict=False), 1):
+        if own[0] != expected[0]:
+            findings.append(f"token {position} is {own[0]}, and was {expected[0]}")
+            break
+        if own[1] != expected[1] and not findings:
+            findings.append(f"the logprob of token {position} is off by {own[1] - expected[1]:.3g}")
+    return "; ".join(findings) or f"{len(answer)} tokens, and were {len(first)}"
+
+
+def _made_up_prompt(tokens: int) -> dict[str, Any]:
+    text = " ".join(random.Random(0).choices(_WORDS, k=tokens))
+    return {"prompt": text, "truncate_prompt_tokens": tokens}
+
+
+def _own_prompt(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_PROMPT_BYTES:
+        raise GraftError(f"{path} is over the limit of {_MAX_PROMPT_BYTES >> 20} MiB.")
+    try:
+        return {"prompt": path.read_text(encoding="utf-8-sig")}
+    except UnicodeDecodeError as error:
+        raise GraftError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def _call(url: str, body: dict[str, Any] | None = None) -> Any:
+    request = urllib.request.Request(url, json.dumps(body).encode() if body else None)
+    request.add_header("Content-Type", "application/json")
+    for name, value in key_headers().items():
+        request.add_unredirected_header(name, value)
+    try:
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        hint = " Set VLLM_API_KEY." if error.code == 401 else ""
+        detail = error.read(500).decode(errors="replace")
+        raise GraftError(f"{url} answered {error.code}: {detail}{hint}") from None
+    except (OSError, ValueError) as error:
+        raise GraftError(f"No usable answer from {url}: {error}") from None

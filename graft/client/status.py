@@ -1,0 +1,101 @@
+"""`graft status`: a server's patches, experiments and live figures, from its /metrics."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from graft.client.address import DEFAULT_URL
+from graft.client.faults import of_server
+from graft.errors import GraftError
+
+if TYPE_CHECKING:
+    from graft.client.api import Metrics
+
+_CLEAR = "\x1b[H\x1b[2J"
+_EXPERIMENTS = ("tree", "trunc", "stable_topk", "control")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", nargs="?", default=DEFAULT_URL, help="%(default)s")
+    parser.add_argument("--watch", action="store_true", help="refresh until interrupted")
+    parser.add_argument("--seconds", type=float, default=0.5, help="to measure over (%(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.seconds <= 3600:
+        raise GraftError("--seconds must be over 0, and at most 3600.")
+    asyncio.run(_show(args.url, args.seconds, args.watch))
+    return 0
+
+
+async def _show(url: str, seconds: float, watch: bool) -> None:
+    from graft.client.api import Api
+
+    async with Api(url) as api:
+        before, start = await api.metrics(), time.monotonic()
+        while True:
+            await asyncio.sleep(seconds)
+            now, end = await api.metrics(), time.monotonic()
+            print(_CLEAR * watch + screen(api.url, before, now, end - start), flush=True)
+            if not watch:
+                return
+            before, start = now, end
+
+
+def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
+    from tabulate import tabulate
+
+    settings, patches = now.settings(), now.by("graft:patch", "name")
+    missing = [name for name, is_applied in patches.items() if not is_applied]
+    state = f"{len(patches) - len(missing)} of {len(patches)} applied"
+    usage = max(now.by("vllm:kv_cache_usage_perc", "engine").values(), default=0)
+    running, waiting = (now.total(f"vllm:num_requests_{name}") for name in ("running", "waiting"))
+    head = {
+        "server": f"{url}, {', '.join(now.by('vllm:num_requests_running', 'model_name'))}",
+        "patches": ", not ".join([state, *missing]) if patches else "none: this is stock vLLM",
+        "active": ", ".join(name for name in _EXPERIMENTS if name in settings) or "nothing",
+        "at boot": _pairs(settings),
+        "control": _control(now),
+        "load": f"{running:.0f} running, {waiting:.0f} waiting, KV cache {usage:.0%} full",
+        "chain fallbacks": _pairs(now.by("graft:chain_fallbacks_total", "reason")),
+    }
+
+    live, overall = _figures(before, now), _figures(type(now)([]), now)
+    rows = [[name, live[name], overall[name]] for name in live]
+    generated = "vllm:generation_tokens_total"
+    rows.insert(0, ["tokens a second", (now.total(generated) - before.total(generated)) / seconds])
+    table = tabulate(rows, ["", "now", "since boot"], floatfmt=".2f", missingval="-")
+    return f"{tabulate(head.items(), tablefmt='plain', maxcolwidths=[None, 80])}\n\n{table}"
+
+
+def _control(now: Metrics) -> str:
+    values, fault = _pairs(now.by("graft:control_value", "name")), of_server(now)
+    if not any(sample.name == "graft:control_ok" for sample in now.samples):
+        if "control" not in now.settings():
+            return values
+        return f"unknown; {fault or 'the server reports no status: see `graft ctl`'}"
+    refused = None if now.total("graft:control_ok") else "THE FILE IS REFUSED: see `graft ctl`"
+    return "; ".join(filter(None, [values, refused, fault]))
+
+
+def _pairs(values: dict[str, str] | dict[str, float]) -> str:
+    texts = (f"{k} {v:g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+    return ", ".join(texts) or "none"
+
+
+def _figures(before: Metrics, now: Metrics) -> dict[str, float | None]:
+    def rise(name: str) -> float:
+        return now.total(f"{name}_total") - before.total(f"{name}_total")
+
+    # An older tag has only vLLM's count.
+    steps = rise("graft:verified_steps") or rise("vllm:spec_decode_num_drafts")
+
+    def a_step(name: str) -> float | None:
+        return rise(f"graft:{name}") / steps if steps else None
+
+    names = ("nodes_verified", "dead_drafts", "side_branch_rescues", "full_accepts")
+    figures = {f"{name.replace('_', ' ')} a step": a_step(name) for name in names}
+    return {"tokens a step": now.tokens_a_step(before)} | figures

@@ -1,0 +1,61 @@
+"""--control: joins the watcher to the engine."""
+
+from __future__ import annotations
+
+import multiprocessing
+import tempfile
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graft.engine.state import SchedulerState
+from graft.errors import GraftError
+from graft.experiments import Experiment
+from graft.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+
+class Control(Experiment):
+    switch = "control"
+    patches = ("before_forward", "configure", "join_scheduler", "stamp_step")
+
+    def configure(self, config: VllmConfig, settings: Settings) -> None:
+        from graft.engine.control_metrics import collector
+
+        path = _path(settings)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise GraftError(
+                f"--control needs a folder to write its status in, and {path.parent} is none: "
+                f"{error.strerror}."
+            ) from None
+        collector().path = path
+
+    def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        from graft.engine.watcher import Watcher
+
+        watcher = Watcher(_path(settings), settings, _api_process())
+        SchedulerState.of(scheduler).control = watcher
+        weakref.finalize(scheduler, watcher.stopped.set)
+        watcher.start()
+
+
+def _api_process() -> int | None:
+    """The process that started this engine. None for one in its caller's process, or in Ray's."""
+    # By id: a data-parallel sibling, forked later, holds open the pipe that is_alive() reads.
+    parent = multiprocessing.parent_process()
+    is_engine = multiprocessing.current_process().name.startswith("EngineCore")
+    return parent.pid if parent and is_engine else None
+
+
+def _path(settings: Settings) -> Path:
+    assert settings.control
+    return Path(settings.control).expanduser().absolute()
+
+
+EXPERIMENT = Control()

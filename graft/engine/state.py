@@ -1,0 +1,104 @@
+"""What graft keeps on vLLM's objects: one typed object on each, in its attribute `graft`.
+
+`SchedulerState.of(scheduler)` gives the scheduler's, and so on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm import SamplingParams
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    from graft.engine.watcher import Watcher
+    from graft.experiments import StepHooks
+    from graft.settings import Settings
+
+
+@dataclass
+class _State:
+    @classmethod
+    def of(cls, owner: object) -> Self:
+        return cls.find(owner) or vars(owner).setdefault("graft", cls())
+
+    @classmethod
+    def find(cls, owner: object) -> Self | None:
+        """Leaves an object that has none as it is."""
+        return vars(owner).get("graft")
+
+    @classmethod
+    def expose(cls, owners: type) -> None:
+        """Offers each field as `owner.graft_FIELD` too, the name that older experiments use."""
+        for name in (each.name for each in fields(cls)):
+
+            def read(owner: object, name: str = name) -> Any:
+                return getattr(cls.of(owner), name)
+
+            def write(owner: object, value: Any, name: str = name) -> None:
+                setattr(cls.of(owner), name, value)
+
+            setattr(owners, f"graft_{name}", property(read, write))
+
+
+@dataclass
+class SchedulerState(_State):
+    # Each is called with every finished step, and with what `StepHooks.report` gave for it.
+    observers: list[Callable[[SchedulerOutput, dict[str, Any]], None]] = field(default_factory=list)
+    # Whether a prefill of one token may be padded to the size of a decode step.
+    may_pad: Callable[[SamplingParams], bool] | None = None
+    control: Watcher | None = None
+    reports: dict[str, Any] = field(default_factory=dict)  # the latest, by name
+    sent: dict[str, Any] = field(default_factory=dict)  # the totals that /metrics already has
+
+
+@dataclass
+class StepState(_State):
+    """Of a `SchedulerOutput`, with which it travels to every rank."""
+
+    settings: Settings | None = None
+
+
+@dataclass
+class RunnerState(_State):
+    steps: list[StepHooks] = field(default_factory=list)
+
+
+@dataclass
+class LayerState(_State):
+    # Takes the layer, query, key, value, metadata and output. True if it has filled the output.
+    attend: Callable[..., bool] | None = None
+
+
+@dataclass
+class SamplerState(_State):
+    before_verify: Callable[[Tensor, Tensor], None] | None = None  # the logits, and the drafts
+
+
+@dataclass
+class SpeculatorState(_State):
+    drafted: Callable[[Any, int], None] | None = None  # DFlash2's speculator, and its requests
+
+
+@dataclass
+class SelectorState(_State):
+    """Of the object that picks the keys for sparse attention."""
+
+    topk: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] | None = None
+
+
+def expose_in_worker(runner: GPUModelRunner) -> None:
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+    RunnerState.expose(type(runner))
+    LayerState.expose(Attention)
+    SamplerState.expose(Sampler)
+    SpeculatorState.expose(BaseSpeculator)
+    SelectorState.expose(SparseIndexerTopk)

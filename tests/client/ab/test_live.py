@@ -1,0 +1,125 @@
+"""ab, tune and status on a real server with a tree, truncation and a control file."""
+
+import functools
+import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from graft.cli import INTERRUPTED, main
+from graft.client import status
+from graft.client.ab import load
+from graft.control.status import Status
+from tests.servers import API_KEY, server, wait_until
+
+pytestmark = pytest.mark.emulated
+
+ORIGINAL = b"# mine\r\nTau = 0.05\r\nnodes 7\r\n"
+# A shell makes its background jobs ignore SIGINT, and their children inherit that.
+HEED_SIGINT = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+
+
+@pytest.fixture(scope="module")
+def control(tmp_path_factory):
+    return tmp_path_factory.mktemp("live") / "control.yaml"
+
+
+@pytest.fixture(scope="module")
+def live(models, control):
+    flags = [
+        "--drafter",
+        models.dflash,
+        "--tree",
+        "star",
+        "--trunc",
+        "0",
+        "--control",
+        str(control),
+    ]
+    with server(control.parent, models.moe, *flags) as started:
+        yield started
+
+
+@pytest.fixture
+def flags(live, control, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", API_KEY)
+    monkeypatch.setattr("signal.signal", lambda *handler: None)
+    control.write_bytes(ORIGINAL)
+    wait_until(lambda: Status.read(control).values.get("nodes") == 7)
+    (tmp_path / "p.jsonl").write_text('"abc"\n{"messages": [{"role": "user", "content": "gfe"}]}')
+    places = f"--url {live.url} --control {control} --prompts {tmp_path}/p.jsonl --out {tmp_path}"
+    return f"{places} --rounds 2 --concurrency 2 --requests 2 --max-tokens 4".split()
+
+
+def test_ab_compares_two_settings_and_restores_the_file(flags, live, control, tmp_path):
+    main(["ab", "nodes 0", "nodes 15 tau 0", *flags, "--max-tokens", "8"])
+    results = json.loads((tmp_path / "ab.json").read_text())
+    (row,) = results["summary"]
+    assert row["tokens_a_step"]["a"] == 1 < row["tokens_a_step"]["b"]
+    assert all(row[name]["low"] > 0 for name in ("tokens_a_second", "first_token_ms", "token_ms"))
+    assert (results["outputs"]["equal"], results["failed"]) == (2, [0, 0])
+    assert results["sides"][0]["settings"]["tree"] == "star"
+    assert control.read_bytes() == ORIGINAL
+    assert live.metric("vllm:prefix_cache_hits_total") == 0
+
+
+@pytest.mark.parametrize(("best", "kept"), [(200, True), (100, False)])
+def test_tune_keeps_the_best_only_if_it_wins(flags, control, monkeypatch, best, kept):
+    measure, first = load.measure, {}
+
+    async def with_scripted_speed(*arguments):
+        values = Status.read(control).values
+        speed = {(3, 0.2): best, (3, 0.05): 90, (7, 0.05): 100}.get(
+            (values["nodes"], values["tau"])
+        )
+        first.update(first or await measure(*arguments))
+        return first | {"tokens_a_second": speed or 50}
+
+    monkeypatch.setattr(load, "measure", with_scripted_speed)
+    assert main(["tune", *flags, "--max-tokens", "2", "--nodes", "1", "3", "--tau", "0.2"]) == 0
+    assert (control.read_bytes() != ORIGINAL) == kept
+    assert Status.read(control).values["tau"] == (0.2 if kept else 0.05)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_tune_restores_the_file(flags, control, number):
+    command = [sys.executable, "-m", "graft", "tune", *flags, "--nodes", "1", "3"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=HEED_SIGINT) as tune:
+        assert tune.stderr.read(1)  # the progress bar
+        wait_until(lambda: control.read_bytes() != ORIGINAL)
+        tune.send_signal(number)
+        tune.communicate()
+    assert (tune.returncode, control.read_bytes()) == (INTERRUPTED, ORIGINAL)
+
+
+def test_a_setting_that_the_server_refuses_stops_ab_with_the_file_restored(flags, control, capsys):
+    assert main(["ab", "current", "nodes 5", *flags]) == 1
+    assert "nodes must be auto or one of" in capsys.readouterr().err
+    assert control.read_bytes() == ORIGINAL
+
+
+def test_the_counters_add_up_and_feed_status_and_the_dashboard(flags, live, control, capsys):
+    assert main(["ctl", "--control", str(control), "live 12 nodes 16"]) == 0
+    before = live.metrics()
+    live.chat(max_tokens=20, temperature=0)
+    screen = " ".join(status.screen(live.url, before, live.metrics(), 1).split())
+    _, nodes, dead, rescues, full = map(float, re.findall(r"a step (\S+)", screen))
+    assert (nodes, dead) == (12, 4) and 0 < rescues <= 1 and full < 1
+
+    live.chat(max_tokens=1, bad_words=["ab"])
+    capsys.readouterr()
+    assert main(["status", live.url]) == 0
+    screen = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"patches (\d+) of \1 applied active tree, trunc, control", screen)
+    assert "live 12" in screen and "bad_words 1" in screen and "rescues a step - " in screen
+
+    dashboard = Path(__file__).parents[3] / "monitoring/grafana/dashboards/graft.json"
+    used, served = (
+        re.findall(r"\b(?:vllm|graft):\w+", dashboard.read_text()),
+        live.fetch("/metrics"),
+    )
+    assert len(used) > 15 and [name for name in used if f"\n{name}" not in served] == []

@@ -1,0 +1,54 @@
+"""The figures and the control line of `graft status`."""
+
+import pytest
+from prometheus_client.samples import Sample
+
+from graft.client.api import Metrics
+from graft.client.status import screen
+
+OLDER_TAG = {"graft:nodes_verified_total": 48, "vllm:spec_decode_num_drafts_total": 6}
+
+
+@pytest.mark.parametrize(
+    ("counts", "nodes"),
+    [(OLDER_TAG, "8.00"), (OLDER_TAG | {"graft:verified_steps_total": 8}, "6.00")],
+)
+def test_it_divides_by_our_count_of_steps_where_the_server_has_one(counts, nodes):
+    now = Metrics([Sample(name, {}, count) for name, count in counts.items()])
+    text = " ".join(screen("url", Metrics([]), now, 1).split())
+    assert f"nodes verified a step {nodes} {nodes}" in text
+
+
+SETTING = Sample("graft:setting", {"name": "control", "value": "/control/c.yaml"}, 1)
+LIVE = Sample("graft:control_value", {"name": "live"}, 4.0)
+
+
+def ok(value):
+    return Sample("graft:control_ok", {}, value)
+
+
+def folder(state):
+    return Sample("graft:control_folder", {"state": state}, 1)
+
+
+@pytest.mark.parametrize(
+    ("samples", "line"),
+    [
+        ([], "none"),
+        ([SETTING, LIVE, ok(1), folder("writable")], "live 4"),
+        ([SETTING, LIVE, ok(0)], "live 4; THE FILE IS REFUSED: see `graft ctl`"),
+        ([SETTING], "unknown; the server reports no status: see `graft ctl`"),
+        ([SETTING, folder("writable")], "unknown; the server reports no status: see `graft ctl`"),
+        (
+            [SETTING, folder("gone")],
+            "unknown; the folder of /control/c.yaml is gone for the server",
+        ),
+        (
+            [SETTING, LIVE, ok(1), folder("read-only")],
+            "live 4; the folder of /control/c.yaml is read-only for the server",
+        ),
+    ],
+)
+def test_it_tells_a_refused_file_from_a_missing_status(samples, line):
+    text = " ".join(screen("url", Metrics([]), Metrics(samples), 1).split())
+    assert f" control {line} load " in text

@@ -1,0 +1,150 @@
+"""The lookup, the tuned builder and its calibration, which share their state."""
+
+import heapq
+import math
+import random
+
+import pytest
+import torch
+
+from graft.experimental.tree.build.calibration import Calibration, Evidence, learn
+from graft.experimental.tree.build.lookup import Lookup, remember
+from graft.experimental.tree.build.tuned_kernel import Scratch, build_tuned
+from graft.experimental.tree.trees import Choices, Trees
+from tests.tree.random_trees import path_to
+
+LISTED = 27  # of the drafter's choices, that get a lane
+
+
+def children(text, path, choices, weights):
+    """{token: features}, with None for any other token, and their chances."""
+    tokens, scores = (part[len(path)][:LISTED] if len(path) < len(part) else [] for part in choices)
+    drafted, matches = dict(zip(tokens, scores, strict=True)), {}
+    for order in range(4):
+        run = [*text, *path][-(2**order) :]
+        ends = [end for end in range(2**order, len(text)) if text[end - 2**order : end] == run]
+        if ends:
+            drafted.setdefault(text[ends[-1]], scores[-1] - 1 if scores else 0)
+            matches.setdefault(text[ends[-1]], [0] * 4)[order] = 1
+    drafted[None] = math.log(max(1 - sum(map(math.exp, scores)), 1e-6))
+    deep, features = math.log(len(path) + 1), {}
+    for token, score in drafted.items():
+        other, match = token is None, token in matches
+        features[token] = [score, score * deep, other, other * deep, match * deep, match * score]
+        features[token] += matches.get(token, [0] * 4)
+    chances = (torch.tensor([*features.values()]) @ weights[0 if scores else 1, :10]).softmax(0)
+    return features, chances
+
+
+def likeliest_paths(text, choices, weights, nodes, max_depth):
+    heap, taken = [(-1.0, ())], {}
+    while heap and len(taken) <= nodes:
+        chance, path = heapq.heappop(heap)
+        taken[path] = -chance
+        for token, share in zip(*children(text, path, choices, weights), strict=True):
+            if token is not None and len(path) < max_depth:
+                heapq.heappush(heap, (chance * float(share), (*path, token)))
+    return taken
+
+
+class Builder:
+    def __init__(self, device, nodes, lists, count, max_depth=9, seed=0):
+        torch.manual_seed(seed)
+        self.generator, self.device = random.Random(seed), device
+        self.texts = [self.generator.choices(range(3), k=length) for length in (300, 1, 40)]
+        self.slots = torch.tensor([3, 0, 2], device=device)
+        self.trees = Trees.allocate(4, nodes, max_depth, device)
+        self.lookup = Lookup.allocate(4, 2**20, device)
+        self.calibration = Calibration.prior(device)
+        self.calibration.weights.add_(0.2 * torch.randn(4, 16).to(device))
+        self.evidence, self.scratch = Evidence.like(self.trees), Scratch.like(self.trees)
+        top = (2 * torch.randn(3, lists, count + 2)).log_softmax(-1).topk(count)
+        self.choices = Choices(top.indices.to(device), top.values.to(device))
+
+    def by_slot(self, values):
+        table = torch.zeros(4, *values.shape[1:], dtype=torch.int32, device=self.device)
+        return table.index_copy(0, self.slots, values.int().to(self.device))
+
+    def lengths(self):
+        return self.by_slot(torch.tensor([len(text) for text in self.texts]))
+
+    def reference_inputs(self, request):
+        choices = [part[request].tolist() for part in self.choices]
+        return choices, self.calibration.weights.cpu()
+
+    def build(self, nodes):
+        """For each request, {path: chance} in the order of the nodes."""
+        text = self.by_slot(torch.tensor([[*text, *[9] * 400][:400] for text in self.texts]))
+        for lengths in (self.lengths() // 2, self.lengths()):  # as a text grows
+            lengths = torch.maximum(lengths, self.lookup.lengths.int())
+            remember(self.lookup, text, lengths, self.slots, torch.ones_like(self.slots))
+        greedy = torch.zeros(4, device=self.device)
+        state = (self.lookup, self.calibration, greedy, self.evidence, self.scratch, self.trees)
+        drafts = build_tuned(self.choices, None, *state, self.slots, nodes)
+        self.trees.tokens[self.slots, 1:] = drafts.int()
+        tables = (self.trees.tokens, self.trees.parents, self.scratch.survival)
+        return [
+            {
+                tuple(tokens[step] for step in path_to(parents, node)[1:]): survival[node]
+                for node in range(len(tokens))
+                if tokens[node] >= 0
+            }
+            for tokens, parents, survival in zip(
+                *(t[self.slots].tolist() for t in tables), strict=True
+            )
+        ]
+
+
+@pytest.mark.parametrize(
+    ("size", "nodes", "lists", "count"),
+    [(1, 1, 1, 1), (40, 31, 3, 4), (63, 63, 5, 32), (20, 20, 0, 1), (255, 255, 4, 8)],
+)
+def test_nodes_are_the_likeliest_paths_in_order(device, size, nodes, lists, count):
+    builder = Builder(device, size, lists, count, seed=size)
+    for request, tree in enumerate(builder.build(nodes)):
+        inputs = (builder.texts[request], *builder.reference_inputs(request))
+        expected = likeliest_paths(*inputs, nodes + 20, max_depth=9)
+        assert [*tree.values()] == pytest.approx([*expected.values()][: nodes + 1], rel=0.01)
+        assert tree == pytest.approx({path: expected[path] for path in tree}, rel=0.01)
+
+
+@pytest.mark.parametrize("lists", [0, 5])
+def test_a_chain_is_the_drafters_or_else_the_texts(device, lists):
+    builder = Builder(device, 15, lists, 4)
+    builder.trees.is_chain.fill_(1)
+    builder.texts[0] = [*range(20), 0]
+    chain = builder.choices.tokens[0, :, 0].tolist() or [*range(1, 10)]
+    assert [*builder.build(15)[0]] == [tuple(chain[:n]) for n in range(len(chain) + 1)]
+
+
+def test_learning_takes_a_damped_newton_step_on_each_accepted_node(device):
+    builder = Builder(device, 20, 2, 4)
+    trees, weights = builder.build(20), builder.calibration.weights.cpu().clone()
+    slopes, curvatures, lengths, last = torch.zeros(4, 16), torch.zeros(4, 16), [], [1, 77, 2]
+    for request, (tree, text) in enumerate(zip(trees, builder.texts, strict=True)):
+        path = max(tree, key=len)
+        nodes = [[*tree].index(path[:depth]) for depth in range(len(path) + 1)]
+        builder.trees.paths[builder.slots[request], : len(nodes)] = torch.tensor(nodes)
+        lengths.append(len(nodes))
+        for depth, sampled in enumerate([*path, last[request]] if request < 2 else []):
+            features, chances = children(text, path[:depth], *builder.reference_inputs(request))
+            table, kind = torch.tensor([*features.values()]), int(depth >= 2)
+            mean = chances @ table
+            slopes[kind, :10] += torch.tensor(features.get(sampled, features[None])) - mean
+            curvatures[kind, :10] += chances @ (table - mean) ** 2
+        text += [*path, last[request]]
+    builder.texts[2].append(0)  # a step with no tree came between, so its evidence is stale
+
+    progress = (builder.lengths(), builder.by_slot(torch.tensor(last)), builder.slots)
+    lengths = torch.tensor(lengths, device=device)
+    learn(builder.calibration, builder.evidence, builder.lookup, *progress, lengths, builder.trees)
+    expected = weights + (slopes / (8 + 5 * curvatures)).clamp(-1, 1)
+    torch.testing.assert_close(builder.calibration.weights.cpu(), expected, atol=1e-4, rtol=0)
+    assert (expected != weights).sum() >= 12
+
+
+def test_nan_scores_leave_the_evidence_finite(device):
+    builder = Builder(device, 15, 3, 4)
+    builder.choices.scores[0] = torch.nan
+    assert len(builder.build(15)[0]) == 16
+    assert builder.evidence.chances.isfinite().all() and builder.evidence.drafted.isfinite().all()

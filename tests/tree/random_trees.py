@@ -1,0 +1,69 @@
+"""Random batches of trees, placed as the verifier places them."""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+import torch
+
+from graft.experimental.tree.trees import Trees
+from graft.experimental.tree.verify.place import place
+
+
+def path_to(parents, node):
+    return [*path_to(parents, parents[node]), node] if node else [0]
+
+
+def random_parents(generator, nodes, max_depth):
+    parents, depths = [0], [0]
+    for _ in range(nodes):
+        shallow = [node for node, depth in enumerate(depths) if depth < max_depth]
+        parents.append(generator.choice(shallow[-generator.choice([1, 3, len(shallow)]) :]))
+        depths.append(depths[parents[-1]] + 1)
+    return parents
+
+
+@dataclass
+class Batch:
+    trees: Trees
+    parents: list  # for each request, of its scheduled nodes
+    contexts: list
+    slots: torch.Tensor
+    row_starts: torch.Tensor
+    input_ids: torch.Tensor
+    positions: torch.Tensor
+
+    def requests(self):
+        """(index, first row, parents) of each request."""
+        return zip(itertools.count(), self.row_starts.tolist(), self.parents)
+
+
+def random_batch(device, seed, nodes, contexts, vocabulary=6, prefill_length=0, max_depth=9):
+    """The first request has all its nodes. The scheduler may have trimmed the others."""
+    generator = random.Random(seed)
+    trees = Trees.allocate(len(contexts) + 2, nodes, max_depth, device)
+    slots = generator.sample(range(len(trees.parents)), len(contexts))
+    parents, tokens, positions = [], [], []
+    for slot, context in zip(slots, contexts, strict=True):
+        tree = random_parents(generator, nodes, max_depth)
+        trees.parents[slot] = torch.tensor(tree)
+        rows = generator.randint(1, nodes + 1) if parents else nodes + 1
+        parents.append(tree[:rows])
+        tokens += [0, *generator.choices(range(-1, vocabulary), k=rows - 1)]
+        positions += range(context, context + rows)
+
+    def tensor(values, dtype):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+    batch = Batch(
+        trees,
+        parents,
+        contexts,
+        tensor(slots, torch.int64),
+        tensor([0, *itertools.accumulate(map(len, parents))], torch.int32),
+        tensor(tokens, torch.int32),
+        tensor(positions, torch.int64),
+    )
+    prefill_lengths = torch.full_like(trees.slots, prefill_length)
+    place(batch.input_ids, batch.positions, batch.row_starts, batch.slots, prefill_lengths, trees)
+    return batch
