@@ -1,4 +1,6 @@
-"""Drafts W branches in the K passes of one chain, for the tree experiment to verify.
+"""Lets a drafter that runs once per token draft several branches, for a tree to verify.
+
+W branches of depth K take the same K forward passes as one chain, with W rows per request.
 
 vLLM loads this module in every process, so the parts that need torch are imported on use.
 """

@@ -1,7 +1,8 @@
 """Picks the W nodes that the drafter continues in its next pass.
 
-Lane 0 always continues the chain of first choices, so that the first K lists lie along it. The
-other lanes' lists follow, pass by pass.
+Each of a request's W rows is called a lane, and fills one list of candidates in each pass. Lane 0
+always continues the chain of first choices, so that the first K lists lie along that chain, as
+`Choices` requires. The other lanes' lists come after them, pass by pass.
 """
 
 import triton

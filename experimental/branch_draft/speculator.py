@@ -30,11 +30,11 @@ from .attention import BranchAttention, Pass
 from .config import is_required, logger
 from .fork import fork, list_of
 
-_FREE_ROWS = 64  # that cost a drafter's pass little more than one does
+_FREE_ROWS = 64  # up to this many rows cost a drafter's pass little more than one row
 
 
 class BranchSpeculator(ChainTreeSpeculator, StepHooks):
-    """As it is, for the drafters that continue the target's hidden states."""
+    """Drafts W branches at once. Its defaults suit drafters that read the target's states."""
 
     most_branching: float  # requests in a batch; more draft only the chain
 
@@ -123,7 +123,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         cudagraph_runtime_mode: Any,
         num_speculative_steps: int,
     ) -> None:
-        """Starts from the inputs that vLLM has prepared for a chain's second pass."""
+        """Run every pass after the first, from the inputs that vLLM prepared for a chain."""
         width, drafted, writes = (
             self.shape.width,
             self.attention.drafted,
@@ -131,7 +131,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         )
         inputs, rows, passes = self.input_buffers, num_reqs * width, self.shape.depth - 1
         lengths, positions = inputs.seq_lens[:num_reqs], inputs.positions[:num_reqs]
-        # Just before max_model_len the branches have no slots, and the drafts are left to chance.
+        # Just before max_model_len the branches have no KV slots, so their drafts are arbitrary.
         fits = lengths + writes * passes * width <= self.max_model_len_gpu
         fits &= lengths > 0  # a graph's padding rows hold stale positions
         slots = torch.where(fits, self.idx_mapping[:num_reqs], -1)
@@ -165,14 +165,14 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
                 kept[:num_reqs].index_copy_(1, self.lists[step + 1], new.view(num_reqs, width, -1))
 
     def first_draws(self) -> Tensor:
-        """The positions that key the second pass's noise."""
+        """The positions from which the second pass's sampling noise is derived."""
         return self.sample_src_positions
 
     def first_hidden_states(self) -> Tensor | None:
         return self.hidden_states
 
     def run_pass(self, padded: int, rows: int, hidden: Any, *context: Any) -> tuple[Tensor, Any]:
-        """The states to draft from, and those that the next pass continues."""
+        """Run the drafter once. Returns the states for its logits, and those for the next pass."""
         self.hidden_states[:rows] = hidden[self.sources[:rows]]
         return self._run_model(padded, *context)
 

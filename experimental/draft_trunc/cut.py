@@ -1,4 +1,7 @@
-"""One step's cut: which drafts are dead, and keeping them from the experts, cache and sampler."""
+"""Decides in each step which drafts to cut, and hides them from the experts, cache and sampler.
+
+A draft that is cut is called dead: it keeps its row in the batch, but cannot be accepted.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""vLLM's acceptance estimator, kept clear of the cut's bias."""
+"""vLLM's acceptance estimator, changed to learn only from steps in which nothing was cut.
+
+A cut step verifies only the drafts that the estimator already favoured, which would bias it.
+"""
 
 import torch
 from torch import Tensor
@@ -15,14 +18,14 @@ _MAX_SLOPE, _MAX_SLOPE_STEP = 4.0, 0.5
 
 class Estimator(OnlineAcceptanceEstimator):
     REFIT_INTERVAL = 50  # uncut steps
-    is_learning = True  # False in a cut step, which grades only the drafts that it liked already
+    is_learning = True  # False in a cut step
 
     def step(self, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor) -> None:
         if self.is_learning:
             super().step(idx_mapping, num_sampled, num_rejected)
 
     def warmup(self) -> None:
-        """Every step of vLLM's warm-up may have been cut, and so have compiled nothing here."""
+        """Compile the learning kernel too, which warm-up skips if all of its steps are cut."""
         nothing = torch.zeros(1, dtype=torch.int32, device=self.device)
         super().step(nothing.long(), nothing, nothing)
         super().warmup()
@@ -36,7 +39,7 @@ class Estimator(OnlineAcceptanceEstimator):
 
 
 def give_estimator(speculator: DraftModelSpeculator, device: torch.device) -> Estimator:
-    """Must precede the capture of the drafter's graphs, in which the estimator predicts."""
+    """Install the estimator. Call this before the drafter's CUDA graphs, which run it, exist."""
     estimator = Estimator(speculator.max_num_reqs, speculator.num_speculative_steps, device)
     speculator.acceptance_estimator = estimator
     SpeculatorState.of(speculator).drafted = _predict_from_dflash2

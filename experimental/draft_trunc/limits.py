@@ -43,7 +43,7 @@ _SKIPPING_EXPERTS = (
 
 
 def check_config(config: VllmConfig) -> None:
-    """What is known before the weights load."""
+    """Refuse what the configuration alone rules out. Runs before the weights load."""
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     # A dead row holds garbage, and only plain attention is known to keep it from the live ones.
     layers = {
@@ -77,7 +77,7 @@ def check_config(config: VllmConfig) -> None:
 
 
 def check_experts(runner: GPUModelRunner) -> None:
-    """Once more after loading, which may have swapped a kernel."""
+    """Check the MoE kernels again after loading, which may have replaced one."""
     check_model(runner.vllm_config, runner.model)
 
 

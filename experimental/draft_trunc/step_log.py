@@ -34,7 +34,7 @@ class StepLog:
         self.step, self.is_cut, self.drafted = step, is_cut, drafted
 
     def end(self, batch: InputBatch, live: Tensor | None, num_sampled: Tensor) -> None:
-        """Before the drafter overwrites its predictions. This waits for the GPU."""
+        """Log the step. Call it before the drafter's next predictions. It waits for the GPU."""
         if self.is_broken or batch.req_ids[0].startswith("_"):  # vLLM's warm-up requests
             return
         columns = {
@@ -78,7 +78,7 @@ class StepLog:
 
 
 def _plain(values: Tensor) -> list[Any]:
-    """Short, and valid JSON."""
+    """The values as a list for JSON: rounded, and with no NaN or infinity."""
     if values.is_floating_point():
         values = values.cpu().double().nan_to_num().round(decimals=4)
     return values.tolist()

@@ -1,4 +1,7 @@
-"""Verifies a tree of drafts for each request, in one forward pass.
+"""Draft trees: the target verifies many continuations of a request in one forward pass.
+
+A step goes through the folders in order: drafters, build, sizing, and verify with layers.
+docs/architecture.md explains the stages, and the terms that they share.
 
 vLLM loads this module in every process, so the parts that need torch are imported on use.
 """

@@ -153,6 +153,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
 
 
 def add_lookup_drafter(config: VllmConfig) -> None:
+    """With no draft model, configure drafting from the request's own text."""
     from vllm.config import SpeculativeConfig  # which imports the speculators' configurations
 
     config.speculative_config = SpeculativeConfig(
@@ -164,7 +165,10 @@ def add_lookup_drafter(config: VllmConfig) -> None:
 
 
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
-    """The most requests for each number of rows a request, where `widest` goes with N nodes."""
+    """Which CUDA graphs to capture, so that every size of --nodes auto has its own.
+
+    Maps rows per request to the largest batch. `widest` is the rows per request at N nodes.
+    """
     spec = config.speculative_config
     if not spec.speculator_options or not (shape := shape_of(spec)).is_auto:
         return {}

@@ -30,7 +30,7 @@ _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
 def check_config(config: VllmConfig) -> None:
-    """What is known before the weights load."""
+    """Refuse what the configuration alone rules out. Runs before the weights load."""
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     cache = config.cache_config
     if spec is None:
@@ -96,7 +96,7 @@ def _check_gpu(kv_dtype: str) -> None:
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:
-    """What the target's layers show, before their weights load."""
+    """Refuse a target whose layers cannot run a tree. Runs before their weights load."""
     for name, layer in model.named_modules():
         if isinstance(layer, AttentionLayerBase):
             check_layer(name, layer)
@@ -110,7 +110,7 @@ def _is_recurrent(config: VllmConfig) -> bool:
 
 
 def check_runner(runner: GPUModelRunner) -> None:
-    """What only the loaded runner shows."""
+    """Refuse what can be seen only once the model runner has loaded."""
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
     _check_graphs(runner.cudagraph_manager.cudagraph_mode)

@@ -1,4 +1,4 @@
-"""Where the tree's modules are, by the names that earlier releases gave them."""
+"""Maps the module names of earlier releases to today's, so that old imports still work."""
 
 MOVED: dict[str, str | tuple[str, ...]] = {
     "attention": "layers.attention.kind",

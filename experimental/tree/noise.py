@@ -1,4 +1,7 @@
-"""The noise with which the target samples. Drafts are ranked with it, and nodes sampled.
+"""The Gumbel noise that vLLM adds to the target's logits in order to sample.
+
+It depends only on the seed, the position and the token. So the builders can rank drafts with the
+noise that the target will use, and verification can sample what vLLM would without drafts.
 
 Mirrors vllm.v1.worker.gpu.sample.gumbel.gumbel_noised_argmax
 """

@@ -59,7 +59,10 @@ class Shape:
 
     @property
     def is_calibrated(self) -> bool:
-        """The other shapes are fixed, so tuned scores only reorder their choices."""
+        """Whether learned chances decide the tree's shape, which only best-first allows.
+
+        A star and branches have fixed shapes, so tuned scores only reorder their candidates.
+        """
         return self.is_tuned and self.builder == "best-first"
 
     @property
@@ -77,5 +80,5 @@ class Shape:
 
     @property
     def sizes(self) -> list[int]:
-        """The nodes that a step can have."""
+        """The numbers of nodes that a step can have, in ascending order."""
         return [*(size for size in NODE_SIZES if self.is_auto and size < self.nodes), self.nodes]

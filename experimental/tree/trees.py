@@ -1,4 +1,9 @@
-"""The device state that the kernels share."""
+"""The GPU tensors that all stages share: the drafter's candidates, and the trees built from them.
+
+Throughout the tree's code, K is the drafter's depth and N the number of nodes beside the root. A
+slot is a request's index in vLLM's per-request buffers, and a row is one token of the batch. A dead
+node keeps its row, but can never be accepted.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,10 +14,12 @@ from torch import Tensor
 
 
 class Choices(NamedTuple):
-    """A drafter's lists of next tokens, best first: [requests, lists, choices].
+    """The drafter's candidate tokens, in lists sorted best first: [requests, lists, choices].
 
-    The first K lists lie along its chain of first choices. A builder's `follows` has the same
-    shape, and names the list after each choice, or -1 for none. Without it, that is the next list.
+    Each list holds the candidates for one next token. The first K lists are those along the
+    drafter's chain of first choices. Builders also take a tensor `follows` of the same shape, which
+    gives the list that continues each candidate, or -1 for none. Where `follows` is None, every
+    candidate of list i is continued by list i + 1.
     """
 
     tokens: Tensor

@@ -1,4 +1,4 @@
-"""Where the client commands find a server, and how they prove themselves to it."""
+"""The server's URL and API key, for the client commands."""
 
 import os
 
@@ -8,7 +8,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def root_of(url: str) -> str:
-    """Without a closing slash or /v1."""
+    """The server's base URL, without a closing slash or /v1."""
     if not url.lower().startswith(("http://", "https://")):
         raise GraftError(f"The URL must start with http:// or https://, and is {url!r}.")
     return url.rstrip("/").removesuffix("/v1")

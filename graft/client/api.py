@@ -28,7 +28,7 @@ class Metrics:
         return {labels["name"]: labels["value"] for labels in found}
 
     def tokens_a_step(self, before: "Metrics") -> float | None:
-        """Tokens delivered in each decode step since then, with drafts or without."""
+        """The acceptance length since `before`, over all decode steps, with drafts or without."""
         generated, firsts, drafted, accepted = (
             self.total(f"vllm:{name}") - before.total(f"vllm:{name}")
             for name in (
@@ -44,7 +44,7 @@ class Metrics:
 
 
 class Api:
-    """Use it with `async with`."""
+    """An HTTP client for one server. Use it with `async with`."""
 
     def __init__(self, url: str) -> None:
         self.url = root_of(url)

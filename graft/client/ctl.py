@@ -1,4 +1,4 @@
-"""`graft ctl`."""
+"""`graft ctl`: shows or changes a running server's settings, through its control file."""
 
 import argparse
 import os
@@ -71,7 +71,7 @@ def _change(path: Path, changes: dict[str, Any], seconds: float) -> Status | Non
     with held(path) as file:
         old, server = file.read(), Status.read(path)
         kept, fault = ({}, None) if old is None else _good_part(old, changes, server)
-        # Where the answer is known, nothing is written, so not even a kill can leave it behind.
+        # Do not write what the server is sure to refuse: a kill could leave it in the file.
         boot = settings_of(server.boot) if server and server.boot is not None else None
         if boot and (cause := refusal(boot, overlaid(kept, changes))):
             raise GraftError(f"The server refused the change to {path}. {cause}")

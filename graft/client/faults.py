@@ -1,4 +1,4 @@
-"""Says why a server gives no status."""
+"""Explains why a server has not written its status beside the control file."""
 
 from __future__ import annotations
 

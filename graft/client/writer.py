@@ -32,7 +32,7 @@ def overlaid(kept: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def merged(kept: dict[str, Any], changes: dict[str, Any]) -> bytes:
-    # The mark tells the server's answer to this write from one to an earlier, equal file.
+    # A random comment makes this file's digest unique, so that an old status cannot match it.
     lines = [f"# graft ctl {uuid.uuid4().hex[:8]}", *as_lines(overlaid(kept, changes))]
     return "".join(f"{line}\n" for line in lines).encode()
 
@@ -48,7 +48,7 @@ def put(path: Path, content: bytes | None, seconds: float, *, undo: bool = True)
 
 @contextlib.contextmanager
 def held(path: Path) -> Iterator["HeldFile"]:
-    """Other writers wait, since the server can answer only one of them at a time."""
+    """Lock the control file against other writers, since the server answers one at a time."""
     target = Path(os.path.realpath(path))
     try:
         with folder.locked(target.parent):
@@ -60,7 +60,7 @@ def held(path: Path) -> Iterator["HeldFile"]:
 
 
 class HeldFile:
-    """`target` is where the links lead. The status lies beside `path`."""
+    """A locked control file. `target` is `path` with links resolved; the status is by `path`."""
 
     def __init__(self, path: Path, target: Path) -> None:
         if target.exists() and not target.is_file():
@@ -84,7 +84,7 @@ class HeldFile:
             raise
         if status is None or not status.error:
             return status
-        if undo and self.read() == content:  # an editor takes no lock
+        if undo and self.read() == content:  # unless an editor has changed it since
             self._ask(before, seconds)  # waits, so that the next reader meets no old refusal
         raise GraftError(f"The server refused the change to {self.path}. {status.error}")
 
@@ -96,7 +96,8 @@ class HeldFile:
 
     def _ask(self, content: bytes | None, seconds: float) -> Status | None:
         self._write(content)
-        # A dead server's last status may match too. Only its own clock is compared with itself.
+        # A stopped server's last status may match too, so wait for one with a new timestamp. It is
+        # not compared with our clock, which may differ from the server's.
         earlier, deadline = Status.read(self.path), time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(0.05)

@@ -22,7 +22,7 @@ def requested() -> bool:
 
 
 def needed() -> bool:
-    """Whether `graft serve` emulates."""
+    """Whether `graft serve` should use the emulator in place of a GPU."""
     if requested():
         return True
     import torch

@@ -1,7 +1,8 @@
-"""A short cut from the interpreter's commonest operators to numpy.
+"""Speeds up Triton's interpreter, by sending its commonest operators straight to numpy.
 
 The interpreter checks and broadcasts the operands anew each time, at ten times the cost of the
-arithmetic. Here it does so once for each pair of operand types, and its result serves as a model.
+arithmetic. Here it does so once for each pair of operand types, and later results copy their type
+from that first one.
 """
 
 from collections.abc import Callable
@@ -61,7 +62,7 @@ def _with_short_cut(checked: Callable[..., tl.tensor], function: np.ufunc) -> Ca
 
 
 def _short_cut(function: np.ufunc, left: tl.tensor, right: tl.tensor | int) -> Any:
-    """None where numpy would promote the operands in its own way."""
+    """The numpy function for these operands, or None if numpy would promote them differently."""
     kinds = {each.dtype.name for each in (left, right) if not isinstance(each, int)}
     if left.dtype.is_ptr() and function is np.add and kinds - {left.dtype.name} <= _SIGNED:
         width = max(1, left.dtype.element_ty.primitive_bitwidth // 8)

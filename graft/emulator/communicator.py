@@ -1,4 +1,4 @@
-"""The exchanges of tokens between a MoE's data-parallel ranks, over gloo."""
+"""Lets a MoE's data-parallel ranks exchange tokens on the CPU, over gloo."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A top-k whose result depends on a row's scores alone."""
+"""A top-k that always gives the same ids, in the same order, for the same scores."""
 
 from __future__ import annotations
 

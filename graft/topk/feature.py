@@ -73,7 +73,7 @@ class StableTopk(Experiment):
 
 
 def _has_indexer(model: nn.Module) -> bool:
-    """Not every sparse model says so in its config under the same name."""
+    """Whether the model has sparse attention. Configs name it in different ways, so ask layers."""
     return any("Indexer" in type(module).__name__ for module in model.modules())
 
 
@@ -89,14 +89,15 @@ def _check_sparse_model(config: VllmConfig) -> None:
         raise _refusal("--monokernel, which selects the keys inside its own kernel")
     if config.parallel_config.decode_context_parallel_size > 1:
         raise _refusal("decode context parallelism, which merges the ranks' keys in any order")
-    # Past this width, vLLM packs the selected ids with atomics. A pool adds its unfinished tail.
+    # Past this width, vLLM packs the selected ids with atomics, in an order that varies. An indexer
+    # that pools its keys also selects the tokens of the last, incomplete pool.
     text = model.hf_text_config
     if text.index_topk + (getattr(text, "index_kpool", None) or 1) - 1 > MAX_K:
         raise _refusal(f"more than {MAX_K} selected keys a token")
 
 
 def _compile_kernels(runner: GPUModelRunner) -> None:
-    """Warm-up's prompts may be too short to reach the top-k."""
+    """Compile the kernels at boot, since warm-up's prompts may be too short to use them."""
     import torch
 
     ends = torch.zeros(1, dtype=torch.int32, device=runner.device)

@@ -33,7 +33,7 @@ def build(
 def _kernels(
     dtype: torch.dtype, id_dtype: torch.dtype, capability: tuple[int, int]
 ) -> dict[int, Kernel]:
-    """Both sizes at once, so that no later shape has to wait for the compiler."""
+    """Compile both block sizes at once, so that no later shape has to wait for the compiler."""
     return {
         threads: Kernel(build(dtype, id_dtype, threads, capability), "stable_topk", _PARAMETERS)
         for threads in (_NARROW, _WIDE)

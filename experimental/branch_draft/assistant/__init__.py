@@ -1,1 +1,4 @@
-"""Gemma-4's assistant, with all K steps of every branch in one kernel launch."""
+"""Runs Gemma-4's draft model, the assistant, for all steps and branches in one kernel launch.
+
+The model is so small that launching its kernels one by one takes most of its time.
+"""

@@ -1,4 +1,4 @@
-"""A step's two ends: from a token to the first layer, and from the last to a list of tokens."""
+"""The parts of the assistant before and after its layers: the input projection, and the head."""
 
 import triton
 import triton.language as tl
@@ -17,6 +17,7 @@ def enter(
     group: tl.tuple,
     TILES: tl.constexpr,
 ) -> tl.tensor:
+    """The first layer's input, projected from the token's embedding and the previous state."""
     counter_ptr, block, blocks = group
     ROWS: tl.constexpr = share_of(model.HIDDEN, TILES)
     column = tl.arange(0, share_of(model.BACKBONE, 1))[None, :]
@@ -49,7 +50,10 @@ def score_tokens(
     USE_FP64: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Leaves the noised logits of the best centroids' tokens in the scratch."""
+    """Write the candidates' noised logits to the scratch.
+
+    The head groups the vocabulary under centroids, and scores only the best centroids' tokens.
+    """
     counter_ptr, block, blocks = group
     project(scratch.centroid_scores, model.centroids, hidden, block, blocks, model.CENTROIDS, TILES)
     barrier(counter_ptr, block, blocks)

@@ -1,7 +1,8 @@
-"""What the blocks of one group have in common: a barrier, and products shared out among them.
+"""Helpers for a group of thread blocks that compute one branch together: a barrier, and matmuls.
 
-A phase is cut into about TILES tiles, and a block takes every `blocks`-th one. So the result is the
-same for any number of blocks. Each block keeps its own copy of the hidden state, in float32.
+The work between two barriers, a phase, is cut into about TILES tiles, and a block takes every
+`blocks`-th one. So the result is the same for any number of blocks. Each block keeps its own copy
+of the hidden state, in float32.
 """
 
 import triton
@@ -12,7 +13,11 @@ _TOP_BIT = tl.constexpr(-(2**31))
 
 @triton.jit
 def barrier(counter_ptr: tl.tensor, block: tl.tensor, blocks: tl.tensor) -> None:
-    """The arrivals add up to 2**31, so the last one flips the top bit and leaves the rest at 0."""
+    """Wait until every block of the group has arrived.
+
+    The arrivals add up to 2**31, so the last one flips the counter's top bit, which the others
+    watch, and leaves the lower bits at 0 for the next use.
+    """
     tl.debug_barrier()
     arrival = tl.where(block == 0, _TOP_BIT - (blocks - 1), 1)
     before = tl.atomic_add(counter_ptr, arrival, sem="acq_rel")

@@ -1,7 +1,8 @@
-"""The persistent kernel. Each lane of each request has its own group of blocks, and its barrier.
+"""The persistent kernel that runs all of the assistant's drafting steps.
 
-Every lane makes the first step, so branches never wait for each other. Best-first lanes meet once
-a step, to pick the nodes that they continue.
+Each lane (one branch of one request) has its own group of thread blocks, and its own barrier. Every
+lane computes the first step for itself, so fixed branches never wait for each other. With
+best-first, a request's lanes synchronise once a step, to pick the nodes that they continue.
 
 Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MultiTokenPredictor.forward
 Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer.forward

@@ -1,4 +1,4 @@
-"""One decoder layer, in four phases: queries, attention, its output, and the MLP."""
+"""One of the assistant's decoder layers, in four phases: queries, attention, output and MLP."""
 
 import triton
 import triton.language as tl
@@ -33,7 +33,10 @@ def _attend(
     low: tl.tensor,
     high: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mean of some values, and the log of their weight. Gemma-4 does not scale its scores."""
+    """Attention over keys `low` to `high`, and the log of its softmax total, for merging.
+
+    Gemma-4 does not scale its scores.
+    """
     maximum, total = -1e30, 0.0
     weighted = tl.zeros([layer.HEAD], tl.float32)
     key = low + tl.arange(0, _KEYS)
@@ -106,7 +109,7 @@ def _attention(
 def _mlp(
     hidden: tl.tensor, layer: tl.tuple, downs_ptr: tl.tensor, group: tl.tuple, TILES: tl.constexpr
 ) -> tl.tensor:
-    """A tile takes some inner units all the way, which saves a barrier before the way down."""
+    """Each tile takes its inner units through the down projection too, which saves a barrier."""
     counter_ptr, block, blocks = group
     HIDDEN: tl.constexpr = hidden.shape[0]
     UNITS: tl.constexpr = share_of(layer.INNER, TILES)

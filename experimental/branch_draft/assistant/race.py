@@ -1,4 +1,7 @@
-"""Finds the faster way to draft, by timing both on real steps. It never waits for the GPU."""
+"""`--draft-path auto`: times the kernel and vLLM's loop on real steps, and keeps the faster.
+
+It never waits for the GPU.
+"""
 
 import statistics
 from collections import defaultdict
@@ -28,6 +31,8 @@ class Load(NamedTuple):
 
 @dataclass
 class _Heat:
+    """The timings for one batch size and context length."""
+
     trials: list[tuple[Any, Any]] = field(default_factory=list)  # events; the paths take turns
     winner: str | None = None
 

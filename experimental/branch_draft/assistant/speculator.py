@@ -58,7 +58,7 @@ class AssistantSpeculator(Gemma4BranchSpeculator):
         return why_not(self.model, self.choices.tokens.shape[2])
 
     def _compile(self) -> None:
-        """On one token of context, so that no request waits for it."""
+        """Compile the kernel by running it on one token, so that no request waits for that."""
         starts = torch.arange(2, dtype=torch.int32, device=self.device)
         zero = self.last_token_indices.new_zeros(1)
         self._launch(self.hidden_states, starts, starts[1:].clone(), starts[:1], zero, zero)

@@ -16,7 +16,7 @@ _LARGEST = {"hidden size": 512, "head size": 512, "centroids": 4096, "scored tok
 
 
 def why_not(assistant: Any, choices: int) -> str | None:
-    """What keeps the kernel from running vLLM's Gemma4MTP module."""
+    """Why the kernel cannot run this Gemma4MTP module, or None if it can."""
     head, body = assistant.masked_embedding, assistant.model
     if head is None:
         return "it has no centroid head"

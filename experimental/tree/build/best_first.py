@@ -29,8 +29,9 @@ def _best_first_kernel(
     choice_tokens_ptr += request * LISTS * CHOICES
     choice_scores_ptr += request * LISTS * CHOICES
 
-    # Each node offers its best child that is not in the tree yet, and the best offer is taken.
-    # A choice is named by list * CHOICES + rank, and `spent` names none.
+    # The tree grows one node at a time. Each node offers its best child that is not in the tree
+    # yet, and the most probable offer is added. A candidate's index is list * CHOICES + rank, and
+    # the index `spent` means that a node has nothing left to offer.
     spent = LISTS * CHOICES
     node = tl.arange(0, BLOCK)
     offer = tl.where(node == 0, 0, spent)

@@ -1,8 +1,9 @@
-"""The model that turns evidence into a child's chance of acceptance, and how it learns.
+"""Learns, while serving, how likely the target is to accept each candidate token.
 
-A node's possible children fill 32 lanes: the drafter's choices, one lane for any other token, and
-the lookup's tokens. Their chances are the softmax of weighted features. Each node on an accepted
-path is one observation, whether or not the tree held the target's token.
+Tuned scores rank nodes by these chances. A node's possible children fill a vector of 32 entries,
+called lanes: the drafter's candidates, one lane for "any other token", and the tokens that
+lookup.py found in the request's text. Their chances are a softmax over weighted features. Each node
+on an accepted path is one training example, whether or not the tree held the target's token.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,8 @@ FEATURES = tl.constexpr(10)
 KINDS = tl.constexpr(4)
 STRIDE = tl.constexpr(16)
 
-# At first the drafter is believed as it is, and each matching run adds one nat.
+# The starting weights: the drafter's log-probability counts as it is, and each n-gram of the
+# request's text that predicts the token adds 1 to its logit.
 _PRIOR = (1, 0, 0, 0, 0, 0, 1, 1, 1, 1)
 _PRIOR_OTHER_UNDRAFTED = 2.0
 _PRIOR_PRECISION = tl.constexpr(8.0)
@@ -31,7 +33,10 @@ _DAMPING = tl.constexpr(4.0)  # the features are correlated, and a diagonal step
 
 
 class Evidence(NamedTuple):
-    """What the builder knew at each node: [slots, size, LANES], or [slots, size]."""
+    """What the builder knew about each node's children, kept until the outcome is known.
+
+    Each field is [slots, size, LANES], except `kinds`, which is [slots, size].
+    """
 
     tokens: Tensor  # -1 in an empty lane
     drafted: Tensor  # log-probabilities
@@ -47,7 +52,7 @@ class Evidence(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """[KINDS, STRIDE]"""
+    """The learned weights, and how much evidence backs each. Both are [KINDS, STRIDE]."""
 
     weights: Tensor
     precisions: Tensor
@@ -62,7 +67,7 @@ class Calibration(NamedTuple):
 
 @triton.jit
 def features_of(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.tuple:
-    """[nodes, LANES] each. `depth` is the children's."""
+    """The features of each possible child, [nodes, LANES] each. `depth` is the children's."""
     deep = tl.log(depth.to(tl.float32))
     is_other = (tl.arange(0, LANES) == OTHER).to(tl.float32)[None, :]
     is_match = (matches > 0).to(tl.float32)
@@ -155,13 +160,14 @@ def _update_kernel(
 def learn(
     calibration: Calibration,
     evidence: Evidence,
-    lookup: Lookup,  # before it takes in this step's tokens: its lengths date the evidence
+    lookup: Lookup,  # before `remember`, so that its lengths show whether the evidence is stale
     text_lengths: Tensor,  # [slots], with this step's tokens
     last_sampled: Tensor,  # [slots]
     slots: Tensor,  # [requests]
     num_sampled: Tensor,  # [requests]
     trees: Trees,  # after `walk`
 ) -> None:
+    """Update the weights from what the target sampled along this step's accepted paths."""
     path, tile_rows = trees.max_depth + 1, 16 if slots.is_cuda else 512
     parts = triton.cdiv(len(slots) * path, tile_rows)
     grades = calibration.weights.new_empty(parts, 2, KINDS.value, STRIDE.value)

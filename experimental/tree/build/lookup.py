@@ -1,7 +1,8 @@
-"""Remembers, for each request, the token that last followed each run of 1, 2, 4 and 8 tokens.
+"""N-gram tables of each request's own text, which propose tokens where the text repeats.
 
-A run's hash is a shift register, from which a token drops out after that many more. So a child's
-hashes follow from its parent's and its own token.
+A table holds the token that last followed each run of 1, 2, 4 and 8 tokens. Runs are found by a
+rolling hash, from which the oldest token is shifted out. So a child's hashes can be computed from
+its parent's and its own token.
 """
 
 from typing import NamedTuple
@@ -17,8 +18,8 @@ _FIELD = tl.constexpr(MAX_VOCABULARY - 1)
 
 
 class Lookup(NamedTuple):
-    # [slots, entries] of position, fingerprint and token. The latest position keeps an entry,
-    # whatever the order of the writes, so every rank holds the same table.
+    # [slots, entries], each packing a position, a fingerprint of the hash, and a token. In a
+    # collision the latest position wins, whatever the order of the writes, so all ranks agree.
     table: Tensor
     lengths: Tensor  # [slots]: tokens taken in
     hashes: Tensor  # [slots, ORDERS]: of the runs that end the text
@@ -113,7 +114,7 @@ def remember(
     slots: Tensor,  # [requests]
     num_sampled: Tensor,  # [requests]; a request with none is still in its prefill, and waits
 ) -> None:
-    """Take in the tokens that are new since the last call."""
+    """Add the tokens that are new since the last call to the tables."""
     _remember_kernel[(len(slots),)](
         *lookup,
         text,

@@ -1,7 +1,8 @@
-"""A drafter's best tokens, ranked with the noise that the target will use at that position.
+"""Picks the drafter's best candidate tokens, under the sampling noise that the target will use.
 
-The vocabulary is cut into groups. The best C tokens all lie in the C groups with the best maxima,
-so one pass finds the maxima, and a second reads only those groups.
+Ranking with that noise favours the token that the target will in fact sample. For speed, the
+vocabulary is cut into groups. The best C tokens all lie in the C groups with the best maxima, so
+one pass finds the maxima, and a second reads only those groups.
 """
 
 from typing import Any
@@ -167,7 +168,7 @@ def shortlist(
     positions: Tensor,  # [rows]: of the token before the one drafted
     noise: Noise,
 ) -> Choices:
-    """[rows, count]. The scores are the log-softmax of the noised logits."""
+    """The best tokens of each row, [rows, count], scored by the noised logits' log-softmax."""
     assert logits.stride(1) == 1
     rows, vocabulary = logits.shape
     if count > MAX_CHOICES:  # only a very wide star asks for that

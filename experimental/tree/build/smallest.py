@@ -1,4 +1,4 @@
-"""The few smallest of some thousand values, inside one program."""
+"""Triton helpers that select the few smallest of some thousand values, inside another kernel."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,8 @@
-"""Connects trees to an acceptance estimator, which knows only the drafter's first choices."""
+"""Predicts each node's survival, the chance that its whole path is accepted, for truncation.
+
+vLLM's acceptance estimator predicts only the drafter's chain of first choices. This extends its
+predictions to the other nodes, and turns a tree's outcome into a chain's for it to learn from.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +15,7 @@ from ..trees import Choices, Trees
 
 
 class Odds(NamedTuple):
-    """[slots, size]"""
+    """The predictions for each node. Both fields are [slots, size]."""
 
     survival: Tensor  # the chance that a node's whole path is accepted
     is_first: Tensor  # the node holds the drafter's first choice at its depth

@@ -1,4 +1,8 @@
-"""The state behind `--scores tuned` for best-first trees, and its three steps."""
+"""Builds best-first trees with `--scores tuned`, and holds the state that this needs.
+
+Each call learns from the last step's outcome, adds the new tokens to the n-gram tables, and then
+builds the next trees.
+"""
 
 import triton
 from torch import Tensor

@@ -1,7 +1,8 @@
-"""Builds the best-first tree under calibrated chances, from the drafter and the request's text.
+"""The kernel that builds a best-first tree from the drafter's candidates and the request's text.
 
-A node's children depend on its path, so they are scored when the node is taken. A child's key
-packs its path's cost, its parent and its lane: the smallest open key is the next node.
+It ranks nodes by the chances of calibration.py. A node's children depend on its path, so they are
+scored when the node joins the tree. Each gets an integer key that packs its path's cost (the
+negative log of its chance), its parent and its lane. The smallest unused key is the next node.
 """
 
 from typing import NamedTuple
@@ -42,7 +43,10 @@ class Scratch(NamedTuple):
 
 @triton.jit
 def _with_lookup(token: tl.tensor, found: tl.tensor) -> tl.tuple:
-    """Fills the lookup's lanes with the tokens that no other lane has. Also gives the matches."""
+    """Add the n-gram tables' tokens to a node's candidates, leaving out duplicates.
+
+    Also returns, for each candidate, a bitmask of the n-gram lengths that predict it.
+    """
     lane = tl.arange(0, LANES)[None, :]
     token = tl.where(lane > OTHER, found, token)
     matches = tl.zeros_like(token)
@@ -115,7 +119,7 @@ def _tuned_kernel(
         else:
             child_list = tl.load(follows_ptr + request * follows_stride + choice, is_drafted, -1)
 
-        # A token that the drafter left out counts as a nat below its last choice.
+        # A token that the drafter did not list gets the log-probability of its last choice, less 1.
         rest = tl.log(tl.maximum(1 - tl.sum(tl.where(is_drafted, tl.exp(drafted), 0.0), 1), 1e-6))
         last = tl.gather(drafted, tl.full(drafted.shape, min(CHOICES, OTHER) - 1, tl.int32), 1)
         drafted = tl.where(is_lookup & (own_list >= 0), last - 1, drafted)
@@ -130,7 +134,7 @@ def _tuned_kernel(
         logits = tl.where((token >= 0) | (lane == OTHER), tl.clamp(logits, -80.0, 80.0), -1e4)
         logits -= tl.log(tl.sum(tl.exp(logits), 1))[:, None]
 
-        # Strictly dearer than the parent, which keeps the keys in the order of taking.
+        # A child always costs more than its parent, so nodes join in ascending order of their keys.
         cost = (key >> 13) + 1 + (tl.clamp(-logits, 0.0, 30.0) * _NAT).to(tl.int32)
         is_open = (token >= 0) & (key != _NONE) & (depth < MAX_DEPTH)
         if LISTS > 0:

@@ -1,6 +1,7 @@
-"""Lets DFlash take in many steps' tokens at once, while it has nothing to draft.
+"""Makes DFlash cheap in steps with no drafts, by putting off the updates of its KV cache.
 
-Taking in one step's tokens reads as many weights as taking in hundreds.
+The drafter must process every new token, even while it drafts nothing. One step's tokens cost as
+many weight reads as hundreds do, so they are collected and processed together.
 
 Uses vllm.model_executor.models.qwen3_dflash.DFlashQwen3ForCausalLM
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._store_hidden_states
@@ -18,12 +19,12 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
-# Steps are limited, since a sliding window gives a request its own blocks again.
+# The steps are limited because, with a sliding window, a request reuses its own KV blocks.
 _MOST_STEPS, _MOST_ROWS = 64, 512
 
 
 class Backlog:
-    """Rows of the target, whose KV the drafter has yet to write."""
+    """The target's hidden states for the tokens that the drafter has yet to process."""
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.states = torch.zeros(_MOST_ROWS, width, dtype=dtype, device=device)
@@ -50,7 +51,7 @@ class Backlog:
             self._take_in(drafter, rows)
 
     def capture(self, drafter: Any) -> None:
-        """Without a graph, catching up keeps the host busy for longer than the GPU."""
+        """Capture `catch_up` in a CUDA graph, since its launches take longer than its kernels."""
         self.places[:, 1].fill_(PAD_SLOT_ID)
         self._take_in(drafter, _MOST_ROWS)
         self.graph = torch.cuda.CUDAGraph()
@@ -73,7 +74,7 @@ class BackloggedDFlash(DFlashSpeculator):
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
-        self.backlog.graph = None  # it wrote to the last KV cache
+        self.backlog.graph = None  # it would write to the previous KV cache
 
     def capture(self) -> None:
         super().capture()
@@ -91,7 +92,7 @@ class BackloggedDFlash(DFlashSpeculator):
         backlog, rows, requests = self.backlog, input_batch.num_tokens, set(input_batch.req_ids)
         has_drafts = kwargs.get("num_speculative_tokens") != 0 or input_batch.num_draft_tokens
         defers = not has_drafts and rows <= _MOST_ROWS and bool(states) and self._can_defer()
-        # Among the same requests, no two rows of a backlog can have one KV slot.
+        # While the batch holds the same requests, no two rows of the backlog share a KV slot.
         goes_on = requests == self.backlog_requests and not input_batch.has_prefill
         if not (defers and goes_on and backlog.has_room(rows)):
             backlog.catch_up(self.model)
@@ -101,15 +102,15 @@ class BackloggedDFlash(DFlashSpeculator):
         layer = self.attn_groups[0][0].layer_names[0]
         backlog.add(rows, states, input_batch.positions, kv_slots[layer])
         self.backlog_requests = requests
-        if input_batch.has_prefill:  # whose blocks are in the prefix cache already
+        if input_batch.has_prefill:  # the prefix cache already offers its blocks to others
             backlog.catch_up(self.model)
         return self.draft_tokens[: input_batch.num_reqs]
 
     def _can_defer(self) -> bool:
-        """A late write can reach a block that was freed.
+        """Whether a late KV write is safe, given that its block may have been freed by then.
 
-        With one group, the drafter has its own part of each block, so the target's KV is safe. It
-        also has the target's KV slots, unless its cache has a stride of its own.
+        With one KV group, the drafter has its own part of each block, so it cannot overwrite the
+        target's KV. It also uses the target's KV slots, unless its cache has a stride of its own.
         """
         groups = self.kv_cache_config.kv_cache_groups
         has_slots = len(groups) == 1 and not self.attn_groups[0][0].kernel_block_stride

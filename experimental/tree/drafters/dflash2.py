@@ -15,7 +15,7 @@ from .speculator import DFlashTreeSpeculator
 
 
 class DFlash2TreeSpeculator(DFlashTreeSpeculator, DFlash2Speculator):
-    """After the K lists along its chain, it has one for each depth and parent."""
+    """Keeps the K candidate lists along its chain, then one for each depth and possible parent."""
 
     def allocate_choices(self) -> tuple[Choices, Tensor]:
         lists = self.shape.depth * (1 + self.top_k)

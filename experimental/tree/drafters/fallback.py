@@ -9,7 +9,11 @@ _FALLBACKS = Counter(
 
 
 def chain_reason(params: SamplingParams) -> str | None:
-    """vLLM computes these features as if every earlier draft slot were a row's history."""
+    """Why this request must get a chain, or None if it can have a tree.
+
+    vLLM computes these features as if all earlier drafts preceded a token, which holds only for a
+    chain.
+    """
     if params.structured_outputs is not None:
         return "structured_output"
     if params.bad_words_token_ids:

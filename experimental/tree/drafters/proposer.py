@@ -1,4 +1,7 @@
-"""What every tree's speculator does once the drafter has run, and the one with no drafter."""
+"""The base of every tree speculator, which builds trees from the drafter's candidates.
+
+The speculator for trees with no draft model is here too.
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ from .fallback import chain_reason
 
 
 def _drafting_temperature(params: SamplingParams) -> float:
-    """A filter this tight leaves the target little but its best token, whatever the noise."""
+    """The temperature to rank drafts at: 0 if a tight filter makes the target nearly greedy."""
     is_tight = params.top_k == 1 or params.top_p < 0.5 or params.min_p > 0.5
     return 0.0 if is_tight else params.temperature
 
@@ -44,7 +47,7 @@ class Proposer(BaseSpeculator):
         self.arrivals[req_index] = new_req_data.sampling_params
 
     def _set_up_arrivals(self) -> None:
-        """Put off until there are drafts, so that a load too high for any does not pay for it."""
+        """Prepare the slots of new requests. Called only in steps that draft, to spare the rest."""
         while self.arrivals:
             slot, params = self.arrivals.popitem()
             self.trees.is_chain[slot].fill_(chain_reason(params) is not None)
@@ -67,7 +70,7 @@ class Proposer(BaseSpeculator):
         num_speculative_tokens: int | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """[requests, N] tokens, with -1 for a dead node."""
+        """Run the drafter and build the trees: [requests, N] tokens, with -1 for a dead node."""
         nodes = self.shape.nodes if num_speculative_tokens is None else num_speculative_tokens
         if nodes:
             self._set_up_arrivals()

@@ -20,11 +20,11 @@ from ..trees import Choices
 from .backlog import BackloggedDFlash
 from .proposer import Proposer
 
-_FREE_CONTEXT_ROWS = 256  # that cost DFlash little more than one does
+_FREE_CONTEXT_ROWS = 256  # up to this many rows cost DFlash little more than one row
 
 
 class TreeSpeculator(Proposer, DraftModelSpeculator):
-    """Goes before a stock speculator among a class's bases."""
+    """Makes one of vLLM's speculators propose trees. List it before that one in the bases."""
 
     vllm_config: VllmConfig  # the drafter's view, with K drafts
 
@@ -70,7 +70,7 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
     def observe_verification(
         self, slots: Tensor, num_sampled: Tensor, num_rejected: Tensor
     ) -> None:
-        """The estimator predicts a chain, so it is graded on the chain of first choices."""
+        """Train the acceptance estimator on the chain of first choices, which it predicts."""
         if self.acceptance_estimator is not None:
             verdict = grade_chain(slots, num_sampled, num_rejected, self.trees, self.odds)
             super().observe_verification(slots, *verdict)
@@ -99,7 +99,7 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
         return tokens[:, 0].contiguous()  # vLLM's kernels take no stride
 
     def rank(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Choices:
-        """One list for each row."""
+        """Each row's best candidate tokens, with their log-probabilities."""
         count = self.choices.tokens.shape[-1]
         if self.shape.is_tuned:
             return shortlist(logits, count, slots, positions, self.noise)
@@ -111,7 +111,7 @@ class DFlashTreeSpeculator(TreeSpeculator, BackloggedDFlash):
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # The drafter takes in the target's rows, of which a tree has N + 1.
         rows = min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)
-        # Large batches get small trees. Rows beyond the graph's are taken in before it.
+        # Large batches get small trees, so the graph can be small. Any more rows run before it.
         return min(rows, max(_FREE_CONTEXT_ROWS, 4 * num_reqs)) if self.shape.is_auto else rows
 
 
@@ -131,7 +131,7 @@ class ChainTreeSpeculator(TreeSpeculator):
         self.prefill_cudagraph_manager = self.first_pass_graphs(cudagraph_mode)
 
     def first_pass_graphs(self, cudagraph_mode: CUDAGraphMode) -> SpeculatorCudaGraphManager:
-        """The first pass takes in all of the target's rows."""
+        """CUDA graphs for the drafter's first pass, which processes every row of the tree."""
         rows = self.shape.nodes + self.first_pass_rows
         return SpeculatorCudaGraphManager(
             self.vllm_config,

@@ -1,8 +1,8 @@
-"""All that another experiment may import of the tree, to draft for it in a new way.
+"""What another experiment may import in order to draft trees in a new way.
 
-A drafter is a speculator that fills `choices` with lists of candidate tokens, and `follows` with
-the list that comes after each candidate. The tree builds, sizes and verifies from those two.
+Such an experiment supplies a speculator that fills `choices` with lists of candidate tokens, and
+`follows` with the list that continues each candidate. The tree experiment does the rest.
 
-There is a module for each moment: `config` is safe to import in every process, `speculators` in
-a worker, and `kernels` without vLLM.
+`config` is safe to import in every process, `speculators` only in a worker, and `kernels` needs no
+vLLM.
 """

@@ -1,4 +1,4 @@
-"""The configuration of each drafter that runs once a token. Extend one, and name a speculator."""
+"""Config classes for drafters that run once per token. Subclass one, and set `speculator_class`."""
 
 from ..config import (
     EagleTreeConfig,

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Split:
-    """Where a batch's trees end. vLLM sorts the requests with drafts to the front."""
+    """Divides a batch into the requests with trees, which vLLM sorts first, and the rest."""
 
     requests: int
     tokens: int
     is_mixed: bool  # whether other requests follow
-    # Stock metadata for those, by the id of the batch's, which a group of layers shares.
+    # Attention metadata for those other requests, cached by id() of the whole batch's metadata.
     rest: dict[int, Any] = dataclasses.field(default_factory=dict)
     rows: int | None = None  # of the largest tree
 
@@ -42,7 +42,7 @@ class Accepted(NamedTuple):
 
 
 class LayerKind(ABC):
-    """One object serves all of a model's layers of its kind."""
+    """Runs trees through one kind of layer. One instance serves all of a model's such layers."""
 
     def __init__(self, trees: Trees) -> None:
         self.trees = trees
@@ -88,7 +88,7 @@ def check_layer(name: str, layer: Any) -> type[LayerKind]:
 
 
 def join_layers(runner: GPUModelRunner, trees: Trees) -> list[LayerKind]:
-    """One for each kind that the target has."""
+    """Route the target's layers through their kinds. Returns one instance for each kind in use."""
     members: dict[type[LayerKind], list[tuple[Any, int]]] = {}
     for name, (layer, group) in target_layers(runner).items():
         members.setdefault(check_layer(name, layer), []).append((layer, group))

@@ -1,8 +1,10 @@
-"""`--nodes auto`: picks each step's nodes for the most tokens a second.
+"""`--nodes auto`: picks the tree size that gives the highest throughput at the current load.
 
-The sizes form a ladder. What each rung adds to a step's tokens is counted from the accepted paths.
-What it adds to a step's time is measured between neighbouring stretches of steps, so that a change
-of context or load in between cannot pass for a difference of size.
+Throughput is acceptance length over step time, so both are estimated for each size. A rung is a
+size's index in the ascending list of sizes, and a load is a range of batch sizes. Acceptance length
+is counted from the accepted paths. Step time is measured in trials: a few steps at another size,
+compared with the steps right beside them, so that a change of context or load is not taken for an
+effect of size.
 """
 
 import math
@@ -12,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-# Starting points, which measurements replace.
+# Initial guesses, which measurements replace.
 _ROWS_THAT_MATCH_THE_WEIGHTS = 300  # at which arithmetic takes as long as reading the weights
 _DRAFTING_COST = 1.25
 _FIRST_GAIN, _NEXT_GAIN, _GUESS_WEIGHT = 0.6, 0.8, 4
@@ -25,13 +27,15 @@ _AGREEMENT = 0.08  # a measurement further from that median is soon repeated
 
 
 class Gains:
+    """Estimates the acceptance length at each size, from how often each node is accepted."""
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self.rungs = [slice(low + 1, high + 1) for low, high in pairwise(sizes)]
         self.totals: list[tuple[int, int]] = []
         self.recent = [(0.0, 0.0)] * len(self.rungs)
 
     def observe(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
-        """Takes the counts since boot, by node number. The first, of warm-up, are left out."""
+        """Takes the totals since boot, by node number. Ignores the first, from warm-up."""
         totals = [(verified[rung.start], sum(accepted[rung])) for rung in self.rungs]
         self.recent = [
             (_DECAY * recent[0] + new[0] - old[0], _DECAY * recent[1] + new[1] - old[1])
@@ -40,7 +44,7 @@ class Gains:
         self.totals = totals
 
     def tokens(self) -> list[float]:
-        """A step's, at each size. A rung that is out of use follows from the one below."""
+        """The acceptance length at each size. With few counts, it leans on the size below."""
         gains, guess = [1.0], _FIRST_GAIN
         for steps, wins in self.recent:
             gains.append(max(0.0, wins + _GUESS_WEIGHT * guess) / (steps + _GUESS_WEIGHT))
@@ -50,7 +54,7 @@ class Gains:
 
 @dataclass
 class _Edge:
-    """From one size to the next, at one load."""
+    """What is known about the extra step time from one size to the next, at one load."""
 
     correction: float = 0.0  # to the logarithm of the ratio of their guessed costs
     measurements: int = 0
@@ -69,12 +73,15 @@ class _Edge:
 
 @dataclass
 class _Stretch:
+    """Consecutive steps with the same size and load, and the times of the latest ones."""
+
     batch: int
     rung: int
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_TRIAL_STEPS))
 
 
 def _load(batch: int) -> int:
+    """The batch size's bucket. There are two for each doubling."""
     return math.ceil(2 * math.log2(batch))
 
 
@@ -102,7 +109,7 @@ class Budget:
         return self.sizes[min(self.trial.pop(), rungs - 1)]
 
     def observe_time(self, batch: int, nodes: int, seconds: float) -> None:
-        """Of a step with no prefill, whose neighbours had the same nodes."""
+        """Record the time of a step that had no prefill, and the same size as its neighbours."""
         rung, last = self.sizes.index(nodes), self.stretches[-1] if self.stretches else None
         if last is None or (_load(last.batch), last.rung) != (_load(batch), rung):
             if len(self.stretches) == 2:
@@ -141,7 +148,7 @@ class Budget:
             edge.record(edge.correction + (measured - known) / len(least_known))
 
     def _plan_trial(self, batch: int, best: int, speeds: list[float]) -> None:
-        """Tries the neighbours, and no nodes at all, since drafting may cost more than it gains."""
+        """Start a trial if one is due: of the next size up or down, or of no drafting at all."""
         edges, step = self.edges[_load(batch)], self.steps[_load(batch)]
         rest = step - max(edge.last_trial for edge in edges)
         above = best + 1

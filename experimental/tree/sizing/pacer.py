@@ -1,4 +1,4 @@
-"""Joins the budget to the scheduler: answers for each step's nodes, and times the steps."""
+"""Connects `Budget` to vLLM's scheduler: supplies each step's tree size, and times the steps."""
 
 import time
 from typing import Any
@@ -15,7 +15,7 @@ from .budget import Budget
 
 
 class Pacer:
-    """Stands in for vLLM's list of drafts by batch size."""
+    """Replaces the scheduler's table of drafts by batch size, so it is indexed like a list."""
 
     def __init__(self, scheduler: Scheduler, boot: Settings) -> None:
         config = scheduler.vllm_config

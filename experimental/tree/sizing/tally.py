@@ -1,4 +1,4 @@
-"""Counts what became of the trees, by node number for the budget, and in sum for the metrics."""
+"""Counts verified and accepted nodes: by node for `Budget`, and in total for /metrics."""
 
 import triton
 import triton.language as tl

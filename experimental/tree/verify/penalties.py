@@ -1,4 +1,4 @@
-"""Puts the tree's penalties in the place of vLLM's, which take all earlier rows for history.
+"""Swaps in penalties that follow a node's path. vLLM's would count every earlier draft.
 
 Mirrors vllm.v1.worker.gpu.sample.penalties.PenaltiesState.apply
 """
@@ -34,7 +34,7 @@ class TreePenalties:
 
 
 def with_tree_penalties(sampler: Sampler, trees: Trees) -> Sampler:
-    """A view that shares all of the sampler's request state."""
+    """A shallow copy of the sampler that applies tree penalties, and shares its request state."""
     view = copy.copy(sampler)
     view.logits_processors = [
         TreePenalties(each, trees) if each is sampler.penalties_state else each

@@ -14,7 +14,7 @@ from ..trees import Trees
 
 
 class Penalties(NamedTuple):
-    """By request slot. The history here ends with the root."""
+    """vLLM's penalty state, by request slot. Its history runs up to and including the root."""
 
     repetition: Tensor
     frequency: Tensor

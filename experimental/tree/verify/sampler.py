@@ -1,4 +1,4 @@
-"""The walk, in the place of vLLM's rejection sampling.
+"""Replaces vLLM's rejection sampler with one that finds the accepted path of a tree.
 
 Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.sample
 Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.apply_sampling_params

@@ -1,4 +1,4 @@
-"""One step of verification: place the trees, run the layers, walk, and commit the paths."""
+"""Drives a step's verification: prepares the trees' inputs, then keeps only the accepted paths."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Samples at every node, and follows the children that hold the sampled tokens.
+"""Finds each tree's accepted path, which is what the target would have sampled without drafts.
+
+The target samples a token at every node. From the root, the walk moves to the child that holds the
+sampled token, and stops where no child does.
 
 Mirrors vllm.v1.worker.gpu.sample.gumbel.gumbel_block_argmax
 Mirrors vllm.v1.worker.gpu.sample.gumbel._gumbel_sample_kernel
@@ -33,9 +36,9 @@ def _sample_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The best token in one block of the vocabulary, for a run of a request's rows.
+    """The best token in one block of the vocabulary, for some of a request's rows.
 
-    The noise costs more than the rest, and rows of one depth share it. So they are grouped by it.
+    The noise is the costly part, and rows of the same depth share it, so rows are sorted by depth.
     """
     block, request = tl.program_id(0), tl.program_id(2)
     start = tl.load(row_starts_ptr + request)

@@ -1,4 +1,4 @@
-"""`graft ab`: is B faster than A, and does it say the same?"""
+"""`graft ab`: is configuration B faster than A, and is its output the same?"""
 
 import argparse
 from typing import Any

@@ -1,4 +1,4 @@
-"""Runs the interleaved rounds of two or more sides."""
+"""Measures two or more configurations, called sides, in alternating rounds."""
 
 import argparse
 import asyncio
@@ -26,7 +26,7 @@ class Rounds:
     def run(
         self, names: list[str], rounds: int, with_outputs: bool = False
     ) -> list[dict[str, Any]]:
-        """The order of the sides turns round each time, so that a steady drift cancels."""
+        """Measure every side in each round. The order alternates, so that slow drift cancels."""
         self.sides: list[dict[str, Any]] = [{"name": name} for name in names]
         self.outputs: dict[int, list[outputs.Output | GraftError]] = {}
         results = []

@@ -28,7 +28,7 @@ class Timing:
 
 
 def request_for(prompt: Prompt, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The path and the body. Its own salt keeps every request out of the prefix cache."""
+    """A request's URL path and body. A unique cache salt keeps it out of the prefix cache."""
     body = options | {"cache_salt": uuid.uuid4().hex}
     if isinstance(prompt, str):
         return "/v1/completions", body | {"prompt": prompt}

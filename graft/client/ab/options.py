@@ -51,6 +51,6 @@ def prepare(args: argparse.Namespace) -> None:
     if (args.out / "ab.json").exists():
         raise GraftError(f"{args.out} holds earlier results. Give another --out.")
     args.out.mkdir(parents=True, exist_ok=True)
-    # As Ctrl-C does, these must let the control file and the container be put back.
+    # Treat these signals as Ctrl-C, so that the control file and the container are restored.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

@@ -46,7 +46,11 @@ async def greedy_outputs(
 
 
 def first_difference(a: Output, b: Output) -> dict[str, Any] | None:
-    """Its gap is the wider of the two sides', in nats; None if it is too wide to be listed."""
+    """Where two outputs first differ, or None if they are equal.
+
+    `gap` is the distance between the two tokens' logprobs, on the side where it is wider. It is
+    None if an output has ended, or if a side does not list both tokens among its best.
+    """
     pairs = list(zip(a, b, strict=False))
     index = next((i for i, (one, other) in enumerate(pairs) if one.id != other.id), len(pairs))
     if index == len(a) == len(b):

@@ -59,7 +59,7 @@ def as_text(results: dict[str, Any]) -> str:
 
 
 def _plots(results: dict[str, Any]) -> str:
-    """SVG with none of the user's text in it."""
+    """The charts, as SVG. They hold none of the user's text, so they need no escaping."""
     levels = [row["concurrency"] for row in results["summary"]]
     figure = Figure(figsize=(10, 5.2), layout="constrained")
     columns = figure.subplots(2, len(FIGURES), sharex=True, height_ratios=(3, 2)).T

@@ -1,4 +1,7 @@
-"""The three kinds of things to compare. Each makes a side live, and gives its URL."""
+"""What `graft ab` can compare: two URLs, two control settings, or two image tags.
+
+Each class switches the server to one side of the comparison, and returns the URL to measure.
+"""
 
 import contextlib
 import os
@@ -16,7 +19,10 @@ _WAIT_SECONDS = 15
 
 
 class Urls:
-    """Leaving the `with` block puts back whatever was there before."""
+    """Sides that are running servers, and the base class of the other kinds.
+
+    Use it in a `with` block. On leaving, a subclass undoes what it has changed.
+    """
 
     kind = "URL"
     restarts = False  # whether each activation gives a cold server
@@ -27,14 +33,14 @@ class Urls:
     def __exit__(self, *error: object) -> None: ...
 
     def check(self, side: str) -> None:
-        """Raises before anything is measured."""
+        """Raise GraftError if this side cannot be used. Runs before anything is measured."""
 
     def activate(self, side: str) -> str:
         return side
 
 
 class Controls(Urls):
-    """A side is what the file held, with the side's settings on top."""
+    """Sides that are settings of one server, each applied on top of its original control file."""
 
     kind = "control setting"
 
@@ -72,7 +78,7 @@ class Controls(Urls):
 
 
 class Tags(Urls):
-    """Compose's own configuration, from .env and COMPOSE_FILE, with one tag after the other."""
+    """Sides that are image tags, booted in turn by docker compose with the settings in .env."""
 
     kind = "image tag"
     restarts = True

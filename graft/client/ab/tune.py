@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def sweeps(args: argparse.Namespace, in_effect: dict[str, Any]) -> list[list[str]]:
-    """Those that were asked for, or else all that the server allows."""
+    """The settings to try, in a list for each option: those asked for, or all that can apply."""
     nodes, taus = args.nodes, args.tau
     if not (nodes or taus):
         if most := in_effect.get("max_nodes"):
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _speeds(rounds: Rounds, settings: list[str]) -> dict[str, float]:
-    """Geometric means over the concurrencies. A setting under which requests fail gets 0."""
+    """Each setting's throughput, as a geometric mean over the concurrencies; 0 if any failed."""
     from tabulate import tabulate
 
     results, speeds, rows = rounds.run(settings, _SWEEP_ROUNDS), {}, []

@@ -1,4 +1,4 @@
-"""Paired statistics, and what they allow one to say."""
+"""Decides, from paired rounds, whether B is faster, slower, or not shown to differ."""
 
 import math
 import statistics

@@ -1,1 +1,4 @@
-"""Plain attention: a mask shows each node its ancestors, and the path's KV is moved."""
+"""Trees in ordinary attention layers.
+
+A mask limits each node to its ancestors. Afterwards the accepted path's KV is moved into place.
+"""

@@ -1,4 +1,4 @@
-"""Launches hopper.cu, which beats the Triton kernel where arithmetic is the limit."""
+"""Launches hopper.cu, the tree attention kernel that is faster for large trees on Hopper GPUs."""
 
 import functools
 import math
@@ -45,7 +45,7 @@ def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel | Non
 
 
 def kernel_for(query: Tensor, cache: Tensor, trees: Trees, packed: int) -> Kernel | None:
-    """None where the Triton kernel is faster, or this one cannot run."""
+    """The CUDA kernel for these inputs, or None if it cannot run them or Triton's is faster."""
     (_, heads, head_size), (_, kv_heads, page, _) = query.shape, cache.shape
     is_half = query.dtype == cache.dtype and query.dtype in (torch.bfloat16, torch.float16)
     if not is_half or head_size != _HEAD or page % _PAGE_STEP:
@@ -53,7 +53,8 @@ def kernel_for(query: Tensor, cache: Tensor, trees: Trees, packed: int) -> Kerne
     # Loaded for small trees too, so that no later step waits for the compiler.
     sizes = (kv_heads, heads // kv_heads, page, *trees.ancestors.shape[1:])
     kernel = _load(query.device, query.dtype, *sizes)
-    # Up to one tile of queries, reading the KV is the limit.
+    # With one tile of queries or less, memory bandwidth is the limit, and this kernel gains
+    # nothing.
     return kernel if packed > _TILE else None
 
 

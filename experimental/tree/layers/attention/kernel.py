@@ -131,7 +131,7 @@ def _attention_kernel(
         low = tl.maximum(context - WINDOW + 1, 0)
         horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
     high = context + reach
-    # A short context uses only half of them, which halves the merge.
+    # A short context uses only half of the splits, which halves the work of merging them.
     tiles = tl.cdiv(high - low, BLOCK_K)
     share = tl.minimum(tl.cdiv(2 * tiles, splits), _SHORT_SHARE)
     share = tl.maximum(tl.cdiv(tiles, splits), share) * BLOCK_K

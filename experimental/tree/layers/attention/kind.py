@@ -98,7 +98,10 @@ class TreeAttention(LayerKind):
     __call__ = forward
 
     def _split_of_dummy(self, metadata: Any) -> Split:
-        """A decode graph of more than one row a request is replayed only for trees."""
+        """The split for a dummy run, such as a graph's capture.
+
+        A decode graph with several rows per request is only ever replayed for trees.
+        """
         all_trees = 1 < metadata.max_query_len <= self.trees.size
         requests = len(metadata.seq_lens) if all_trees else 0
         return Split(

@@ -1,4 +1,4 @@
-"""Attention over a share of the keys gives a partial result. This merges them."""
+"""Split-KV attention: the keys are divided among programs to fill the GPU, then merged here."""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _MAX_SPLITS = 16
 
 
 class Partials(NamedTuple):
-    """With one split, a kernel writes its output itself."""
+    """Each split's result, before the merge. Unused if there is only one split."""
 
     results: Tensor  # [rows * heads * splits, head size]
     log_totals: Tensor  # [rows * heads * splits], in base 2; -inf for a split with no keys
@@ -66,7 +66,7 @@ def _merge_kernel(
 
 @functools.cache
 def _compile_merges(dtype: torch.dtype, head_size: int, padded_head: int, block: int) -> None:
-    """Warm-up meets only some numbers of splits, and no request should wait for the others."""
+    """Compile the merge for every number of splits now, so that no request waits for it."""
     for power in range(1, _MAX_SPLITS.bit_length()):
         constants = (head_size, padded_head, 2**power, block)
         _merge_kernel.warmup(dtype, torch.float32, torch.float32, 2, 2, *constants, grid=(1,))
