@@ -1,4 +1,5 @@
-# Cuts hopeless drafts on a MoE. Set MODEL and DRAFTER in .env. See docs/truncation.md.
+# Speeds up a MoE by skipping unlikely drafts. Set MODEL and DRAFTER in .env.
+# See docs/truncation.md.
 services:
   vllm:
     volumes:

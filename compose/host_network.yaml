@@ -1,4 +1,5 @@
-# For ranks on several machines. Give --host and --port in VLLM_ARGS, since no port is published.
+# For one server that spans several machines.
+# Give --host and --port in VLLM_ARGS, since no port is published.
 services:
   vllm:
     network_mode: host
