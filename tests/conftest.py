@@ -14,7 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--image", action="store_true", help="run the tests that need Docker")
     parser.addoption("--private-docker", action="store_true", help="start an engine for them")
     parser.addoption("--thorough", action="store_true", help="also run the slowest tests")
-    parser.addoption("--pairs", type=Path, help="a folder of trained pairs: see docs/testing.md")
+    parser.addoption("--pairs", type=Path, help="more trained pairs: see docs/testing.md")
     parser.addoption("--requests", type=int, default=10, help="for each test of mixed traffic")
     parser.addoption("--soak", type=int, default=30, help="seconds for each soak test on a GPU")
 
@@ -31,10 +31,20 @@ def pytest_configure(config):
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_NUM_THREADS="1")
 
 
+def pytest_generate_tests(metafunc):
+    if "pairs" in metafunc.fixturenames:
+        folders = [pytest.param(Path(__file__).parent / "pairs", id="carried")]
+        if given := metafunc.config.getoption("--pairs"):
+            folders.append(pytest.param(given, id="given", marks=pytest.mark.thorough))
+        metafunc.parametrize("pairs", folders, indirect=True)
+
+
 def pytest_collection_modifyitems(config, items):
     other = "emulated" if config.getoption("--gpu") else "gpu"
     markers = [other, *(name for name in ("image", "thorough") if not config.getoption(name))]
     left_out = [item for item in items if any(map(item.get_closest_marker, markers))]
+    if not config.getoption("--pairs"):
+        left_out += [item for item in items if "given_pairs" in item.fixturenames]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 
@@ -64,9 +74,13 @@ def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def pairs(request):
-    folder = request.config.getoption("--pairs")
-    if folder is None:
-        pytest.skip("needs trained pairs: give --pairs")
-    return folder.resolve()
+    """tests/pairs. With --thorough, the test also runs on the folder given with --pairs."""
+    return request.param.resolve()
+
+
+@pytest.fixture
+def given_pairs(request):
+    """The folder given with --pairs. Without one, the test is left out."""
+    return request.config.getoption("--pairs").resolve()
