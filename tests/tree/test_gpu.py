@@ -16,6 +16,7 @@ from tests.engines import (
     greedy,
     random_prompts,
 )
+from tests.near_ties import ALL_LOGPROBS, seeded_gaps
 
 pytestmark = pytest.mark.gpu
 
@@ -60,33 +61,40 @@ SETUPS = {
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
+def test_output_differs_from_no_speculation_only_at_near_ties(models, device, setup):
     target, drafter, settings, arguments = SETUPS[setup]
     target, both = getattr(models, target), BOTH.get(setup, {})
     adapter = {"lora_request": LoRARequest("adapter", 1, models.lora)} if setup == "lora" else {}
     penalised = greedy(24, logprobs=10, presence_penalty=0.01)
     params = [greedy(24, logprobs=10)] * (len(PROMPTS) - 1) + [penalised]
-    seeded = [SamplingParams(seed=seed, max_tokens=6, top_p=0.95) for seed in range(48)]
     short = random_prompts(*range(2, 50))
 
-    def generate(started):
+    def seeded(**others):
+        return [
+            SamplingParams(seed=seed, max_tokens=6, top_p=0.95, ignore_eos=True, **others)
+            for seed in range(len(short))
+        ]
+
+    def generate(started, sampled):
         if setup == "fp8":
             started.llm.collective_rpc("scale_kv")
-        return started.generate(PROMPTS, params, **adapter), started.generate(short, seeded)
+        return started.generate(PROMPTS, params, **adapter), started.generate(short, sampled)
 
-    with engine(target, enforce_eager=True, **both) as plain:
-        reference, seeded_reference = generate(plain)
+    with engine(target, enforce_eager=True, max_logprobs=-1, **both) as plain:
+        reference, seeded_reference = generate(plain, seeded(**ALL_LOGPROBS))
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
     with engine_with(models, drafter, settings, **arguments) as tree:
-        run, seeded_run = generate(tree)
+        run, seeded_run = generate(tree, seeded())
         # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
         alone = tree.generate(short[:1], greedy(8))
 
     gaps = first_difference_gaps(run, reference)
-    same = sum(a == b for a, b in zip(seeded_run.tokens, seeded_reference.tokens, strict=True))
-    print(f"FIGURE {setup}: gaps {gaps}, {same} of 48 seeded outputs equal")
+    sampled_gaps = seeded_gaps(seeded_run, seeded_reference, short, seeded(), device)
+    print(f"FIGURE {setup}: greedy gaps {gaps}, seeded gaps {sampled_gaps}")
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
-    assert all(gap <= NEAR_TIE * (3 if setup == "fp8" else 1) for gap in gaps)
+    tolerance = NEAR_TIE * (3 if setup == "fp8" else 1)
+    assert all(gap <= tolerance for gap in gaps)
+    assert all(gap <= tolerance for gap in sampled_gaps)
     for name in ("side_branches", "mixed_steps", "graph_replays"):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop
@@ -94,4 +102,3 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, setup):
     if setup == "hopper" and torch.cuda.get_device_capability() == (9, 0):
         assert run.counts["hopper_launches"] + seeded_run.counts["hopper_launches"] > 0
     assert seeded_run.counts["compiled_after_boot"] == []
-    assert same >= (16 if setup == "fp8" else 32)  # other noise would leave almost none equal
