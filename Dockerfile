@@ -6,7 +6,7 @@ FROM ${BASE_IMAGE} AS chosen
 ARG EXPERIMENTS=
 COPY experimental /all
 RUN mkdir /chosen && cd /all && cp -r __init__.py ${EXPERIMENTS} /chosen/ \
-    && for each in */manifest.yaml; do cp "$each" "/chosen/$(dirname "$each").yaml"; done
+    && for each in */manifest.yaml; do cp "$each" "/chosen/${each%/*}.yaml"; done
 
 FROM ${BASE_IMAGE}
 COPY pyproject.toml LICENSE /opt/graft/

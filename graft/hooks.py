@@ -165,7 +165,7 @@ def record_counts(stats: SchedulerStats | None) -> None:
 
 def attach(runner: GPUModelRunner) -> None:
     settings = Settings(**_stored(runner.vllm_config))
-    expose_in_worker(runner)
+    expose_in_worker()
     steps = [each.attach(runner, settings) for each in experiments.turned_on(settings)]
     RunnerState.of(runner).steps = steps
 

@@ -21,6 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Runs before any test module imports torch."""
+    gc.set_threshold(100_000)
     for name in [name for name in os.environ if name.startswith("GRAFT_")]:
         del os.environ[name]
     os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
@@ -53,6 +54,15 @@ def pytest_collection_modifyitems(config, items):
 def free_stopped_engines():
     yield
     gc.collect()
+    gc.freeze()  # what is left is mostly modules, which need not be searched again
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """For an engine with several workers."""
+    from tests import forks
+
+    monkeypatch.setattr("vllm.v1.executor.multiproc_executor.get_mp_context", lambda: forks.CONTEXT)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,9 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from graft import emulator
+from graft.cli import main
 from graft.client.api import Metrics
+from tests import forks
 
 API_KEY = "key-for-tests"
 
@@ -58,8 +60,27 @@ def wait_until(condition, seconds=300):
         time.sleep(0.1)
 
 
+def _serve_in_this_process(arguments, environment, log):
+    def become_vllm(program, command, variables):
+        from vllm.entrypoints.cli import main as vllm
+
+        os.environ.clear()
+        os.environ.update(variables)
+        sys.argv = ["vllm", *command[command.index("serve") :]]
+        vllm.main()
+
+    with open(log, "w") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.execve = become_vllm
+    sys.exit(main(["serve", *arguments]))
+
+
 @contextlib.contextmanager
-def server(folder, *arguments):
+def server(folder, *arguments, is_fresh=False):
+    """A fresh one starts as a user's does. The others skip importing vLLM."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     # It must choose the emulator by itself, and run as a server does.
@@ -71,15 +92,23 @@ def server(folder, *arguments):
         "VLLM_API_KEY": API_KEY,
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing vLLM again
     }
-    command = [sys.executable, "-m", "graft", "serve", *arguments]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    log = folder / "server.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+    arguments = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
+    (log := folder / "server.log").write_text("")
+    if is_fresh:
+        command = [sys.executable, "-m", "graft", "serve", *arguments]
+        with log.open("w") as output:
+            process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        is_alive, wait = lambda: process.poll() is None, process.wait
+    else:
+        process = forks.CONTEXT.Process(
+            target=_serve_in_this_process, args=(arguments, environment, log)
+        )
+        process.start()
+        is_alive, wait = process.is_alive, process.join
     try:
-        wait_until(lambda: "startup complete" in log.read_text() or process.poll() is not None, 600)
-        assert process.poll() is None, log.read_text()
+        wait_until(lambda: "startup complete" in log.read_text() or not is_alive(), 600)
+        assert is_alive(), log.read_text()
         yield Server(f"http://127.0.0.1:{port}", log)
     finally:
         process.terminate()
-        process.wait()
+        wait()

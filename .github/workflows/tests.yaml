@@ -17,8 +17,8 @@ jobs:
       matrix:
         targets: [lint check-lock test, test-image]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Make room for vLLM's 9 GB

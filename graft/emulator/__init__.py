@@ -4,6 +4,7 @@ It is active only under GRAFT_EMULATE=1. The variables of ENVIRONMENT must be se
 Triton or vLLM is imported.
 """
 
+import gc
 import os
 
 ENVIRONMENT = {
@@ -32,4 +33,7 @@ def needed() -> bool:
 
 
 def platform_plugin() -> str | None:
-    return "graft.emulator.platform.EmulatedPlatform" if requested() else None
+    if not requested():
+        return None
+    gc.set_threshold(100_000)  # with Python's 700, collecting takes a quarter of the boot
+    return "graft.emulator.platform.EmulatedPlatform"

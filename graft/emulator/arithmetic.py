@@ -1,22 +1,35 @@
-"""Speeds up Triton's interpreter, by sending its commonest operators straight to numpy.
+"""Short cuts to numpy for the operators of Triton's tensors. See short_cuts.py."""
 
-The interpreter checks and broadcasts the operands anew each time, at ten times the cost of the
-arithmetic. Here it does so once for each pair of operand types, and later results copy their type
-from that first one.
-"""
-
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
 
-# Those that numpy defines as Triton does. Division, remainders and shifts differ.
-OPERATORS = {
+from graft.emulator.short_cuts import PLAIN, ShortCut, converted, kind_of, with_short_cut
+
+
+def _truncating_division(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left - np.fmod(left, right)) // right
+
+
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda left, right: function(right, left)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
     "__add__": np.add,
+    "__radd__": np.add,
     "__sub__": np.subtract,
+    "__rsub__": _reflected(np.subtract),
     "__mul__": np.multiply,
+    "__rmul__": np.multiply,
+    "__truediv__": np.divide,
+    "__floordiv__": _truncating_division,
+    "__mod__": np.fmod,
+    "__lshift__": np.left_shift,
+    "__rshift__": np.right_shift,
     "__and__": np.bitwise_and,
     "__or__": np.bitwise_or,
     "__xor__": np.bitwise_xor,
@@ -25,51 +38,47 @@ OPERATORS = {
     "__gt__": np.greater,
     "__ge__": np.greater_equal,
     "__eq__": np.equal,
+    "__ne__": np.not_equal,
 }
-_SIGNED = {"int32", "int64"}
+_LOGIC = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+_SIGNED = {"int32", "int64", "int"}
 
 
 def install() -> None:
     for name, function in OPERATORS.items():
-        setattr(tl.tensor, name, _with_short_cut(getattr(tl.tensor, name), function))
+        plan = functools.partial(_plan, function)
+        setattr(tl.tensor, name, with_short_cut(getattr(tl.tensor, name), plan))
 
 
-def _with_short_cut(checked: Callable[..., tl.tensor], function: np.ufunc) -> Callable[..., Any]:
-    models: dict[Any, tuple[Any, tl.tensor]] = {}
-
-    def operate(left: tl.tensor, right: Any, **options: Any) -> tl.tensor:
-        operand = right.value if type(right) is tl.constexpr else right
-        if type(operand) is tl.tensor:
-            key, value = (left.type.name, operand.type.name), operand.handle.data
-        elif type(operand) is int and -(2**31) <= operand < 2**31:
-            key, value = (left.type.name, int), operand
-        else:
-            return checked(left, right, **options)
-        if key not in models:
-            models[key] = (_short_cut(function, left, operand), checked(left, right, **options))
-        short_cut, model = models[key]
-        if short_cut is None:
-            return checked(left, right, **options)
-        result = object.__new__(tl.tensor)
-        handle = object.__new__(TensorHandle)
-        handle.data, handle.dtype = short_cut(left.handle.data, value), model.handle.dtype
-        handle.attr = {}
-        vars(result).update(vars(model), handle=handle)
-        return result
-
-    operate.__wrapped__ = checked  # type: ignore[attr-defined]
-    return operate
-
-
-def _short_cut(function: np.ufunc, left: tl.tensor, right: tl.tensor | int) -> Any:
-    """The numpy function for these operands, or None if numpy would promote them differently."""
-    kinds = {each.dtype.name for each in (left, right) if not isinstance(each, int)}
-    if left.dtype.is_ptr() and function is np.add and kinds - {left.dtype.name} <= _SIGNED:
+def _plan(
+    function: Callable[..., Any], result: tl.tensor, left: tl.tensor, right: Any, **unused: Any
+) -> ShortCut | None:
+    kinds, result_kind = {kind_of(left), kind_of(right)}, kind_of(result)
+    if unused:
+        return None
+    if left.dtype.is_ptr():
+        if function is not np.add or kind_of(right) not in _SIGNED or _is_unsigned(right):
+            return None
         width = max(1, left.dtype.element_ty.primitive_bitwidth // 8)
         return lambda pointer, offset: pointer + (width * np.int64(offset)).astype(np.uint64)
-    is_logic = function in (np.bitwise_and, np.bitwise_or) and type(right) is not int
-    return (
-        function
-        if kinds <= _SIGNED or kinds == {"fp32"} or (kinds == {"int1"} and is_logic)
-        else None
-    )
+    if result_kind == "int1":
+        if function in _LOGIC:
+            return function if kinds == {"int1"} else None
+        is_signed = kinds <= _SIGNED and not _is_unsigned(right)
+        # numpy defines != for NaN in another way.
+        is_float = kinds == {"fp32"} and function is not np.not_equal
+        return function if is_signed or is_float else None
+    if result_kind not in PLAIN or not kinds <= {*PLAIN, "int", "float"}:
+        return None
+    if result_kind != kind_of(left) and (function is np.right_shift or "float" in kinds):
+        return None  # the shift follows the left operand's sign, and a float's size its value
+    dtype = PLAIN[result_kind]
+    if result.handle.data.dtype != dtype:
+        return None
+    return lambda one, other: function(converted(one, dtype), converted(other, dtype))
+
+
+def _is_unsigned(operand: Any) -> bool:
+    """Triton takes a plain number from 2**31 on for an unsigned one."""
+    operand = operand.value if type(operand) is tl.constexpr else operand
+    return type(operand) is int and operand >= 2**31

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from graft.emulator import arithmetic
+from graft.emulator import arithmetic, functions
 
 
 @functools.cache
@@ -20,6 +20,8 @@ def install() -> None:
     _patch_language_once()
     _remember_type_work()
     arithmetic.install()
+    functions.install()
+    _launch_in_place()
     interpreter.ASTTransformer.visit_For = _make_loop_index_a_tensor
     # The overflow check repeats each integer operation in 64 bits, and reports only in debug mode.
     builder = interpreter.interpreter_builder
@@ -44,6 +46,13 @@ def _patch_language_once() -> None:
     nothing_to_restore = interpreter._LangPatchScope()
 
     interpreter._patch_lang = lambda function: nothing_to_restore
+
+
+def _launch_in_place() -> None:
+    """A launch copies every argument to the host and back. Here they are on the host already."""
+    executor = interpreter.GridExecutor
+    executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    executor._restore_args_dev = lambda *arguments: None
 
 
 def _remember_type_work() -> None:

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm import SamplingParams
     from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from graft.engine.watcher import Watcher
     from graft.experiments import StepHooks
@@ -91,13 +90,14 @@ class SelectorState(_State):
     topk: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] | None = None
 
 
-def expose_in_worker(runner: GPUModelRunner) -> None:
+def expose_in_worker() -> None:
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-    RunnerState.expose(type(runner))
+    RunnerState.expose(GPUModelRunner)
     LayerState.expose(Attention)
     SamplerState.expose(Sampler)
     SpeculatorState.expose(BaseSpeculator)

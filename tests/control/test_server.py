@@ -15,7 +15,8 @@ pytestmark = pytest.mark.emulated
 def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path, capsys):
     path = tmp_path / "new-folder/control.yaml"
     flags = ["--drafter", models.dflash, "--trunc", "0", "--control", str(path)]
-    with server(tmp_path, models.moe, *flags) as live:
+    with server(tmp_path, models.moe, *flags, is_fresh=True) as live:
+        assert "EMULATED" in live.log.read_text()
 
         def verified_per_step():
             names = [f"vllm:spec_decode_num_{name}_total" for name in ("verified_tokens", "drafts")]

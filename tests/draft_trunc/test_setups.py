@@ -70,8 +70,7 @@ def test_trees_are_cut_too(models, cut):
     assert 2 < run.verified_per_step < 15 < run.drafts_per_step
 
 
-def test_two_ranks_change_on_the_same_step_and_cut_the_same_rows(models, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+def test_two_ranks_change_on_the_same_step_and_cut_the_same_rows(models, tmp_path, forked_ranks):
     settings, done = {"trunc": 0.1, "control": tmp_path / "control"}, threading.Event()
 
     def keep_changing():

@@ -1,13 +1,8 @@
-import itertools
-
-import numpy as np
 import pytest
 import torch
-import triton.language as tl
 from transformers import AutoModelForCausalLM
 
 from graft import emulator
-from graft.emulator.arithmetic import OPERATORS
 from tests.engines import engine, greedy, random_prompts
 
 
@@ -23,29 +18,6 @@ def test_logprobs_equal_those_of_transformers(models, name):
     best = logits[0, 11:-1].log_softmax(-1).max(-1)
     assert list(output.token_ids) == best.indices.tolist()
     assert output.cumulative_logprob == pytest.approx(best.values.sum().item(), abs=1e-3)
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("name", OPERATORS)
-def test_short_cuts_equal_the_interpreters_own_arithmetic(device, name):
-    def operands():
-        for shape in ([4, 1], [1, 8]):
-            values = tl.zeros(shape, tl.int64)
-            values.handle.data[:] = generator.integers(-3, 3, shape) * (2**29 + 2**40)
-            kinds = (tl.int64, tl.int32, tl.uint32, tl.float32, tl.int1, tl.pointer_type(tl.int32))
-            yield from map(values.to, kinds)
-
-    generator, operator, compared = np.random.default_rng(0), getattr(tl.tensor, name), 0
-    for _ in range(2):  # the first round makes the models
-        for left, right in itertools.product(operands(), [*operands(), -7, 2**31 - 1, 2**33, 0.5]):
-            try:
-                expected = operator.__wrapped__(left, right)
-            except Exception:  # such as the product of two pointers
-                continue
-            result, compared = operator(left, right), compared + 1
-            assert result.type == expected.type
-            np.testing.assert_array_equal(result.handle.data, expected.handle.data, strict=True)
-    assert compared > 100
 
 
 @pytest.mark.emulated

@@ -77,8 +77,7 @@ def test_the_options_that_are_allowed_leave_the_output_unchanged(models):
 
 
 @pytest.mark.thorough
-def test_expert_parallelism_leaves_the_output_unchanged(models, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+def test_expert_parallelism_leaves_the_output_unchanged(models, forked_ranks):
     prompts = random_prompts(3, 9)
     params = SamplingParams(temperature=0, max_tokens=10, logprobs=1, ignore_eos=True)
     with engine(models.moe) as plain:

@@ -79,6 +79,5 @@ def test_preemption(models):
     assert run.counts["preemptions"] > 0
 
 
-def test_two_tensor_parallel_ranks(models, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+def test_two_tensor_parallel_ranks(models, forked_ranks):
     run_unchanged(models.dense, models.dflash, BEST_FIRST, tensor_parallel_size=2)
