@@ -108,7 +108,7 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
     try:
         yield Engine(llm)
     finally:
-        with mock.patch("gc.collect"):
+        with mock.patch.multiple("gc", collect=mock.DEFAULT, unfreeze=mock.DEFAULT):
             llm.llm_engine.engine_core.shutdown()
 
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import pytest
 
-from graft import experiments
+from graft import experiments, hooks
 from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
 from tests.engines import engine, greedy, random_prompts
 
@@ -116,6 +116,7 @@ class Early(Experiment, StepHooks):
 
 def test_an_experiment_from_the_first_releases_docs_still_runs(models, monkeypatch):
     monkeypatch.setattr(experiments, "available", lambda: (Early(),))
+    monkeypatch.setattr(hooks, "_counters", dict)  # which would remember this list
     with engine(models.dense, models.dflash, settings={"stable_topk": 1}) as started:
         started.generate(random_prompts(3), greedy(3))
     assert Early.seen == {"attend", "report", "verify"}

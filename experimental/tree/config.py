@@ -24,16 +24,13 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 from graft.errors import GraftError
 from graft.settings import Settings
 
+from .graphs import GRAPH_TOKENS, limit_graphs
 from .shape import Shape
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
 logger = init_logger("vllm.graft.tree")
-
-# vLLM's own default of 512 would leave a 63-node tree without graphs from 9 requests on.
-_DECODE_GRAPH_TOKENS = 2048
-_DECODE_GRAPH_REQUESTS = 512
 
 
 def shape_of(spec: SpeculativeConfig) -> Shape:
@@ -133,16 +130,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
-    graphs = config.compilation_config
-    chosen_by_user = (
-        graphs.max_decode_cudagraph_capture_requests,
-        graphs.decode_cudagraph_capture_request_sizes,
-        graphs.max_cudagraph_capture_size,
-        graphs.cudagraph_capture_sizes,
-    )
-    if all(value is None for value in chosen_by_user):
-        requests = _DECODE_GRAPH_TOKENS // (shape.sizes[0] + 1)
-        graphs.max_decode_cudagraph_capture_requests = min(requests, _DECODE_GRAPH_REQUESTS)
+    limit_graphs(config, shape)
     logger.info(
         "graft: %s trees of %s nodes, depth %d, %s scores.",
         shape.builder,
@@ -174,7 +162,7 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
         return {}
     most = config.scheduler_config.max_num_seqs
     return {
-        widest - shape.nodes + nodes: min(most, _DECODE_GRAPH_TOKENS // (nodes + 1))
+        widest - shape.nodes + nodes: min(most, GRAPH_TOKENS // (nodes + 1))
         for nodes in shape.sizes
     }
 

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from graft.errors import GraftError
 
 # The interpreter pays per program and per loop pass, not per element.
-_WIDE_MOE_TILES = {"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
+_WIDE_MOE_TILES = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
 
 
 @functools.cache

@@ -1,10 +1,14 @@
 """What a tree cannot serve stops the boot, with the reason."""
 
+from types import SimpleNamespace
+
 import pytest
 import transformers
 from vllm import EngineArgs
+from vllm.config import CacheConfig, CompilationConfig
 
 from graft.errors import GraftError
+from graft.experimental.tree import graphs
 from graft.experimental.tree.shape import Shape
 from graft.settings import Settings
 from tests.engines import engine, with_settings
@@ -109,3 +113,19 @@ def test_depth_and_nodes_follow_the_settings(settings, expected):
 def test_impossible_shapes_are_refused(settings, reason):
     with pytest.raises(GraftError, match=reason):
         Shape.of(Settings(**settings), depth=5)
+
+
+@pytest.mark.parametrize(
+    ("gib", "share", "limits"),
+    [(80, None, (512, None)), (22, None, (32, 256)), (80, 0.3, (32, 256))],
+)
+def test_a_small_gpu_gets_fewer_decode_graphs(monkeypatch, gib, share, limits):
+    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_total_memory=lambda: gib << 30)
+    monkeypatch.setattr(graphs, "current_platform", gpu)
+    sizes = CompilationConfig()
+    config = SimpleNamespace(
+        compilation_config=sizes, cache_config=CacheConfig(gpu_memory_utilization=share)
+    )
+    graphs.limit_graphs(config, Shape.of(Settings(tree="best-first"), depth=15))
+    most = (sizes.max_decode_cudagraph_capture_requests, sizes.max_decode_cudagraph_capture_tokens)
+    assert most == limits
