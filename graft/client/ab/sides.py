@@ -38,6 +38,9 @@ class Urls:
     def activate(self, side: str) -> str:
         return side
 
+    def confirm(self) -> None:
+        """Raise GraftError if what was measured since `activate` may not be that side."""
+
 
 class Controls(Urls):
     """Sides that are settings of one server, each applied on top of its original control file."""
