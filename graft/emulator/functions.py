@@ -7,18 +7,19 @@ import triton.language as tl
 from triton._C.libtriton import interpreter as memory
 from triton.runtime.interpreter import interpreter_builder
 
-from graft.emulator.short_cuts import PLAIN, ShortCut, converted, kind_of, with_short_cut
+from graft.emulator.short_cuts import PLAIN, Plan, ShortCut, converted, kind_of, with_short_cut
 
 _NUMBERS = {*PLAIN, "int", "float"}
 
 
 def install() -> None:
-    for name, plan in {
+    plans: dict[str, Plan] = {
         "load": _load,
         "store": _store,
         "where": _where,
         "program_id": _program_id,
-    }.items():
+    }
+    for name, plan in plans.items():
         setattr(tl, name, with_short_cut(getattr(tl, name), plan))
     for name, method in {"to": _to, "__getitem__": _new_axes}.items():
         setattr(tl.tensor, name, with_short_cut(getattr(tl.tensor, name), method))

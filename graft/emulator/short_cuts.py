@@ -28,7 +28,8 @@ def with_short_cut(checked: Callable[..., Any], plan: Plan) -> Callable[..., Any
     models: dict[Any, Any] = {}
 
     def operate(*operands: Any, **options: Any) -> Any:
-        kinds, values = [*options], []
+        kinds: list[object] = [*options]
+        values = []
         for each in (*operands, *options.values()) if options else operands:
             kind = type(each)
             if kind is tl.constexpr:
