@@ -12,6 +12,7 @@ from graft.client import prompts
 from graft.client.ab import load, outputs, verdict
 from graft.client.ab.sides import Urls
 from graft.client.api import Api
+from graft.client.prompts.request import Request
 from graft.errors import GraftError
 
 VERSION = 1
@@ -76,7 +77,7 @@ class Rounds:
             for level in args.concurrency:
                 count = args.requests or max(8, 2 * level)
                 requests = [
-                    (
+                    Request.of(
                         self.prompts[number % len(self.prompts)],
                         options | {"temperature": args.temperature, "seed": number},
                     )
@@ -84,10 +85,10 @@ class Rounds:
                 ]
                 errors = []
                 if round == 0 or self.switch.restarts:
-                    errors = (await load.measure(api, requests, level))["errors"]
+                    errors = (await load.measure(api, requests, load.Load(level)))["errors"]
                     if round == 0 and len(errors) == count:
                         raise GraftError(f"Every request to {about['name']} failed. {errors[0]}")
-                result = await load.measure(api, requests, level)
+                result = await load.measure(api, requests, load.Load(level))
                 result["errors"] += errors
                 results.append({"round": round, "side": side, "concurrency": level} | result)
                 bar.update()

@@ -1,38 +1,128 @@
-"""Sends one batch of requests at a steady concurrency, and times it."""
+"""Sends requests at a steady concurrency or at a fixed arrival rate, and times them."""
 
 import asyncio
 import contextlib
-import json
-import statistics
+import hashlib
+import itertools
+import math
+import random
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import aiohttp
 
+from graft.client.ab import figures
+from graft.client.ab.stream import Timing, timed
 from graft.client.api import Api, Metrics
-from graft.client.prompts import Prompt
+from graft.client.prompts.request import Prompt, Request
 from graft.errors import GraftError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Send = Callable[[Request, float], Awaitable[None]]  # takes the time at which it was due
 
 
-@dataclass
-class Timing:
-    tokens: int
-    first: float  # seconds from the request to its first token
-    last: float
+@dataclass(frozen=True)
+class Load:
+    """Give `concurrency` or `rate`. Without `seconds`, each request is sent once."""
+
+    concurrency: int | None = None  # users, each of whom sends again at once
+    rate: float | None = None  # Poisson arrivals a second, whether or not the server keeps up
+    seconds: float | None = None  # of the window that counts; the requests repeat to fill it
+    ramp: float = 0  # seconds of load before the window
+    seed: int = 0  # of the arrivals
+    cache: str | None = None  # requests under one name share the prefix cache; None shares nothing
+
+    def __post_init__(self) -> None:
+        if bool(self.concurrency) == bool(self.rate):
+            raise GraftError("A load has either a concurrency or a rate.")
+        if self.ramp and not self.seconds:
+            raise GraftError("A ramp needs a duration to follow it.")
+
+
+async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str, Any]:
+    """The figures of `figures.of`, with `tokens_a_step`, `cache_hits`, `requests` and `errors`.
+
+    Requests that are under way when the window closes run to their end, so the server is left idle.
+    """
+    results: list[Timing | GraftError] = []
+
+    async def send(request: Request, due: float) -> None:
+        results.append(await _attempt(timed(api, salted(request, load.cache), due)))
+
+    before, begin = await _metrics(api), time.perf_counter()
+    start = begin + load.ramp
+    end = start + (load.seconds or math.inf)
+    queue = itertools.cycle(requests) if load.seconds else iter(requests)
+    sending = (_arrivals if load.rate else _users)(send, queue, load, begin, end)
+    if load.seconds:
+        _, before, after = await asyncio.gather(sending, _metrics(api, start), _metrics(api, end))
+    else:
+        await sending
+        end, after = time.perf_counter(), await _metrics(api)
+    hits, queries = (
+        after.total(name) - before.total(name)
+        for name in ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total")
+    )
+    has_metrics = before.samples and after.samples
+    return figures.of([each for each in results if isinstance(each, Timing)], start, end) | {
+        "tokens_a_step": after.tokens_a_step(before) if has_metrics else None,
+        "cache_hits": hits / queries if has_metrics and queries else None,  # of the prompts' tokens
+        "requests": len(results),
+        "errors": [str(each) for each in results if isinstance(each, GraftError)],
+    }
+
+
+async def _users(
+    send: _Send, queue: Iterator[Request], load: Load, begin: float, end: float
+) -> None:
+    async def user(joins: float) -> None:
+        await _until(joins)
+        while (now := time.perf_counter()) < end and (request := next(queue, None)):
+            await send(request, now)
+
+    # They join over the first half of the ramp, or their answers would all end together.
+    users = load.concurrency or 0
+    await asyncio.gather(*(user(begin + load.ramp / 2 * n / users) for n in range(users)))
+
+
+async def _arrivals(
+    send: _Send, queue: Iterator[Request], load: Load, begin: float, end: float
+) -> None:
+    gaps, due, sent = random.Random(load.seed), begin, []
+    for request in queue:
+        if due >= end:
+            break
+        await _until(due)
+        sent.append(asyncio.ensure_future(send(request, due)))
+        due += gaps.expovariate(load.rate or 0)
+    await asyncio.gather(*sent)
+
+
+async def _until(moment: float) -> None:
+    await asyncio.sleep(max(0, moment - time.perf_counter()))
+
+
+async def _metrics(api: Api, moment: float = 0) -> Metrics:
+    await _until(moment)
+    with contextlib.suppress(GraftError):  # a proxy may hide them, and few figures need them
+        return await api.metrics()
+    return Metrics([])
+
+
+def salted(request: Request, cache: str | None = None) -> Request:
+    """It hits only what was cached under the same name, and the same salt of its own."""
+    both = f"{cache or uuid.uuid4()} {request.body.get('cache_salt')!a}"
+    return request.changed(cache_salt=hashlib.sha256(both.encode()).hexdigest()[:32])
 
 
 def request_for(prompt: Prompt, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A request's URL path and body. A unique cache salt keeps it out of the prefix cache."""
-    body = options | {"cache_salt": uuid.uuid4().hex}
-    if isinstance(prompt, str):
-        return "/v1/completions", body | {"prompt": prompt}
-    return "/v1/chat/completions", body | {"messages": prompt}
+    request = salted(Request.of(prompt, options))
+    return request.path, request.body
 
 
 async def in_flight(
@@ -40,61 +130,24 @@ async def in_flight(
 ) -> list[Result | GraftError]:
     limit = asyncio.Semaphore(concurrency)
 
-    async def attempt(item: Item) -> Result | GraftError:
+    async def in_turn(item: Item) -> Result | GraftError:
         async with limit:
-            try:
-                return await send(item)
-            except GraftError as error:
-                return error
-            except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-                return GraftError(f"The answer broke off or was malformed: {error!r}")
+            return await _attempt(send(item))
 
-    return await asyncio.gather(*map(attempt, items))
+    return await asyncio.gather(*map(in_turn, items))
 
 
-async def _stream(api: Api, prompt: Prompt, options: dict[str, Any]) -> Timing:
-    streaming = {"stream": True, "return_token_ids": True}
-    start, timing, has_ended = time.perf_counter(), Timing(0, 0, 0), False
-    async with await api.open(*request_for(prompt, options | streaming)) as response:
-        async for line in response.content:
-            if not line.startswith(b"data: {"):
-                continue
-            event = json.loads(line.removeprefix(b"data: "))
-            if "error" in event:
-                raise GraftError(f"The stream ended in an error: {str(event['error'])[:300]}")
-            for choice in event["choices"]:
-                has_ended |= choice.get("finish_reason") in ("stop", "length", "tool_calls")
-                if tokens := choice.get("token_ids"):
-                    timing.tokens += len(tokens)
-                    timing.last = time.perf_counter() - start
-                    timing.first = timing.first or timing.last
-    if not (has_ended and timing.tokens):
-        raise GraftError("The stream ended before the answer did.")
-    return timing
-
-
-async def _metrics(api: Api) -> Metrics:
-    with contextlib.suppress(GraftError):  # a proxy may hide them, and only one figure needs them
-        return await api.metrics()
-    return Metrics([])
-
-
-async def measure(
-    api: Api, requests: list[tuple[Prompt, dict[str, Any]]], concurrency: int
-) -> dict[str, Any]:
-    """A figure that no successful request gives is None."""
-    before, start = await _metrics(api), time.perf_counter()
-    results = await in_flight(lambda request: _stream(api, *request), requests, concurrency)
-    seconds, after = time.perf_counter() - start, await _metrics(api)
-    timings = [each for each in results if isinstance(each, Timing)]
-    firsts = [1e3 * each.first for each in timings]
-    later_tokens = sum(each.tokens - 1 for each in timings)
-    later_ms = 1e3 * sum(each.last - each.first for each in timings)
-    return {
-        "tokens_a_second": sum(each.tokens for each in timings) / seconds or None,
-        "first_token_ms": statistics.median(firsts) if firsts else None,
-        "token_ms": later_ms / later_tokens if later_ms else None,
-        "tokens_a_step": after.tokens_a_step(before) if before.samples else None,
-        "requests": len(requests),
-        "errors": [str(each) for each in results if isinstance(each, GraftError)],
-    }
+async def _attempt(answer: Awaitable[Result]) -> Result | GraftError:
+    try:
+        return await answer
+    except GraftError as error:
+        return error
+    except (
+        aiohttp.ClientError,
+        TimeoutError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        return GraftError(f"The answer broke off or was malformed: {error!r}")

@@ -1,0 +1,46 @@
+"""Throughput and latency, from the timings of a load's requests."""
+
+import statistics
+
+from graft.client.ab.stream import Timing
+
+
+def of(timings: list[Timing], start: float, end: float) -> dict[str, float | None]:
+    """The figures of the window from `start` to `end`. One that no request gives is None.
+
+    Throughput counts the tokens that arrive in the window. The time to the first token is of the
+    requests due in it, however late their answers, and the time a token of those that end in it.
+    """
+    tokens = sum(
+        count
+        for each in timings
+        for seconds, count in each.arrivals
+        if start <= each.due + seconds <= end
+    )
+    due = [each for each in timings if start <= each.due <= end]
+    ended = [each for each in timings if start <= each.due + each.last <= end]
+    paced = [each for each in ended if each.later_tokens and each.last > each.first]
+    firsts = _percentiles([1e3 * each.first for each in due if each.is_streamed])
+    paces = _percentiles([1e3 * (each.last - each.first) / each.later_tokens for each in paced])
+    return {
+        "tokens_a_second": _ratio(tokens, end - start),
+        "user_tokens_a_second": _ratio(
+            sum(each.tokens for each in due), sum(each.last for each in due)
+        ),
+        "first_token_ms": firsts[50],
+        "token_ms": _ratio(
+            sum(1e3 * (each.last - each.first) for each in paced),
+            sum(each.later_tokens for each in paced),
+        ),
+        **{f"first_token_p{rank}_ms": value for rank, value in firsts.items()},
+        **{f"token_p{rank}_ms": value for rank, value in paces.items()},
+    }
+
+
+def _ratio(top: float, bottom: float) -> float | None:
+    return top / bottom if top and bottom else None
+
+
+def _percentiles(values: list[float]) -> dict[int, float | None]:
+    cuts = statistics.quantiles(values, n=100, method="inclusive") if values[1:] else values * 99
+    return {rank: cuts[rank - 1] if cuts else None for rank in (50, 95, 99)}

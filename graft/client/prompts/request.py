@@ -1,0 +1,28 @@
+"""One request to an OpenAI-compatible server."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+
+Prompt = str | list[dict[str, Any]]  # a text to continue, or a chat's messages
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: dict[str, Any]
+    place: str = ""  # the file and the line
+    number: int = 0  # among the requests of all the files, from 1
+
+    @classmethod
+    def of(cls, prompt: Prompt, fields: dict[str, Any] | None = None) -> "Request":
+        path = COMPLETIONS if isinstance(prompt, str) else CHAT
+        return cls(path, (fields or {}) | {PROMPT_FIELDS[path]: prompt})
+
+    def changed(self, **fields: Any) -> "Request":
+        """A copy with these fields set. None removes a field."""
+        kept = {name: value for name, value in self.body.items() if name not in fields}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return replace(self, body=kept | given)
