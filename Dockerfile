@@ -9,7 +9,7 @@ RUN mkdir /chosen && cd /all && cp -r __init__.py ${EXPERIMENTS} /chosen/ \
     && for each in */manifest.yaml; do cp "$each" "/chosen/${each%/*}.yaml"; done
 
 FROM ${BASE_IMAGE}
-COPY pyproject.toml LICENSE /opt/graft/
+COPY pyproject.toml setup.py LICENSE /opt/graft/
 COPY graft /opt/graft/graft
 COPY patches /opt/graft/patches
 COPY --from=chosen /chosen /opt/graft/experimental

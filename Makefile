@@ -76,7 +76,7 @@ check-lock: $(BIN)/uv
 		echo "The lock resolves on Python $$python."; \
 	done
 
-.venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
+.venv/installed: pyproject.toml setup.py requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --requirement requirements.lock --editable .
 	touch $@
 

@@ -29,7 +29,7 @@ def mounted_packages():
         for path in SITE.iterdir()
         if path.is_dir()
         and path.suffix != ".dist-info"
-        and path.name not in (*_AT_BUILD, "__pycache__")
+        and path.name not in (*_AT_BUILD, "graft", "__pycache__")
     ]
 
 
