@@ -1,4 +1,4 @@
-"""The server's URL and API key, for the client commands."""
+"""The server's URL, API key and model, for the client commands."""
 
 import os
 
@@ -17,3 +17,14 @@ def root_of(url: str) -> str:
 def key_headers() -> dict[str, str]:
     key = os.environ.get("VLLM_API_KEY", "").strip()
     return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def first_model(listing: object, url: str) -> str:
+    """`listing` is the answer to /v1/models."""
+    match listing:
+        case {"data": [{"id": str(name)}, *_]}:
+            return name
+    raise GraftError(
+        f"{url}/v1/models lists no model: {str(listing)[:200]}. "
+        "Check the URL, or name the model with --model."
+    )

@@ -1,5 +1,7 @@
 """A running server's HTTP interface, as `graft status`, `ab` and `tune` use it."""
 
+import asyncio
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +9,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from graft.client.address import key_headers, root_of
+from graft.client.address import first_model, key_headers, root_of
 from graft.errors import GraftError
 
 _SILENCE_SECONDS = 600
@@ -16,6 +18,10 @@ _SILENCE_SECONDS = 600
 @dataclass
 class Metrics:
     samples: list[Sample]
+
+    def __post_init__(self) -> None:
+        # Several API servers cannot drop a series, and give it this value instead.
+        self.samples = [each for each in self.samples if not math.isnan(each.value)]
 
     def total(self, name: str) -> float:
         return sum(sample.value for sample in self.samples if sample.name == name)
@@ -80,7 +86,7 @@ class Api:
             raise GraftError(f"No usable answer from {self.url}{path}: {error}") from None
 
     async def model(self) -> str:
-        return (await self.json("/v1/models"))["data"][0]["id"]
+        return first_model(await self.json("/v1/models"), self.url)
 
     async def metrics(self) -> Metrics:
         try:
@@ -88,3 +94,9 @@ class Api:
             return Metrics([sample for family in families for sample in family.samples])
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise GraftError(f"No usable metrics from {self.url}: {error}") from None
+
+    async def metrics_within(self, seconds: float) -> Metrics:
+        try:
+            return await asyncio.wait_for(self.metrics(), seconds)
+        except TimeoutError:
+            raise GraftError(f"No metrics from {self.url} within {seconds:g} s.") from None

@@ -1,6 +1,7 @@
 """`graft drift`: sends one greedy request to a server many times, and compares the answers."""
 
 import argparse
+import http.client
 import json
 import random
 import urllib.error
@@ -9,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from graft.client.address import DEFAULT_URL, key_headers, root_of
+from graft.client.address import DEFAULT_URL, first_model, key_headers, root_of
 from graft.errors import GraftError
 
 DRIFTED = 3  # the exit code; 1 and 2 are errors
@@ -46,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.runs >= 2 and args.max_tokens >= 1 and 1 <= args.context <= 1 << 21):
         raise GraftError("Give --runs from 2, --max-tokens from 1 and --context from 1 to 2097152.")
-    api = root_of(args.url) + "/v1"
+    url = root_of(args.url)
     request = _own_prompt(args.prompt) if args.prompt else _made_up_prompt(args.context)
     request |= {
-        "model": args.model or _call(f"{api}/models")["data"][0]["id"],
+        "model": args.model or first_model(_call(f"{url}/v1/models"), url),
         "max_tokens": args.max_tokens,
         "temperature": 0,
         "ignore_eos": True,
@@ -60,14 +61,12 @@ def run(args: argparse.Namespace) -> int:
     answers: list[Answer] = []
     for number in range(1, args.runs + 1):
         # A cached prefix would skip the prefill, and be rounded differently from the first run.
-        reply = _call(f"{api}/completions", request | {"cache_salt": uuid.uuid4().hex})
-        choice = reply["choices"][0]
-        logprobs = choice["logprobs"]["token_logprobs"]
-        answers.append(tuple(zip(choice["token_ids"], logprobs, strict=True)))
+        answer, context = _complete(url, request | {"cache_salt": uuid.uuid4().hex})
+        answers.append(answer)
         print(f"run {number}: {describe(answers[-1], answers[0])}", flush=True)
 
     distinct = len(set(answers))
-    runs = f"{args.runs} runs with {reply['usage']['prompt_tokens']} tokens of context"
+    runs = f"{args.runs} runs with {context} tokens of context"
     if distinct == 1:
         print(f"No drift: {runs} gave the same tokens and logprobs.")
         return 0
@@ -86,6 +85,19 @@ def describe(answer: Answer, first: Answer) -> str:
         if own[1] != expected[1] and not findings:
             findings.append(f"the logprob of token {position} is off by {own[1] - expected[1]:.3g}")
     return "; ".join(findings) or f"{len(answer)} tokens, and were {len(first)}"
+
+
+def _complete(url: str, request: dict[str, Any]) -> tuple[Answer, int]:
+    """The answer, and the prompt's length in tokens."""
+    reply = _call(f"{url}/v1/completions", request)
+    try:
+        choice = reply["choices"][0]
+        pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+        return tuple(pairs), reply["usage"]["prompt_tokens"]
+    except (LookupError, TypeError, ValueError):
+        raise GraftError(
+            f"{url} did not answer as vLLM does, with token ids and logprobs: {str(reply)[:200]}"
+        ) from None
 
 
 def _made_up_prompt(tokens: int) -> dict[str, Any]:
@@ -114,5 +126,5 @@ def _call(url: str, body: dict[str, Any] | None = None) -> Any:
         hint = " Set VLLM_API_KEY." if error.code == 401 else ""
         detail = error.read(500).decode(errors="replace")
         raise GraftError(f"{url} answered {error.code}: {detail}{hint}") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise GraftError(f"No usable answer from {url}: {error}") from None

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from graft.client.api import Metrics
 
 _CLEAR = "\x1b[H\x1b[2J"
+_POLL_SECONDS = 30
+_GENERATED = "vllm:generation_tokens_total"
 _EXPERIMENTS = ("tree", "trunc", "stable_topk", "control")
 
 
@@ -35,14 +37,26 @@ async def _show(url: str, seconds: float, watch: bool) -> None:
     from graft.client.api import Api
 
     async with Api(url) as api:
-        before, start = await api.metrics(), time.monotonic()
+        before, start = None, 0.0
         while True:
+            try:
+                now, end = await api.metrics_within(_POLL_SECONDS), time.monotonic()
+            except GraftError as error:
+                if not watch:
+                    raise
+                print(f"{_CLEAR}{time.strftime('%X')} {error}\nTrying again.", flush=True)
+                before = None
+            else:
+                if before and not (watch and _has_restarted(before, now)):
+                    print(_CLEAR * watch + screen(api.url, before, now, end - start), flush=True)
+                    if not watch:
+                        return
+                before, start = now, end
             await asyncio.sleep(seconds)
-            now, end = await api.metrics(), time.monotonic()
-            print(_CLEAR * watch + screen(api.url, before, now, end - start), flush=True)
-            if not watch:
-                return
-            before, start = now, end
+
+
+def _has_restarted(before: Metrics, now: Metrics) -> bool:
+    return now.total(_GENERATED) < before.total(_GENERATED)
 
 
 def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
@@ -65,8 +79,8 @@ def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
 
     live, overall = _figures(before, now), _figures(type(now)([]), now)
     rows = [[name, live[name], overall[name]] for name in live]
-    generated = "vllm:generation_tokens_total"
-    rows.insert(0, ["tokens a second", (now.total(generated) - before.total(generated)) / seconds])
+    generated = now.total(_GENERATED) - before.total(_GENERATED)
+    rows.insert(0, ["tokens a second", generated / seconds])
     table = tabulate(rows, ["", "now", "since boot"], floatfmt=".2f", missingval="-")
     return f"{tabulate(head.items(), tablefmt='plain', maxcolwidths=[None, 80])}\n\n{table}"
 
@@ -78,7 +92,8 @@ def _control(now: Metrics) -> str:
             return values
         return f"unknown; {fault or 'the server reports no status: see `graft ctl`'}"
     refused = None if now.total("graft:control_ok") else "THE FILE IS REFUSED: see `graft ctl`"
-    return "; ".join(filter(None, [values, refused, fault]))
+    trials = [f"on trial by {holder}" for holder in now.by("graft:control_trial", "holder")]
+    return "; ".join(filter(None, [values, *trials, refused, fault]))
 
 
 def _pairs(values: dict[str, str] | dict[str, float]) -> str:
