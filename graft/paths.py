@@ -9,7 +9,7 @@ from graft.settings import Settings, flag
 
 
 def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
-    """For a file that the server will write."""
+    """For a file that the server will write, or with `makes_folders`, whose folder it needs."""
     path = Path(os.path.abspath(os.path.expanduser(text)))
     folder = path.parent
     while makes_folders and not os.path.lexists(folder):
@@ -18,6 +18,8 @@ def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
         cause = "it is a folder"
     elif not folder.is_dir():
         cause = f"there is no folder {folder}"
+    elif makes_folders and folder == path.parent:  # which may be read-only, as a ConfigMap is
+        return
     elif not os.access(path if path.exists() and not makes_folders else folder, os.W_OK):
         cause = "it is read-only"
     else:

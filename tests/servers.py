@@ -79,8 +79,8 @@ def _serve_in_this_process(arguments, environment, log):
 
 
 @contextlib.contextmanager
-def server(folder, *arguments, is_fresh=False):
-    """A fresh one starts as a user's does. The others skip importing vLLM."""
+def server(folder, *arguments, is_fresh=False, python=(sys.executable,)):
+    """A fresh one starts as a user's does, with `python`. The others skip importing vLLM."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     # It must choose the emulator by itself, and run as a server does.
@@ -95,7 +95,7 @@ def server(folder, *arguments, is_fresh=False):
     arguments = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
     (log := folder / "server.log").write_text("")
     if is_fresh:
-        command = [sys.executable, "-m", "graft", "serve", *arguments]
+        command = [*python, "-m", "graft", "serve", *arguments]
         with log.open("w") as output:
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         is_alive, wait = lambda: process.poll() is None, process.wait

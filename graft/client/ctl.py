@@ -1,20 +1,22 @@
 """`graft ctl`: shows or changes a running server's settings, through its control file."""
 
 import argparse
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
-from graft.client import faults
+from graft.client import faults, lease, remote
 from graft.client.address import DEFAULT_URL
-from graft.client.writer import as_lines, held, merged, overlaid, parse_words, put
+from graft.client.writer import Listener, as_lines, held, merged, overlaid, parse_words
 from graft.control.parser import parse, settings_of
 from graft.control.salvage import readable, refusal, usable
-from graft.control.status import Status, write_atomically
+from graft.control.status import Status, digest_of, write_atomically
 from graft.errors import GraftError
 from graft.settings import variable
 
 NOT_TAKEN = 3  # the exit code when no server answers
+_OFF_SWITCHES = ({"tau": 0}, {"nodes": 0}, {"max_nodes": 0}, {"tau": 0, "nodes": 0})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_control_argument(parser)
     parser.add_argument("--wait", type=float, metavar="SECONDS", default=5, help="%(default)s")
     parser.add_argument(
-        "--url", default=DEFAULT_URL, help="asked why, if no server answers (%(default)s)"
+        "--url", default=DEFAULT_URL, help="asked if no server answers in the folder (%(default)s)"
     )
+    parser.add_argument("--force", action="store_true", help="end a run of ab or tune, if need be")
 
 
 def add_control_argument(parser: argparse.ArgumentParser) -> None:
@@ -39,37 +42,73 @@ def add_control_argument(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path, request = args.control.expanduser(), " ".join(args.words)
+    url, force = getattr(args, "url", None), getattr(args, "force", False)
+    listen: Listener = functools.partial(Status.read, path)
+    # A server that cannot write in its folder answers on /metrics.
+    metrics = None if listen() else remote.ask(url)
+    if metrics and remote.is_read_only(metrics) and (status := remote.status_in(metrics)):
+        theirs = f"The server at {url} follows {metrics.settings().get('control')}"
+        if not request:
+            print(f"{theirs}, in a read-only folder.")
+            return _show_status(status)
+        if not path.parent.is_dir():
+            raise GraftError(f"{theirs}, in a read-only folder. {faults.CHANGE_THE_SOURCE}")
+        if status.digest == digest_of(path.read_bytes() if path.is_file() else None):
+            listen = functools.partial(_status_at, url)
     if not path.parent.is_dir():
         raise GraftError(
             f"There is no folder {path.parent}. If it was deleted, make it again. "
             "Otherwise name the server's file with --control."
         )
-    code = _apply(path, request, args.wait) if request else _show(path)
+    code = _apply(path, request, args.wait, listen, force) if request else _show(path)
     if code == NOT_TAKEN:
-        for cause in faults.causes(path, getattr(args, "url", None)):
+        for cause in faults.causes(path, url):
             print(cause)
     return code
 
 
-def _apply(path: Path, request: str, seconds: float) -> int:
+def _status_at(url: str | None) -> Status | None:
+    metrics = remote.ask(url)
+    return remote.status_in(metrics) if metrics else None
+
+
+def _apply(path: Path, request: str, seconds: float, listen: Listener, force: bool) -> int:
+    before = listen()
+    running = before.trial["holder"] if before and before.trial else None
     if request.lower() == "reset":
-        status = put(path, None, seconds)
+        lease.revoke(path)  # with no file to delete, the server would see no change
+        with held(path, listen) as file:
+            status = file.put(None, seconds)
     else:
         try:
             changes = parse_words(request)
         except GraftError as error:
             raise GraftError(f"{request[:80]!r} was not written. {error}") from None
-        status = _change(path, changes, seconds)
+        if running and not (force or changes in _OFF_SWITCHES):
+            _refuse_during_a_run(path, running)
+            running = None
+        status = _change(path, changes, seconds, listen)
     if status is None:
         print(f"{path} was changed, but no server has taken it within {seconds:g} s.")
         return NOT_TAKEN
+    if running:
+        print(f"This has ended the run of {running}.")
     print(f"The server has taken it. In effect: {_in_effect(status)}")
     return 0
 
 
-def _change(path: Path, changes: dict[str, Any], seconds: float) -> Status | None:
-    with held(path) as file:
-        old, server = file.read(), Status.read(path)
+def _refuse_during_a_run(path: Path, running: str) -> None:
+    # The trial file is out of sight where the server answers only on /metrics.
+    if holder := lease.holder_of(path) if Status.read(path) else running:
+        raise GraftError(
+            f"{lease.in_use(holder)} `off`, `nodes 0`, `reset` and any change with --force "
+            "end the run at once."
+        )
+
+
+def _change(path: Path, changes: dict[str, Any], seconds: float, listen: Listener) -> Status | None:
+    with held(path, listen) as file:
+        old, server = file.read(), listen()
         kept, fault = ({}, None) if old is None else _good_part(old, changes, server)
         # Do not write what the server is sure to refuse: a kill could leave it in the file.
         boot = settings_of(server.boot) if server and server.boot is not None else None
@@ -124,7 +163,13 @@ def _show(path: Path) -> int:
     if status is None:
         print("No server is watching it.")
         return NOT_TAKEN
+    return _show_status(status)
+
+
+def _show_status(status: Status) -> int:
     print(f"In effect: {_in_effect(status)}")
+    if status.trial:
+        print(f"These are on trial by {status.trial['holder']}.")
     if status.error:
         print(f"The server refused the file. {status.error}")
     return 0

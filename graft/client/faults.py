@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graft.client import remote
 from graft.control.folder import WRITABLE, state_of
-from graft.errors import GraftError
 
 if TYPE_CHECKING:
     from graft.client.api import Metrics
 
-_ASK_SECONDS = 3
+CHANGE_THE_SOURCE = (
+    "If it is a ConfigMap, run `kubectl edit configmap NAME`, and the server will follow. "
+    "Otherwise change the file from where its folder can be written in."
+)
 
 
 def of_server(metrics: Metrics) -> str | None:
@@ -26,16 +28,8 @@ def causes(path: Path, url: str | None) -> list[str]:
     found = []
     if (state := state_of(path.parent)) != WRITABLE:
         found.append(f"The folder {path.parent} is {state}.")
-    if url and (fault := asyncio.run(_ask(url))):
+    if (metrics := remote.ask(url)) and (fault := of_server(metrics)):
         found.append(f"A server at {url} cannot answer: {fault}.")
+        if remote.is_read_only(metrics):
+            found.append(CHANGE_THE_SOURCE)
     return found
-
-
-async def _ask(url: str) -> str | None:
-    from graft.client.api import Api
-
-    try:
-        async with asyncio.timeout(_ASK_SECONDS), Api(url) as api:
-            return of_server(await api.metrics())
-    except (GraftError, TimeoutError):  # no server there, which is what `ctl` has already said
-        return None

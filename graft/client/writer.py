@@ -5,14 +5,21 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from graft.client.faults import CHANGE_THE_SOURCE
 from graft.control import folder
 from graft.control.parser import parse
 from graft.control.status import Status, digest_of, write_atomically
 from graft.errors import GraftError
+
+Listener = Callable[[], Status | None]  # gives the server's latest status
+
+
+class ReadOnlyError(GraftError):
+    """The control file lies in a folder that cannot be written in."""
 
 
 def parse_words(request: str) -> dict[str, Any]:
@@ -47,14 +54,20 @@ def put(path: Path, content: bytes | None, seconds: float, *, undo: bool = True)
 
 
 @contextlib.contextmanager
-def held(path: Path) -> Iterator["HeldFile"]:
+def held(path: Path, listen: Listener | None = None) -> Iterator["HeldFile"]:
     """Lock the control file against other writers, since the server answers one at a time."""
     target = Path(os.path.realpath(path))
     try:
         with folder.locked(target.parent):
-            yield HeldFile(path, target)
+            yield HeldFile(path, target, listen or (lambda: Status.read(path)))
     except OSError as error:
         state = folder.state_of(target.parent)
+        if state == folder.READ_ONLY:
+            # A ConfigMap's file is a link into a folder that its user has never seen.
+            shown = path.parent if target.is_relative_to(path.parent.resolve()) else target.parent
+            raise ReadOnlyError(
+                f"{path} cannot be changed. The folder {shown} is read-only. {CHANGE_THE_SOURCE}"
+            ) from None
         cause = "" if state == folder.WRITABLE else f"The folder {target.parent} is {state}: "
         raise GraftError(f"{path} cannot be changed. {cause}{error.strerror}.") from None
 
@@ -62,10 +75,10 @@ def held(path: Path) -> Iterator["HeldFile"]:
 class HeldFile:
     """A locked control file. `target` is `path` with links resolved; the status is by `path`."""
 
-    def __init__(self, path: Path, target: Path) -> None:
+    def __init__(self, path: Path, target: Path, listen: Listener) -> None:
         if target.exists() and not target.is_file():
             raise GraftError(f"{path} cannot be changed. {target} is not a regular file.")
-        self.path, self.target = path, target
+        self.path, self.target, self.listen = path, target, listen
 
     def read(self) -> bytes | None:
         try:
@@ -98,11 +111,11 @@ class HeldFile:
         self._write(content)
         # A stopped server's last status may match too, so wait for one with a new timestamp. It is
         # not compared with our clock, which may differ from the server's.
-        earlier, deadline = Status.read(self.path), time.monotonic() + seconds
+        earlier, deadline = self.listen(), time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(0.05)
-            status = Status.read(self.path)
+            status = self.listen()
             is_new = status and (earlier is None or status.time != earlier.time)
-            if status and is_new and status.digest == digest_of(content):
+            if status and is_new and status.digest == digest_of(content) and not status.trial:
                 return status
         return None

@@ -1,1 +1,1 @@
-"""The formats of the control file and the status file, which client and engine share."""
+"""The formats of the control, status and trial files, which client and engine share."""

@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-WRITABLE = "writable"
+WRITABLE, READ_ONLY = "writable", "read-only"
 _STATES = {
     "gone": (errno.ENOENT, errno.ENOTDIR, errno.ESTALE),
-    "read-only": (errno.EROFS, errno.EACCES, errno.EPERM),
+    READ_ONLY: (errno.EROFS, errno.EACCES, errno.EPERM),
     "full": (errno.ENOSPC, errno.EDQUOT),
 }
 

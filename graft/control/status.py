@@ -10,8 +10,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from graft.control import places
+
 VERSION = 1
 HEARTBEAT_SECONDS = 2
+_OPTIONAL = ("boot", "server", "trial")
 
 
 @dataclass
@@ -21,17 +24,35 @@ class Status:
     error: str | None = None  # why that file was refused
     refusals: int = 0  # since boot
     boot: dict[str, Any] | None = None  # in effect with no file; an older tag leaves it out
+    server: str | None = None  # also on /metrics; a tag that leaves it out takes no trials
+    trial: dict[str, Any] | None = None  # in effect: its run, holder, turn and error
     time: float = field(default=0, compare=False)  # of the writing, by the server's clock
 
     def write(self, control: Path) -> None:
         document = {"version": VERSION, **asdict(self), "time": time.time()}
-        write_atomically(_beside(control), json.dumps(document).encode() + b"\n")
+        content = json.dumps(document).encode() + b"\n"
+        try:
+            write_atomically(places.beside(control, places.STATUS), content)
+        except OSError:
+            write_atomically(places.spare(control, places.STATUS, make=True), content)
 
     @classmethod
     def read(cls, control: Path) -> "Status | None":
         """None unless a running server keeps the file fresh."""
+        found = cls.locate(control)
+        return found[0] if found else None
+
+    @classmethod
+    def locate(cls, control: Path) -> "tuple[Status, Path] | None":
+        """The latest status, and its file."""
+        paths = places.both(control, places.STATUS)
+        fresh = [(status, path) for path in paths if (status := cls._fresh(path))]
+        return max(fresh, key=lambda found: found[0].time, default=None)
+
+    @classmethod
+    def _fresh(cls, path: Path) -> "Status | None":
         try:
-            document = {"boot": None} | json.loads(_beside(control).read_bytes())
+            document = dict.fromkeys(_OPTIONAL) | json.loads(path.read_bytes())
             is_fresh = time.time() - document["time"] < 3 * HEARTBEAT_SECONDS
             status = cls(**{name: document[name] for name in cls.__dataclass_fields__})
         except (OSError, ValueError, KeyError, TypeError):
@@ -40,7 +61,9 @@ class Status:
 
     @staticmethod
     def remove(control: Path) -> None:
-        _beside(control).unlink(missing_ok=True)
+        for path in places.both(control, places.STATUS):
+            with contextlib.suppress(OSError):  # it then goes stale
+                path.unlink()
 
 
 def digest_of(content: bytes | None) -> str | None:
@@ -58,7 +81,3 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def _beside(control: Path) -> Path:
-    return control.with_name(control.name + ".status")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
-import tempfile
+import os
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graft.control.folder import WRITABLE, state_of
 from graft.engine.state import SchedulerState
 from graft.errors import GraftError
 from graft.experiments import Experiment
@@ -17,24 +19,28 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
 
+logger = logging.getLogger("vllm.graft.control")
+
 
 class Control(Experiment):
     switch = "control"
     patches = ("before_forward", "configure", "join_scheduler", "stamp_step")
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
-        from graft.engine.control_metrics import collector
+        from graft.engine.control_metrics import collector, share
 
         path = _path(settings)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             raise GraftError(
-                f"--control needs a folder to write its status in, and {path.parent} is none: "
-                f"{error.strerror}."
+                f"--control needs a folder, and {path.parent} cannot be made: {error.strerror}."
             ) from None
+        if (state := state_of(path.parent)) != WRITABLE:
+            logger.info("graft: %s is followed, although its folder is %s.", path, state)
         collector().path = path
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            share()
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
         from graft.engine.watcher import Watcher

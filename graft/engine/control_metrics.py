@@ -1,15 +1,20 @@
 """Puts the status file on /metrics, which another process than the watcher's serves."""
 
 import functools
+import math
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from prometheus_client import REGISTRY, Metric
+from prometheus_client import REGISTRY, Gauge, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from graft.control.folder import state_of
 from graft.control.status import Status
+
+_SHARE_SECONDS = 0.5
 
 
 class ControlCollector(Collector):
@@ -18,11 +23,7 @@ class ControlCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         if self.path is None:
             return
-        folder = GaugeMetricFamily(
-            "graft:control_folder", "1 for the control folder's state.", labels=["state"]
-        )
-        folder.add_metric([state_of(self.path.parent)], 1)
-        yield folder
+        yield _fact("folder", "the control folder's state", state=state_of(self.path.parent))
         if not (status := Status.read(self.path)):
             return
         yield CounterMetricFamily(
@@ -34,6 +35,18 @@ class ControlCollector(Collector):
             if value != "auto":
                 values.add_metric([name], value)
         yield values
+        yield _fact("server", "the server's name in its status file", id=status.server or "")
+        yield _fact(
+            "file", "the file last read", digest=status.digest or "", error=status.error or ""
+        )
+        if status.trial:
+            yield _fact("trial", "a command that is trying settings", holder=status.trial["holder"])
+
+
+def _fact(name: str, subject: str, **labels: str) -> Metric:
+    family = GaugeMetricFamily(f"graft:control_{name}", f"1 for {subject}.", labels=[*labels])
+    family.add_metric([*labels.values()], 1)
+    return family
 
 
 @functools.cache
@@ -41,3 +54,30 @@ def collector() -> ControlCollector:
     instance = ControlCollector()
     REGISTRY.register(instance)
     return instance
+
+
+@functools.cache
+def share() -> None:
+    """Several API servers serve only what is in Prometheus's shared files, so copy ours there."""
+    threading.Thread(target=_keep_copying, name="graft-control-metrics", daemon=True).start()
+
+
+def _keep_copying() -> None:
+    copied: set[Gauge] = set()
+    while True:
+        current = set()
+        for family in collector().collect():
+            for sample in family.samples:
+                gauge = _shared(sample.name, family.documentation, *sample.labels)
+                series = gauge.labels(**sample.labels) if sample.labels else gauge
+                series.set(sample.value)
+                current.add(series)
+        for series in copied - current:
+            series.set(math.nan)  # those files cannot drop a series
+        copied = current
+        time.sleep(_SHARE_SECONDS)
+
+
+@functools.cache
+def _shared(name: str, help: str, *labels: str) -> Gauge:
+    return Gauge(name, help, labels, registry=None, multiprocess_mode="livemostrecent")

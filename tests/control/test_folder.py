@@ -1,17 +1,13 @@
 """`graft ctl` and `graft status` name a folder that cannot be written in."""
 
-import os
 import subprocess
-import sys
 
 import pytest
 
 from graft.cli import main
 from graft.client.ctl import NOT_TAKEN
+from tests.control.config_map import PYTHON
 
-# Root ignores a folder's mode until it gives this capability up.
-_WITHOUT_OVERRIDE = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
-PYTHON = [*(_WITHOUT_OVERRIDE if os.geteuid() == 0 else []), sys.executable]
 API_PROCESS = """
 import pathlib, sys
 import prometheus_client

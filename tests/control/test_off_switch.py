@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from graft.client import writer
-from graft.client.ab.sides import Controls
 from graft.client.ctl import NOT_TAKEN
 from graft.control.parser import parse, values_of
 from graft.control.status import Status
@@ -88,15 +87,6 @@ def test_a_refusal_does_not_undo_an_edit_made_meanwhile(path, monkeypatch):
     with pytest.raises(GraftError, match="Truncation is not on"):
         writer.put(path, b"off", 60)
     assert path.read_bytes() == MINE
-
-
-def test_ab_puts_the_file_back_even_if_the_server_now_refuses_it(path, watch):
-    path.write_bytes(b"tau 0.2")
-    server = watch(BOTH)
-    with pytest.raises(GraftError, match="Truncation is not on"), Controls(path, "") as controls:
-        controls.activate("nodes 7")
-        server.boot = TREE
-    assert path.read_bytes() == b"tau 0.2"
 
 
 SPOILT = [

@@ -6,6 +6,7 @@ import pytest
 
 from graft.cli import main
 from graft.client.ctl import NOT_TAKEN
+from tests.control.config_map import PYTHON, graft_in_the_pod, publish
 from tests.engines import control
 from tests.servers import server, wait_until
 
@@ -13,9 +14,10 @@ pytestmark = pytest.mark.emulated
 
 
 def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path, capsys):
-    path = tmp_path / "new-folder/control.yaml"
+    path = tmp_path / "mount/control.yaml"
+    publish(path, "live 3\n")
     flags = ["--drafter", models.dflash, "--trunc", "0", "--control", str(path)]
-    with server(tmp_path, models.moe, *flags, is_fresh=True) as live:
+    with server(tmp_path, models.moe, *flags, is_fresh=True, python=PYTHON) as live:
         assert "EMULATED" in live.log.read_text()
 
         def verified_per_step():
@@ -25,11 +27,23 @@ def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path
             verified, steps = (live.metric(n) - b for n, b in zip(names, before, strict=True))
             return verified / steps
 
-        path.write_text("live 1\n")
+        def graft(*words):
+            capsys.readouterr()
+            return main([*words]), " ".join("".join(capsys.readouterr()).split())
+
+        ctl = ["ctl", "--control", str(path), "--url", live.url]
+        assert verified_per_step() == 3
+        publish(path, "live 1\n")
         wait_until(lambda: live.metric("graft:control_value", name="live") == 1)
         assert verified_per_step() == 1
+        assert graft_in_the_pod(*ctl) == (0, f"{path}: live: 1\nIn effect: live: 1\n")
+        code, report = graft_in_the_pod(*ctl, "off")
+        assert code == 1 and f"{path.parent} is read-only. If it is a ConfigMap" in report
+        assert "control live 1; the folder" in graft("status", live.url)[1]
 
-        path.write_text("live one\n")
+        path.parent.chmod(0o755)  # from here on it is an ordinary folder
+        (tmp_path / "new").write_text("live one\n")
+        (tmp_path / "new").replace(path)
         wait_until(lambda: live.metric("graft:control_refusals_total") == 1)
         assert (live.metric("graft:control_ok"), verified_per_step()) == (0, 1)
         assert live.log.read_text().count("live must be a whole number") == 1
@@ -37,11 +51,6 @@ def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path
         control(path, "reset")
         assert (live.metric("graft:control_ok"), verified_per_step()) == (1, 4)
 
-        def graft(*words):
-            capsys.readouterr()
-            return main([*words]), " ".join("".join(capsys.readouterr()).split())
-
-        ctl = ["ctl", "--control", str(path), "--url", live.url]
         control(path, "live 2")
         before = path.read_bytes()
         assert (graft(*ctl, "nodes 7")[0], path.read_bytes()) == (1, before)

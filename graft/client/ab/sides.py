@@ -4,15 +4,20 @@ Each class switches the server to one side of the comparison, and returns the UR
 """
 
 import contextlib
-import os
 import re
-import subprocess
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from graft.client import writer
-from graft.control.parser import parse
-from graft.control.status import Status
+from graft.client import identity, lease, remote, writer
+from graft.client.ab.compose import Service, docker
+from graft.control import places
+from graft.control.parser import parse, settings_of
+from graft.control.salvage import refusal
+from graft.control.status import Status, digest_of
+from graft.control.trial import LEASE_SECONDS
 from graft.errors import GraftError
 
 _WAIT_SECONDS = 15
@@ -43,41 +48,126 @@ class Urls:
 
 
 class Controls(Urls):
-    """Sides that are settings of one server, each applied on top of its original control file."""
+    """Sides that are settings of one server, each applied on top of its control file.
+
+    They go in a trial file, which the server drops by itself if this process dies.
+    """
 
     kind = "control setting"
 
-    def __init__(self, path: Path, url: str) -> None:
-        status = Status.read(path)
-        if status is None:
-            raise GraftError(f"No server is watching {path}. Name its file with --control.")
+    def __init__(self, path: Path, url: str, command: str = "ab") -> None:
+        self.path, self.url, self.command = path, url, command
+        self._lease: lease.Lease | None = None
+        if not (found := Status.locate(path)):
+            raise GraftError(
+                f"No server is watching {path}. Name its file with --control. If the server has "
+                "that folder read-only, run this command in its container."
+            )
+        status, self._trial_file = found[0], found[1].with_suffix(places.TRIAL)
+        if status.server is None:
+            raise GraftError(
+                f"The server that watches {path} runs an earlier graft, which cannot return to "
+                f"your settings by itself if this command dies. Restart it with this graft, or use "
+                f"its own client: `docker compose exec vllm graft {command} ...`."
+            )
+        if holder := lease.holder_of(path):
+            raise GraftError(lease.in_use(holder))
+        self.original = self._read()
+        status = self._wait(lambda now: now.digest == digest_of(self.original) and not now.trial)
         if status.error:
             raise GraftError(f"Mend or delete {path} first. {status.error}")
-        self.path, self.url, self.in_effect = path, url, status.values
-        self.final = self.original = path.read_bytes() if path.is_file() else None
+        self.in_effect, self._boot = status.values, settings_of(status.boot or {})
+
+    def __enter__(self) -> "Controls":
+        identity.require_same(self.path, self.url)
+        print(
+            f"graft {self.command} changes the settings of the live server at {self.url}, for all "
+            f"of its traffic. It returns to {self.path} when this command ends, or within "
+            f"{LEASE_SECONDS:g} s if it is killed.",
+            file=sys.stderr,
+            flush=True,
+        )
+        return self
 
     def __exit__(self, *error: object) -> None:
-        writer.put(self.path, self.final, _WAIT_SECONDS, undo=False)
+        if self._lease:
+            run = self._lease.trial.run
+            self._lease.release()
+            self._lease = None
+            if Status.read(self.path):
+                with contextlib.suppress(GraftError):  # a server that has stopped keeps no trial
+                    self._wait(lambda now: not now.trial or now.trial["run"] != run)
 
     def check(self, side: str) -> None:
-        self.activate(side)
+        if cause := refusal(self._boot, self._values(side)):
+            raise GraftError(f"The server cannot take {side[:80]!r}. {cause}")
 
     def activate(self, side: str) -> str:
-        if writer.put(self.path, self._content(side), _WAIT_SECONDS) is None:
-            raise GraftError(f"No server has taken {self.path} within {_WAIT_SECONDS} s.")
+        settings = "\n".join(writer.as_lines(self._values(side))) or None
+        if self._lease:
+            self._lease.ask_for(settings)
+        else:
+            base = digest_of(self.original)
+            self._lease = lease.Lease(self._trial_file, self.command, base, settings)
+        if cause := self._answer()["error"]:
+            raise GraftError(f"The server cannot take {side[:80]!r}. {cause}")
         return self.url
 
-    def keep(self, side: str) -> None:
-        self.final = self._content(side)
+    def confirm(self) -> None:
+        self._answer()
+        identity.require_same(self.path, self.url, or_silent=True)  # it may be a load balancer
 
-    def _content(self, side: str) -> bytes | None:
-        if side.lower() in ("current", "reset"):
-            return self.original if side.lower() == "current" else None
+    def keep(self, side: str) -> None:
+        """Writes this side to the control file, which ends the run."""
+        values = self._values(side)
+        with writer.held(self.path) as file:
+            self._require_valid()
+            if side.lower() != "current":
+                content = writer.merged({}, values) if values else None
+                if file.put(content, _WAIT_SECONDS) is None:
+                    raise GraftError(f"{self.path} was changed, but no server has taken it.")
+                self.original = content
+
+    def _read(self) -> bytes | None:
+        return self.path.read_bytes() if self.path.is_file() else None
+
+    def _values(self, side: str) -> dict[str, Any]:
+        if side.lower() == "reset":
+            return {}
         try:
-            changes = writer.parse_words(side)
+            changes = {} if side.lower() == "current" else writer.parse_words(side)
         except GraftError as error:
             raise GraftError(f"{side[:80]!r} is not a control setting. {error}") from None
-        return writer.merged(parse(self.original) if self.original else {}, changes)
+        return writer.overlaid(parse(self.original) if self.original else {}, changes)
+
+    def _require_valid(self) -> None:
+        if self._lease:
+            self._lease.renew()
+        cause = self._lease and self._lease.lost
+        if self._read() != self.original:
+            cause = f"{self.path} was changed"
+        if cause:
+            raise GraftError(f"The run is void, since {cause}. The server has its own settings.")
+
+    def _answer(self) -> dict[str, Any]:
+        """What the server says to the trial's latest settings."""
+        assert self._lease
+        asked = self._lease.trial
+
+        def is_answered(status: Status) -> bool:
+            self._require_valid()
+            trial = status.trial or {}
+            return (trial.get("run"), trial.get("turn")) == (asked.run, asked.turn)
+
+        return self._wait(is_answered).trial or {}
+
+    def _wait(self, condition: Callable[[Status], bool]) -> Status:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while time.monotonic() < deadline:
+            if (status := Status.read(self.path)) and condition(status):
+                return status
+            time.sleep(0.05)
+        raise GraftError(f"The server of {self.path} has not answered within {_WAIT_SECONDS} s.")
 
 
 class Tags(Urls):
@@ -87,36 +177,44 @@ class Tags(Urls):
     restarts = True
 
     def __init__(self, url: str | None) -> None:
-        self.url, self.has_started = url, False
+        self.url, self._container = url, ""
+        self._service: Service | None = None
 
     def __enter__(self) -> "Tags":
-        if _docker("compose", "ps", "--quiet", "vllm"):
+        if docker("compose", "ps", "--quiet", "vllm"):
             raise GraftError("Comparing tags restarts the server. Run `docker compose stop` first.")
+        if remote.ask(self.url):
+            raise GraftError(f"{self.url} already answers, so it is not the server of these tags.")
+        self._service = Service()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self.has_started:
-            _docker("compose", "rm", "--stop", "--force", "vllm")
+        if self._service:
+            self._service.close()
 
     def check(self, side: str) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,127}", side, re.ASCII):
             raise GraftError(f"{side[:80]!r} is not a URL, a control setting or an image tag.")
-        if not _docker("images", "--quiet", f"graft:{side}"):
+        if not docker("images", "--quiet", f"graft:{side}"):
             raise GraftError(f"There is no image graft:{side}. Run `make image TAG={side}`.")
 
     def activate(self, side: str) -> str:
-        self.has_started = True
+        self._service = self._service or Service()
         try:
-            _docker("compose", "up", "--wait", "--no-build", "--force-recreate", "vllm", TAG=side)
+            self._service.start(side)
         except GraftError as error:
             with contextlib.suppress(GraftError):
-                error = GraftError(f"{error}\n{_docker('compose', 'logs', '--tail', '20', 'vllm')}")
+                error = GraftError(f"{error}\n{docker('compose', 'logs', '--tail', '20', 'vllm')}")
             raise error from None
+        self._container = docker("compose", "ps", "--quiet", "vllm")
         if self.url:
             return self.url
-        return (
-            f"http://{_docker('compose', 'port', 'vllm', '8000').replace('0.0.0.0', '127.0.0.1')}"
-        )
+        return f"http://{docker('compose', 'port', 'vllm', '8000').replace('0.0.0.0', '127.0.0.1')}"
+
+    def confirm(self) -> None:
+        # A container that has stopped shows as failed requests.
+        if docker("compose", "ps", "--quiet", "vllm") not in ("", self._container):
+            raise GraftError("The run is void, since something else replaced the container.")
 
 
 def kind_of(side: str) -> type[Urls]:
@@ -124,12 +222,3 @@ def kind_of(side: str) -> type[Urls]:
         return Urls
     is_setting = re.search(r"[\s=]", side) or side.lower() in ("off", "reset", "current")
     return Controls if is_setting else Tags
-
-
-def _docker(*words: str, **variables: Any) -> str:
-    result = subprocess.run(
-        ["docker", *words], env=os.environ | variables, capture_output=True, text=True
-    )
-    if result.returncode:
-        raise GraftError(f"`docker {' '.join(words)}` failed: {result.stderr.strip()[-1000:]}")
-    return result.stdout.strip()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from graft.client.ab import options
 from graft.client.ab.command import OUTPUTS_DIFFER, REQUESTS_FAILED, exit_code
 from graft.client.ab.sides import Controls
+from graft.client.writer import ReadOnlyError
 from graft.errors import GraftError
 from graft.settings import NODE_SIZES
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from graft.client.ab import report  # slow to import
     from graft.client.ab.comparison import Rounds
 
-    controls = Controls(args.control.expanduser(), args.url or options.DEFAULT_URL)
+    controls = Controls(args.control.expanduser(), args.url or options.DEFAULT_URL, "tune")
     plan, rounds, best = sweeps(args, controls.in_effect), Rounds(controls, args), ""
     with controls:
         for setting in (each for sweep in plan for each in sweep):
@@ -58,10 +59,18 @@ def run(args: argparse.Namespace) -> int:
         # Fresh rounds, since the best of many noisy figures is flattered by its luck.
         results = rounds.compare("current", best) | {"sweep": tried}
         report.write(results, args.out)
-        if (code := exit_code(results, require_faster=True)) == 0:
-            controls.keep(best)
-    print(f"{controls.path} now has: {best}" if code == 0 else f"{controls.path} is as it was.")
+        code = exit_code(results, require_faster=True)
+        outcome = _keep(controls, best) if code == 0 else f"{controls.path} is as it was."
+    print(outcome)
     return code if code in (OUTPUTS_DIFFER, REQUESTS_FAILED) else 0
+
+
+def _keep(controls: Controls, best: str) -> str:
+    try:
+        controls.keep(best)
+    except ReadOnlyError as error:
+        return f"The best is: {best}\n{error}"
+    return f"{controls.path} now has: {best}"
 
 
 def _speeds(rounds: Rounds, settings: list[str]) -> dict[str, float]:

@@ -1,0 +1,60 @@
+"""Reads a server's control status from its /metrics, in place of the status file."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import TYPE_CHECKING, Any
+
+from graft.control.folder import READ_ONLY
+from graft.control.status import Status
+from graft.errors import GraftError
+
+if TYPE_CHECKING:
+    from graft.client.api import Metrics
+
+_ASK_SECONDS = 3
+
+
+def fetch(url: str, seconds: float) -> Metrics:
+    from graft.client.api import Api  # slow to import
+
+    async def scrape() -> Metrics:
+        async with Api(url) as api:
+            return await api.metrics_within(seconds)
+
+    return asyncio.run(scrape())
+
+
+def ask(url: str | None) -> Metrics | None:
+    """None if nothing answers there at once."""
+    try:
+        return fetch(url, _ASK_SECONDS) if url else None
+    except GraftError:
+        return None
+
+
+def status_in(metrics: Metrics) -> Status | None:
+    """Without `boot`, and of a trial only its holder. None for a tag that does not tell."""
+    files = [each.labels for each in metrics.samples if each.name == "graft:control_file"]
+    if not files:
+        return None
+    numbers = metrics.by("graft:control_value", "name")
+    values: dict[str, Any] = {k: v if k == "tau" else int(v) for k, v in numbers.items()}
+    if "max_nodes" in values:
+        values |= {"nodes": values.pop("nodes", "auto"), "max_nodes": values.pop("max_nodes")}
+    holder = next(iter(metrics.by("graft:control_trial", "holder")), None)
+    return Status(
+        values,
+        digest=files[0]["digest"] or None,
+        error=files[0]["error"] or None,
+        refusals=int(metrics.total("graft:control_refusals_total")),
+        server=next(iter(metrics.by("graft:control_server", "id")), None),
+        trial={"holder": holder} if holder else None,
+        time=time.time(),  # the server leaves a stale status out
+    )
+
+
+def is_read_only(metrics: Metrics) -> bool:
+    """Whether the control file's folder is, for the server."""
+    return READ_ONLY in metrics.by("graft:control_folder", "state")
