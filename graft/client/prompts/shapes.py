@@ -1,0 +1,124 @@
+"""Makes a request of one record: a text, a body, a line of a batch file, or a ShareGPT talk."""
+
+import json
+from typing import Any
+
+from graft.client.prompts.request import CHAT, COMPLETIONS, PROMPT_FIELDS, RESPONSES, Request
+from graft.errors import GraftError
+
+_ENVELOPES = ("body", "request", "request_body")
+_TALKS = ("conversations", "conversation")
+_SPEAKERS = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant"), "assistant"),
+}
+
+
+class Unreplayable(GraftError):
+    """A sound record that cannot be sent. The message completes "Left out: 3 ..."."""
+
+
+def request_of(record: Any, place: str) -> Request:
+    if record is None:
+        raise Unreplayable("with no prompt")
+    if isinstance(record, list) and not _is_chat(record):
+        raise _misshapen(place)
+    fields = _lowered(record) if isinstance(record, dict) else {"prompt": record}
+    path = None
+    if not any(fields.get(name) for name in PROMPT_FIELDS.values()):
+        if talk := next((name for name in _TALKS if name in fields), None):
+            return Request.of(_talk(fields[talk], fields.get("system"), place))
+        if envelope := next((name for name in _ENVELOPES if fields.get(name)), None):
+            path, fields = _path(fields), _opened(fields[envelope], place)
+    if fields.get("previous_response_id"):
+        raise Unreplayable("that continue a stored response")
+
+    prompt, text = fields.get("prompt"), fields.get("input")
+    if given := fields.get("messages") or (_is_chat(prompt) and prompt):
+        fields.pop("prompt", None)
+        request = Request(CHAT, fields | {"messages": _messages(given, place)})
+    elif (prompt and isinstance(prompt, str | list)) or fields.get("prompt_embeds"):
+        request = Request(COMPLETIONS, fields)
+    elif text and isinstance(text, str | list):
+        if "instruction" in fields:
+            raise GraftError(
+                f'{place} has "instruction" and "input", so it is no Responses body. '
+                'Join them in a "prompt".'
+            )
+        is_texts = isinstance(text, list) and not isinstance(text[0], dict)
+        if is_texts or fields.keys() & {"encoding_format", "dimensions"}:
+            raise Unreplayable("for embeddings")
+        request = Request(RESPONSES, fields)
+    else:
+        raise _misshapen(place)
+    if path not in (None, request.path):
+        raise GraftError(f'{place} is for {path}, and its body has no "{PROMPT_FIELDS[path]}".')
+    return request
+
+
+def _misshapen(place: str) -> GraftError:
+    return GraftError(
+        f'{place} must be a text, or have a "prompt", "messages" with roles, an "input", '
+        '"conversations", or a "body" with one of those.'
+    )
+
+
+def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name.strip().lower(): value for name, value in fields.items()}
+
+
+def _path(envelope: dict[str, Any]) -> str | None:
+    url = envelope.get("url") or envelope.get("path")
+    if not isinstance(url, str):
+        return None
+    url = url.partition("?")[0].strip().rstrip("/").lower()
+    for path in PROMPT_FIELDS:
+        if f"/{url}".endswith(path.removeprefix("/v1")):
+            return path
+    raise Unreplayable("for other endpoints")
+
+
+def _opened(body: Any, place: str) -> dict[str, Any]:
+    try:
+        body = json.loads(body) if isinstance(body, str) else body
+    except (ValueError, RecursionError):
+        raise GraftError(f"{place} has a body that is not JSON.") from None
+    if not isinstance(body, dict):
+        raise _misshapen(place)
+    return _lowered(body)
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt[:1])
+
+
+def _messages(given: Any, place: str) -> list[dict[str, Any]]:
+    if not (isinstance(given, list) and all(isinstance(each, dict) for each in given)):
+        raise _misshapen(place)
+    messages = [_lowered(each) for each in given]
+    for message in messages:
+        if "role" not in message:
+            raise _misshapen(place)
+        message["role"] = str(message["role"]).strip().lower()
+    return messages
+
+
+def _talk(turns: Any, system: Any, place: str) -> list[dict[str, Any]]:
+    """From the user's first turn to their last, so that the model writes the last answer."""
+    if not (isinstance(turns, list) and all(isinstance(each, dict) for each in turns)):
+        raise _misshapen(place)
+    messages = [{"role": "system", "content": system}] if system else []
+    end = 0
+    for turn in map(_lowered, turns):
+        role = _SPEAKERS.get(str(turn.get("from", turn.get("role"))).strip().lower())
+        content = turn.get("value", turn.get("content"))
+        if role is None or not isinstance(content, str):
+            break  # a tool's turn, which has no agreed form here
+        if role != "assistant" or end:
+            messages.append({"role": role, "content": content})
+        if role == "user":
+            end = len(messages)
+    if not end:
+        raise Unreplayable("with no turn of the user's")
+    return messages[:end]
