@@ -7,6 +7,7 @@ from graft.client.ab import options, sides
 from graft.errors import GraftError
 
 TOO_SLOW, OUTPUTS_DIFFER, REQUESTS_FAILED = 3, 4, 5  # exit codes; 1 and 2 are errors
+INCONCLUSIVE, TAIL_WORSE = 6, 7  # only with the flag that asks for each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("b", metavar="B", help="another of the same kind")
     parser.add_argument("--require-faster", action="store_true", help="exit with 3 unless B is")
+    parser.add_argument(
+        "--require-conclusive", action="store_true", help="exit with 6 if it is inconclusive"
+    )
     options.add_arguments(parser)
 
 
@@ -47,4 +51,11 @@ def exit_code(results: dict[str, Any], require_faster: bool) -> int:
     if not results["outputs_agree"]:
         return OUTPUTS_DIFFER
     passing = (FASTER,) if require_faster else (FASTER, NO_DIFFERENCE)
-    return 0 if results["verdict"] in passing else TOO_SLOW
+    if results["verdict"] not in passing:
+        return TOO_SLOW
+    gates = results.get("options", {})
+    if gates.get("protect_tail") and results["conclusion"]["worse_tails"]:
+        return TAIL_WORSE
+    if gates.get("require_conclusive") and results["conclusion"]["inconclusive"]:
+        return INCONCLUSIVE
+    return 0

@@ -4,25 +4,39 @@ import argparse
 import asyncio
 import contextlib
 import datetime
+import math
+import sys
+import uuid
+from dataclasses import replace
 from typing import Any
 
 from tqdm import tqdm
 
-from graft.client import prompts
-from graft.client.ab import load, outputs, verdict
+from graft.client.ab import conclusion, greedy, load, options, outputs, verdict
+from graft.client.ab.replay import BARE_TEMPERATURE, BARE_TOKENS, Replay
 from graft.client.ab.sides import Urls
 from graft.client.api import Api
-from graft.client.prompts.request import Request
 from graft.errors import GraftError
 
 VERSION = 1
-_MOST_COMPARED = 64  # prompts
+_RECORDED = (
+    *("prompts", "rounds", "near_tie", "seed", "rate", "keep_cache", "margin"),
+    *("protect_tail", "require_conclusive"),
+)
 
 
 class Rounds:
     def __init__(self, switch: Urls, args: argparse.Namespace) -> None:
-        self.switch, self.args = switch, args
-        self.prompts = [each for source in args.prompts for each in prompts.load(source)]
+        self.switch, self.args = switch, options.completed(args)
+        self.loads = [load.Load(rate=rate) for rate in args.rate or ()]
+        self.loads = self.loads or [load.Load(users) for users in args.concurrency]
+        self.counts = [
+            args.requests or max(8, 2 * (each.concurrency or 0), math.ceil(10 * (each.rate or 0)))
+            for each in self.loads
+        ]
+        wanted = (args.rounds + 1) * sum(self.counts)  # the warm-up has requests of its own
+        self.replay = Replay(args, wanted)
+        print(*self.replay.notes(), sep="\n", file=sys.stderr)
 
     def run(
         self, names: list[str], rounds: int, with_outputs: bool = False
@@ -30,39 +44,51 @@ class Rounds:
         """Measure every side in each round. The order alternates, so that slow drift cancels."""
         self.sides: list[dict[str, Any]] = [{"name": name} for name in names]
         self.outputs: dict[int, list[outputs.Output | GraftError]] = {}
+        # On one server, a side must not find the prompts that another has left in the cache.
+        self.caches = [uuid.uuid4().hex if self.args.keep_cache else None for _ in names]
         results = []
-        with tqdm(total=rounds * len(names) * len(self.args.concurrency), unit="run") as bar:
+        with tqdm(total=rounds * len(names) * len(self.loads), unit="run") as bar:
             for round in range(rounds):
                 for side in range(len(names))[:: -1 if round % 2 else 1]:
                     bar.set_description(f"round {round + 1} of {rounds}, {names[side][:30]}")
                     url = self.switch.activate(names[side])
-                    results += asyncio.run(self._visit(url, side, round, with_outputs, bar))
+                    visit = asyncio.run(self._visit(url, side, round, with_outputs, bar))
+                    self.switch.confirm()
+                    results += visit
         return results
 
     def compare(self, a: str, b: str) -> dict[str, Any]:
         """The results, as ab.json holds them."""
-        rounds = self.run([a, b], self.args.rounds, with_outputs=True)
+        args, rounds = self.args, self.run([a, b], self.args.rounds, with_outputs=True)
         summary, compared = verdict.summarise(rounds), outputs.compare(*self.outputs.values())
         errors = [
             [error for each in rounds if each["side"] == side for error in each["errors"]] + more
             for side, more in enumerate(compared.pop("errors"))
         ]
+        for found in compared["differences"] + compared["unjudged"]:
+            request = self.replay.to_compare("")[found["prompt"] - 1]
+            found |= {"prompt": request.number, "place": request.place}
         gaps = [each["gap"] for each in compared["differences"]]
-        options = ("prompts", "rounds", "max_tokens", "temperature", "near_tie")
-        return {
+        for_bare_prompts = {
+            "max_tokens": args.max_tokens or BARE_TOKENS,
+            "temperature": args.temperature or BARE_TEMPERATURE,
+        }
+        results = {
             "version": VERSION,
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "kind": self.switch.kind,
             "sides": self.sides,
-            "options": {name: getattr(self.args, name) for name in options},
+            "options": {name: getattr(args, name, False) for name in _RECORDED} | for_bare_prompts,
+            "replay": self.replay.about(),
             "verdict": verdict.overall(summary),
             "summary": summary,
             "outputs": compared,
-            "outputs_agree": all(gap is not None and gap <= self.args.near_tie for gap in gaps),
+            "outputs_agree": all(gap is not None and gap <= args.near_tie for gap in gaps),
             "failed": [len(each) for each in errors],
             "first_errors": [next(iter(each), None) for each in errors],
             "rounds": rounds,
         }
+        return results | {"conclusion": conclusion.of(results)}
 
     async def _visit(
         self, url: str, side: int, round: int, with_outputs: bool, bar: "tqdm[Any]"
@@ -73,27 +99,30 @@ class Rounds:
                 about |= {"model": args.model or await api.model(), "settings": {}}
                 with contextlib.suppress(GraftError):
                     about["settings"] = (await api.metrics()).settings()
-            options = {"model": about["model"], "max_tokens": args.max_tokens}
-            for level in args.concurrency:
-                count = args.requests or max(8, 2 * level)
-                requests = [
-                    Request.of(
-                        self.prompts[number % len(self.prompts)],
-                        options | {"temperature": args.temperature, "seed": number},
-                    )
-                    for number in range(round * count, (round + 1) * count)
-                ]
+            start = 0  # in the sample, of this load's requests
+            for level, count in zip(self.loads, self.counts, strict=True):
+                level = replace(level, seed=args.seed + round, cache=self.caches[side])
                 errors = []
                 if round == 0 or self.switch.restarts:
-                    errors = (await load.measure(api, requests, load.Load(level)))["errors"]
-                    if round == 0 and len(errors) == count:
-                        raise GraftError(f"Every request to {about['name']} failed. {errors[0]}")
-                result = await load.measure(api, requests, load.Load(level))
+                    requests = self.replay.take(start, count, about["model"])
+                    errors = (await load.measure(api, requests, level))["errors"]
+                    if round == 0:
+                        _check_warm_up(about, errors, count)
+                requests = self.replay.take(start + (round + 1) * count, count, about["model"])
+                result = await load.measure(api, requests, level)
                 result["errors"] += errors
-                results.append({"round": round, "side": side, "concurrency": level} | result)
+                which = {"concurrency": level.concurrency, "rate": level.rate}
+                results.append({"round": round, "side": side} | which | result)
+                start += (args.rounds + 1) * count
                 bar.update()
             if with_outputs and round == 0:
-                some = self.prompts[:_MOST_COMPARED]
-                level = min(args.concurrency)
-                self.outputs[side] = await outputs.greedy_outputs(api, some, options, level)
+                some, users = self.replay.to_compare(about["model"]), min(args.concurrency)
+                self.outputs[side] = await greedy.answers(api, some, users, args.max_tokens)
         return results
+
+
+def _check_warm_up(side: dict[str, Any], errors: list[str], count: int) -> None:
+    if len(errors) == count:
+        is_unknown = "model" in errors[0] and "does not exist" in errors[0]
+        hint = " --model overrides the requests' own model." * is_unknown
+        raise GraftError(f"Every request to {side['name']} failed. {errors[0]}{hint}")

@@ -22,6 +22,7 @@ from graft.errors import GraftError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_BROKEN = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
 _Send = Callable[[Request, float], Awaitable[None]]  # takes the time at which it was due
 
 
@@ -51,7 +52,7 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     results: list[Timing | GraftError] = []
 
     async def send(request: Request, due: float) -> None:
-        results.append(await _attempt(timed(api, salted(request, load.cache), due)))
+        results.append(await _attempt(timed(api, salted(request, load.cache), due), request.place))
 
     before, begin = await _metrics(api), time.perf_counter()
     start = begin + load.ramp
@@ -132,22 +133,16 @@ async def in_flight(
 
     async def in_turn(item: Item) -> Result | GraftError:
         async with limit:
-            return await _attempt(send(item))
+            return await _attempt(send(item), item.place if isinstance(item, Request) else "")
 
     return await asyncio.gather(*map(in_turn, items))
 
 
-async def _attempt(answer: Awaitable[Result]) -> Result | GraftError:
+async def _attempt(answer: Awaitable[Result], place: str) -> Result | GraftError:
     try:
         return await answer
     except GraftError as error:
-        return error
-    except (
-        aiohttp.ClientError,
-        TimeoutError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-    ) as error:
-        return GraftError(f"The answer broke off or was malformed: {error!r}")
+        cause = str(error)
+    except _BROKEN as error:
+        cause = f"The answer broke off or was malformed: {error!r}"
+    return GraftError(f"{place}: {cause}" if place else cause)

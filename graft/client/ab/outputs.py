@@ -3,46 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from graft.client.ab.load import in_flight, request_for
-from graft.client.api import Api
-from graft.client.prompts import Prompt
 from graft.errors import GraftError
 
-_RUNNERS_UP = 5
 _CONTEXT = 12  # tokens shown before a difference
 
 
 @dataclass
 class Token:
-    id: int
+    id: int | str  # the text, where the server gives no ids
     text: str
-    best: dict[str, float]  # logprobs, by text
+    best: dict[str, float]  # logprobs, by text; empty where the server gives none
 
 
 Output = list[Token]
-
-
-async def greedy_outputs(
-    api: Api, prompts: list[Prompt], options: dict[str, Any], concurrency: int
-) -> list[Output | GraftError]:
-    async def ask(prompt: Prompt) -> Output:
-        wanted = {"logprobs": _RUNNERS_UP}
-        if not isinstance(prompt, str):
-            wanted = {"logprobs": True, "top_logprobs": _RUNNERS_UP}
-        fixed = options | wanted | {"temperature": 0, "return_token_ids": True}
-        choice = (await api.json(*request_for(prompt, fixed)))["choices"][0]
-        logprobs = choice["logprobs"]
-        if isinstance(prompt, str):
-            texts, best = logprobs["tokens"], logprobs["top_logprobs"]
-        else:
-            texts = [each["token"] for each in logprobs["content"]]
-            best = [
-                {top["token"]: top["logprob"] for top in each["top_logprobs"]}
-                for each in logprobs["content"]
-            ]
-        return [Token(*each) for each in zip(choice["token_ids"], texts, best, strict=True)]
-
-    return await in_flight(ask, prompts, concurrency)
 
 
 def first_difference(a: Output, b: Output) -> dict[str, Any] | None:
@@ -69,15 +42,21 @@ def first_difference(a: Output, b: Output) -> dict[str, Any] | None:
 
 
 def compare(a: list[Output | GraftError], b: list[Output | GraftError]) -> dict[str, Any]:
-    found = {
-        number: first_difference(one, other)
-        for number, (one, other) in enumerate(zip(a, b, strict=True), 1)
-        if isinstance(one, list) and isinstance(other, list)
-    }
-    differences = [{"prompt": number} | each for number, each in found.items() if each]
+    """Answers that part where there are no logprobs may be near-ties, so they are `unjudged`."""
+    compared = 0
+    differences: list[dict[str, Any]] = []
+    unjudged: list[dict[str, Any]] = []
+    for number, (one, other) in enumerate(zip(a, b, strict=True), 1):
+        if isinstance(one, list) and isinstance(other, list):
+            compared += 1
+            if found := first_difference(one, other):
+                parting = [each for side in (one, other) for each in side[found["token"] - 1 :][:1]]
+                has_logprobs = all(each.best for each in parting)
+                (differences if has_logprobs else unjudged).append({"prompt": number} | found)
     return {
-        "compared": len(found),
-        "equal": len(found) - len(differences),
+        "compared": compared,
+        "equal": compared - len(differences) - len(unjudged),
         "differences": differences,
+        "unjudged": unjudged,
         "errors": [[str(each) for each in side if isinstance(each, GraftError)] for side in (a, b)],
     }

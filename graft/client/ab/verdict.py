@@ -12,13 +12,20 @@ FIGURES = {
     "token_ms": "ms a token",
     "tokens_a_step": "tokens a step",
 }
+TAILS = {
+    "first_token_p95_ms": "ms to first token, p95",
+    "first_token_p99_ms": "ms to first token, p99",
+    "token_p95_ms": "ms a token, p95",
+    "token_p99_ms": "ms a token, p99",
+}
+USER_SPEED = {"user_tokens_a_second": "tokens a second a user"}
 FASTER, SLOWER, MIXED = (
     "B is faster",
     "B is slower",
     "B is faster at some loads, and slower at others",
 )
 NO_DIFFERENCE = "no difference shown"
-_RISK = 0.05  # that A against A is called different, over all the concurrencies together
+RISK = 0.05  # that A against A is called different, over all the loads together
 
 
 def paired(a: list[float | None], b: list[float | None], risk: float) -> dict[str, float] | None:
@@ -34,24 +41,32 @@ def paired(a: list[float | None], b: list[float | None], risk: float) -> dict[st
     return dict(zip(("a", "b", "ratio", "low", "high"), (*means, *ratios), strict=True))
 
 
+def load_of(measured: dict[str, Any]) -> float:
+    """The arrival rate or the concurrency of a round, or of a row of the summary."""
+    return measured.get("rate") or measured["concurrency"]
+
+
+def speed_figure(measured: dict[str, Any]) -> str:
+    """What the verdict rests on. A fixed rate fixes the throughput of a server that keeps up."""
+    return "user_tokens_a_second" if measured.get("rate") else "tokens_a_second"
+
+
 def summarise(rounds: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One row for each concurrency. Each round has its `side` and its `concurrency`."""
-    levels = sorted({each["concurrency"] for each in rounds})
+    """One row for each load. Each round has its `side`, and its `concurrency` or `rate`."""
+    levels = sorted({load_of(each) for each in rounds})
     rows = []
     for level in levels:
         a, b = (
-            [each for each in rounds if (each["concurrency"], each["side"]) == (level, side)]
+            [each for each in rounds if (load_of(each), each["side"]) == (level, side)]
             for side in (0, 1)
         )
-        row = {
-            name: paired(
-                [each[name] for each in a], [each[name] for each in b], _RISK / len(levels)
-            )
-            for name in FIGURES
-        }
-        speed = row["tokens_a_second"] or {"low": 0, "high": math.inf}
+        row = {"concurrency": a[0]["concurrency"], "rate": a[0].get("rate")}
+        for name in FIGURES | USER_SPEED | TAILS:
+            risk = RISK / len(levels) / (len(TAILS) if name in TAILS else 1)
+            row[name] = paired([each.get(name) for each in a], [each.get(name) for each in b], risk)
+        speed = row[speed_figure(row)] or {"low": 0, "high": math.inf}
         verdict = FASTER if speed["low"] > 1 else SLOWER if speed["high"] < 1 else NO_DIFFERENCE
-        rows.append({"concurrency": level, **row, "verdict": verdict})
+        rows.append(row | {"verdict": verdict})
     return rows
 
 

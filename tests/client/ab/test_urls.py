@@ -1,14 +1,17 @@
 """`graft ab` on two scripted servers, which fail and differ on demand."""
 
+import argparse
 import contextlib
 import json
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from graft.cli import main
-from graft.client.ab import command, verdict
+from graft.client.ab import command, options, sides, verdict
+from graft.errors import GraftError
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -55,6 +58,7 @@ def scripted(bodies, last="z", gap=0.1, fault=None):
 @pytest.fixture
 def ab(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *handler: None)
+    monkeypatch.setattr("graft.client.ab.plots.svg", lambda *words: "<svg/>")  # slow to draw
     (tmp_path / "prompts.txt").write_text("good\nbad\n")
     flags = f"--prompts {tmp_path}/prompts.txt --out {tmp_path} --rounds 3 --requests 2".split()
 
@@ -83,6 +87,7 @@ def test_the_sides_alternate_on_the_same_requests_and_share_no_cache(ab):
 def test_every_failed_request_is_counted(ab, fault):
     code, text, results, _ = ab(fault=fault)
     assert (code, results["failed"]) == (command.REQUESTS_FAILED, [0, 1 + 3 + 1])
+    assert "prompts.txt, line 2: " in results["first_errors"][1]
     assert "FAILED requests on B: 5" in text and results["outputs"]["compared"] == 1
 
 
@@ -93,6 +98,30 @@ def test_a_difference_is_shown_with_its_gap_and_stays_text(ab, tmp_path, gap, ag
     assert f"token 2, after 'x': A has 'z', and B has '{MARKUP}' (logprob gap {gap:.3f})" in text
     page = (tmp_path / "ab.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "<svg" in page
+
+
+def test_a_void_run_gives_no_verdict(ab, tmp_path, monkeypatch):
+    def confirm(self):
+        raise GraftError("The run is void.")
+
+    monkeypatch.setattr(sides.Urls, "confirm", confirm)
+    code, text, _, _ = ab()
+    assert code == 1 and "The run is void." in text and not (tmp_path / "ab.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(signal.SIG_IGN, signal.SIG_IGN), (signal.SIG_DFL, signal.default_int_handler)],
+)
+def test_a_hang_up_interrupts_unless_nohup_ignores_it(tmp_path, before, after):
+    options.add_arguments(parser := argparse.ArgumentParser())
+    own = {number: signal.signal(number, before) for number in (signal.SIGHUP, signal.SIGTERM)}
+    try:
+        options.prepare(parser.parse_args(["--out", str(tmp_path)]))
+        assert signal.getsignal(signal.SIGHUP) == after
+    finally:
+        for number, handler in own.items():
+            signal.signal(number, handler)
 
 
 def test_earlier_results_are_never_overwritten(ab):
@@ -106,6 +135,7 @@ def test_earlier_results_are_never_overwritten(ab):
         (["http://127.0.0.1:1", "latest"], "of one kind"),
         (["off", "tau 0.3", "--rounds", "1"], "--rounds must be from 2 to 1000"),
         (["off", "tau 0.3", "--requests", "2"], "at least the highest --concurrency"),
+        (["off", "tau 0.3", "--rate", "nan"], "--rate must be from 0.01 to 1000"),
         (["off", "tau 0.3"], "No server is watching"),
     ],
 )

@@ -3,7 +3,7 @@ import random
 import pytest
 from scipy import stats
 
-from graft.client.ab import verdict
+from graft.client.ab import outputs, verdict
 from graft.client.ab.outputs import Token, first_difference
 
 
@@ -53,3 +53,10 @@ def test_the_first_difference_has_the_wider_of_the_two_gaps():
     assert first_difference([a], [Token(3, "b", {"b": 0})])["gap"] is None
     assert first_difference([same, a], [same]) == found | {"texts": ["a", None], "gap": None}
     assert first_difference([same], [same]) is None
+
+
+def test_answers_that_part_without_logprobs_are_neither_equal_nor_different():
+    a, b = [Token("a", "a", {})], [Token("b", "b", {})]
+    found = outputs.compare([a, a, [Token(1, "a", {"a": 0})]], [a, b, [Token(2, "b", {"b": 0})]])
+    parted = [[each["prompt"] for each in found[name]] for name in ("unjudged", "differences")]
+    assert (found["equal"], parted) == (1, [[2], [3]])

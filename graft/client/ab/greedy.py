@@ -1,0 +1,69 @@
+"""Asks for a request's greedy answer, token by token, with the logprobs of the runners-up."""
+
+import re
+from typing import Any
+
+from graft.client.ab import load, replay
+from graft.client.ab.outputs import Output, Token
+from graft.client.api import Api
+from graft.client.prompts.request import CHAT, COMPLETIONS, RESPONSES, Request
+from graft.errors import GraftError
+
+_RUNNERS_UP = 5
+_MOST_TOKENS = 512  # unless --max-tokens is given
+# vLLM's logprobs come before penalties and biases, under which a near-tie would look like a fault.
+_UNSET = (
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
+    *("stream", "stream_options", "n", "best_of", "use_beam_search", "echo"),
+    *("prompt_logprobs", "logprob_token_ids", "include_reasoning"),
+)
+_WANTED: dict[str, dict[str, Any]] = {
+    CHAT: {"logprobs": True, "top_logprobs": _RUNNERS_UP, "return_token_ids": True},
+    COMPLETIONS: {"logprobs": _RUNNERS_UP, "return_token_ids": True},
+    RESPONSES: {"include": ["message.output_text.logprobs"], "top_logprobs": _RUNNERS_UP},
+}
+
+
+async def answers(
+    api: Api, requests: list[Request], concurrency: int, max_tokens: int | None
+) -> list[Output | GraftError]:
+    async def ask(request: Request) -> Output:
+        most = max_tokens or _MOST_TOKENS
+        has_default = request.path == COMPLETIONS and "max_tokens" not in request.body
+        fields = dict.fromkeys(_UNSET) | _WANTED[request.path] | {"temperature": 0}
+        if not has_default:
+            fields |= replay.limited(request, min(replay.limit_of(request) or most, most))
+        answer = await api.json(request.path, load.salted(request.changed(**fields)).body)
+        if request.path == RESPONSES:
+            return [token for item in answer["output"] for token in _of_item(item)]
+        read = _of_chat if request.path == CHAT else _of_completion
+        return [token for choice in answer["choices"] for token in read(choice)]
+
+    return await load.in_flight(ask, requests, concurrency)
+
+
+def _of_completion(choice: dict[str, Any]) -> Output:
+    columns = choice["token_ids"], choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
+    return [Token(*each) for each in zip(*columns, strict=True)]
+
+
+def _of_chat(choice: dict[str, Any]) -> Output:
+    pairs = zip(choice["token_ids"], choice["logprobs"]["content"], strict=True)
+    return [Token(id, each["token"], _best(each)) for id, each in pairs]
+
+
+def _of_item(item: dict[str, Any]) -> Output:
+    """Only a message has logprobs. Reasoning and tool calls are compared word by word."""
+    tokens = []
+    call = " ".join(str(item[name]) for name in ("name", "arguments", "input") if item.get(name))
+    for part in item.get("content") or [{"text": call}]:
+        if logprobs := part.get("logprobs"):
+            tokens += [Token(each["token"], each["token"], _best(each)) for each in logprobs]
+        else:
+            tokens += [Token(word, word, {}) for word in re.findall(r"\s*\S+", part["text"])]
+    return tokens
+
+
+def _best(token: dict[str, Any]) -> dict[str, float]:
+    """Tokens can share a text, as parts of a character do. The likeliest stands for them."""
+    return {top["token"]: top["logprob"] for top in reversed(token["top_logprobs"])}
