@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any
 
 from graft.errors import GraftError
-from graft.manifests import manifests
+from graft.manifests import manifests, require_relations
 
 MAX_NODES = 255
 NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # that --nodes auto chooses among, up to its most
@@ -186,3 +186,6 @@ class Settings(_OfExperiments):
         """The settings that have a value, without those that are switched off."""
         values = vars(self).items()
         return {name: value for name, value in values if value is not None and value is not False}
+
+
+require_relations(Settings.__dataclass_fields__)
