@@ -6,9 +6,9 @@ services:
       - ./experimental/tree:/opt/graft/experimental/tree:ro
       - ./experimental/branch_draft:/opt/graft/experimental/branch_draft:ro
     environment:
-      GRAFT_TREE: ${TREE:-best-first}
-      GRAFT_NODES: ${NODES:-}
-      GRAFT_MAX_NODES: ${MAX_NODES:-}
-      GRAFT_WIDTH: ${WIDTH:-}
-      GRAFT_SCORES: ${SCORES:-}
-      GRAFT_DRAFT_PATH: ${DRAFT_PATH:-}
+      GRAFT_TREE: ${TREE:-${GRAFT_TREE:-best-first}}
+      GRAFT_NODES: ${NODES:-${GRAFT_NODES:-}}
+      GRAFT_MAX_NODES: ${MAX_NODES:-${GRAFT_MAX_NODES:-}}
+      GRAFT_WIDTH: ${WIDTH:-${GRAFT_WIDTH:-}}
+      GRAFT_SCORES: ${SCORES:-${GRAFT_SCORES:-}}
+      GRAFT_DRAFT_PATH: ${DRAFT_PATH:-${GRAFT_DRAFT_PATH:-}}

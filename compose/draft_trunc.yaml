@@ -5,6 +5,7 @@ services:
     volumes:
       - ./experimental/draft_trunc:/opt/graft/experimental/draft_trunc:ro
     environment:
-      GRAFT_TRUNC: ${TRUNC:-0.3}
-      GRAFT_UNCUT_EVERY: ${UNCUT_EVERY:-}
-      GRAFT_TRUNC_LOG: ${TRUNC_LOG:-}
+      GRAFT_TRUNC: ${TRUNC:-${GRAFT_TRUNC:-0.3}}
+      GRAFT_LIVE: ${LIVE:-${GRAFT_LIVE:-}}
+      GRAFT_UNCUT_EVERY: ${UNCUT_EVERY:-${GRAFT_UNCUT_EVERY:-}}
+      GRAFT_TRUNC_LOG: ${TRUNC_LOG:-${GRAFT_TRUNC_LOG:-}}

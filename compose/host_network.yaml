@@ -2,6 +2,8 @@
 # Give --host and --port in VLLM_ARGS, since no port is published.
 services:
   vllm:
+    # Here the config file's host and port hold.
+    command: ${MODEL:-Qwen/Qwen3-8B} ${VLLM_CONFIG:+--config /etc/graft/vllm.yaml} ${VLLM_ARGS:-}
     network_mode: host
     ports: !reset []
     environment:

@@ -6,8 +6,8 @@ services:
     environment:
       # With DRAFTER blank, this model gets this drafter, and any other model gets none.
       GRAFT_DEFAULT_PAIR: Qwen/Qwen3-8B z-lab/Qwen3-8B-DFlash-b16
-      GRAFT_TREE: ${TREE:-best-first}
-      GRAFT_NODES: ${NODES:-}
-      GRAFT_MAX_NODES: ${MAX_NODES:-}
-      GRAFT_WIDTH: ${WIDTH:-}
-      GRAFT_SCORES: ${SCORES:-}
+      GRAFT_TREE: ${TREE:-${GRAFT_TREE:-best-first}}
+      GRAFT_NODES: ${NODES:-${GRAFT_NODES:-}}
+      GRAFT_MAX_NODES: ${MAX_NODES:-${GRAFT_MAX_NODES:-}}
+      GRAFT_WIDTH: ${WIDTH:-${GRAFT_WIDTH:-}}
+      GRAFT_SCORES: ${SCORES:-${GRAFT_SCORES:-}}

@@ -8,11 +8,19 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+import threading
 from dataclasses import replace
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from graft import emulator
+from graft.cli import main
+from graft.launch import compose
 from graft.launch.check import env_lines
 from graft.patcher.plan import PINNED_VERSION
 from graft.settings import Settings
@@ -31,7 +39,7 @@ def compose_is_installed():
 
 def service(*overlays, env_file=os.devnull, **variables):
     files = [word for path in (ROOT / "compose.yaml", *overlays) for word in ("-f", path)]
-    return resolve(*files, "--env-file", env_file, **variables)
+    return resolve(*files, COMPOSE_ENV_FILES=str(env_file), **variables)
 
 
 def resolve(*flags, folder=None, **variables):
@@ -53,7 +61,9 @@ def test_the_base_has_a_gpu_a_local_port_lasting_caches_and_no_experiment():
         ("127.0.0.1", "8000")
     ]
     assert "/health" in base["healthcheck"]["test"][-1]
-    assert {target: volume["type"] for target, volume in base["volumes"].items()} == {
+    assert base["restart"] == "on-failure:3"
+    mounts = {to: each for to, each in base["volumes"].items() if each["source"] != os.devnull}
+    assert {target: volume["type"] for target, volume in mounts.items()} == {
         "/root/.cache/huggingface": "volume",
         "/root/.cache/vllm": "volume",
         "/root/.triton": "volume",
@@ -149,3 +159,139 @@ def test_a_recipe_gives_valid_settings_and_flags(recipe):
     )
     flags = make_arg_parser(FlexibleArgumentParser()).parse_args(server["command"])
     assert (flags.node_rank, flags.headless) == ((1, True) if flags.nnodes == 2 else (0, False))
+
+
+@pytest.fixture
+def boot(tmp_path, monkeypatch, capsys):
+    """From a .env to vLLM's arguments and environment, or else the error. A GPU is there."""
+    started = []
+    monkeypatch.setattr(os, "execve", lambda path, *command: started.append(command))
+    monkeypatch.setattr(emulator, "needed", lambda: False)
+    monkeypatch.setattr(compose, "_CONFIG", str(tmp_path / "vllm.yaml"))
+    for name in ("compose.yaml", "compose"):
+        (tmp_path / name).symlink_to(ROOT / name)
+
+    def run(text, **shell):
+        (tmp_path / ".env").write_bytes(text.encode())
+        server = resolve(folder=tmp_path, **shell)
+        command = [word.replace("/etc/graft", str(tmp_path)) for word in server["command"]]
+        variables = server["environment"] | {"GRAFT_CONTROL": str(tmp_path / "control.yaml")}
+        with mock.patch.dict(os.environ, variables, clear=True):
+            if main(["serve", *command]):
+                return capsys.readouterr().err
+        argv, environment = started[-1]
+        del environment["GRAFT_CONTROL"], environment["GRAFT_COMPOSE"]
+        return argv[argv.index("serve") + 1 :], environment
+
+    return run
+
+
+@pytest.mark.parametrize(("start", "line_end"), [("", "\n"), ("\ufeff", " \r\n\r\n")])
+def test_the_users_variables_reach_vllm_and_ours_and_blank_ones_do_not(boot, start, line_end):
+    theirs = {
+        "NCCL_DEBUG": "INFO",
+        "HF_HUB_OFFLINE": "1",
+        "CUDA_VISIBLE_DEVICES": "2,3",
+        "VLLM_LOGGING_LEVEL": "DEBUG",
+    }
+    text = (ROOT / ".env.example").read_text() + env_lines(theirs) + "\nVLLM_PORT=\nDRAFTER=\n"
+    text += "MODEL=m\nVLLM_ARGS=-tp 2\nAPI_KEY=key\nNODES=7\n"
+    ours = {"GRAFT_TREE": "best-first", "GRAFT_NODES": "7", "GRAFT_STABLE_TOPK": "True"}
+    arguments, environment = boot(start + text.replace("\n", line_end))
+    del environment["GRAFT_DEFAULT_PAIR"]
+    assert (arguments, environment) == (["m", "-tp", "2"], theirs | ours | {"VLLM_API_KEY": "key"})
+
+
+def test_no_name_that_the_compose_files_read_is_left_for_vllm():
+    files = [ROOT / "compose.yaml", *OVERLAYS, *ROOT.glob("recipes/*.env")]
+    names = {name for path in files for name in re.findall(r"\$\{(\w+)", path.read_text())}
+    with mock.patch.dict(os.environ, dict.fromkeys(names, "1"), clear=True):
+        compose.clean_environment()
+        left = {name for name in os.environ if not name.startswith(("GRAFT_", "COMPOSE_"))}
+    assert left == {"HF_TOKEN", "VLLM_API_KEY"}
+
+
+def test_a_name_alone_takes_the_shells_value(boot):
+    environment = boot("NCCL_DEBUG\n", NCCL_DEBUG="INFO", NCCL_ALGO="Ring")[1]
+    assert environment == {"NCCL_DEBUG": "INFO", "GRAFT_STABLE_TOPK": "True"}
+
+
+def test_the_settings_full_names_work_too(boot):
+    text = "MODEL=m\nCOMPOSE_FILE=compose.yaml:compose/tree.yaml\nGRAFT_TREE=star\nGRAFT_WIDTH=2"
+    settings = Settings.read(environ=boot(f"{text}\nGRAFT_STABLE_TOPK=0")[1])
+    assert settings == Settings(tree="star", width=2)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        """--limit-mm-per-prompt '{"image": 2}' -tp 2""",
+        """"--limit-mm-per-prompt '{\\"image\\": 2}'\n  -tp 2\"""",
+    ],
+)
+def test_json_keeps_its_quotes(boot, value):
+    expected = ["m", "--limit-mm-per-prompt", '{"image": 2}', "-tp", "2"]
+    assert boot(f"MODEL=m\nVLLM_ARGS={value}")[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('VLLM_ARGS=-cc {"mode":0}', "The JSON of -cc has lost its quotes"),
+        ("""VLLM_ARGS='--hf-overrides={"a": 0}'""", "The JSON of --hf-overrides has lost"),
+        ('VLLM_ARGS="-tp 2 \\\n -dp 2"', "ends in a backslash"),
+        ("VLLM_ARGS=-tp\xa02", "holds '\\xa0', which looks like a space"),
+        ("MODEL=m\rAPI_KEY=key\r", "the line of MODEL ends in a lone CR"),
+    ],
+)
+def test_what_compose_misreads_is_refused_with_the_cause(boot, text, cause):
+    assert cause in boot(text)
+
+
+def test_flags_that_compose_drops_are_reported(boot, capsys):
+    assert boot("MODEL=m\nVLLM_ARGS=--a '<b>' --c d;e -tp 2")[0] == ["m", "--a", "<b>", "--c", "d"]
+    assert "from its first bare ; on" in capsys.readouterr().err
+
+
+def test_a_gpu_that_is_not_there_is_refused_and_not_emulated(boot, monkeypatch):
+    monkeypatch.setattr(emulator, "needed", lambda: True)
+    assert "CUDA_VISIBLE_DEVICES is '9'" in boot("CUDA_VISIBLE_DEVICES=9")
+    assert boot("CUDA_VISIBLE_DEVICES=")[1]["GRAFT_EMULATE"] == "1"
+
+
+def test_models_and_loras_keep_their_paths_and_the_config_is_found_from_the_checkout():
+    mounts = service(MODELS_DIR="/srv/my models", LORAS_DIR="/srv/a", VLLM_CONFIG="./my.yaml")
+    assert {
+        to: each["source"] for to, each in mounts["volumes"].items() if each.get("read_only")
+    } == {
+        "/srv/my models": "/srv/my models",
+        "/srv/a": "/srv/a",
+        "/etc/graft/vllm.yaml": str(ROOT / "my.yaml"),
+    }
+
+
+def test_a_config_gives_way_to_the_published_port_and_must_name_the_same_model(boot, tmp_path):
+    config = tmp_path / "vllm.yaml"
+    config.write_text("model: m\nhost: 127.0.0.1\nport: 9000\n")
+    text = "VLLM_CONFIG=vllm.yaml\nMODEL=m\n"
+    assert boot(text)[0] == ["m", "--host", "0.0.0.0", "--port", "8000", "--config", str(config)]
+    on_host = boot(f"{text}COMPOSE_FILE=compose.yaml:compose/host_network.yaml", VLLM_HOST_IP="")
+    assert on_host[0] == ["m", "--config", str(config)]
+    assert "MODEL is Qwen/Qwen3-8B, and VLLM_CONFIG names the model m" in boot(f"{text}MODEL=")
+
+
+def test_the_health_check_goes_past_a_proxy(tmp_path):
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        script = service()["healthcheck"]["test"][-1].replace("8000", str(server.server_port))
+        proxy = {"http_proxy": f"http://127.0.0.1:{server.server_port}"}  # which would answer 404
+
+        def is_healthy():
+            command = [sys.executable, "-c", script]
+            return subprocess.run(command, env=proxy, capture_output=True).returncode == 0
+
+        assert not is_healthy()
+        (tmp_path / "health").touch()
+        assert is_healthy()
+        server.shutdown()

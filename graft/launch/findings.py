@@ -116,7 +116,8 @@ class Findings:
         }
 
     def _env(self, settings: Settings) -> dict[str, str]:
-        given, flags = settings.given(), self.options.vllm_flags
+        # compose.yaml names the control file.
+        given, flags = replace(settings, control=None).given(), self.options.vllm_flags
         overlays = [each.overlay for each in manifests().values() if given.keys() & each.settings]
         if given.get("tree") == "branches":
             overlays += [each.overlay for each in manifests().values() if each.needs == ["tree"]]

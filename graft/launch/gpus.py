@@ -1,5 +1,6 @@
 """The GPUs that `graft check --gpu` knows."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -50,10 +51,12 @@ def named(text: str) -> Gpu:
 
 
 def installed() -> Gpu | None:
-    """This machine's first NVIDIA GPU. Asked of the driver's tool, so that CUDA stays unloaded."""
+    """The first visible NVIDIA GPU. Asked of the driver's tool, so that CUDA stays unloaded."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader"]
+    if picked := os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].strip():
+        query.append(f"--id={picked}")
     answer = subprocess.run(query, capture_output=True, text=True).stdout
     if match := re.match(r"(.+), (\d+)\.(\d), (\d+) MiB", answer):
         return Gpu(match[1], int(match[2] + match[3]), round(int(match[4]) / 1024, 1))

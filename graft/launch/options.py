@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 
 from graft import paths
 from graft.errors import GraftError
-from graft.launch import baked
-from graft.launch.vllm_flags import VllmFlags, name_of, take
+from graft.launch import baked, compose
+from graft.launch.vllm_flags import VllmFlags, name_of, require_json_quotes, take
 from graft.settings import Settings, flag, variable
 
 _SWITCHED = {"1": "", "true": "", "on": "", "0": "no-", "false": "no-", "off": "no-"}
@@ -16,10 +16,11 @@ _SWITCHED = {"1": "", "true": "", "on": "", "0": "no-", "false": "no-", "off": "
 def add_settings(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         name, about = flag(setting.name), setting.metadata
+        help = about["help"].replace("%", "%%")  # argparse formats it
         if about["metavar"]:
-            parser.add_argument(name, metavar=about["metavar"], help=about["help"])
+            parser.add_argument(name, metavar=about["metavar"], help=help)
         else:
-            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=about["help"])
+            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
 
 
 def respelled(words: list[str]) -> list[str]:
@@ -48,6 +49,8 @@ class Options:
     @classmethod
     def read(cls, args: argparse.Namespace, words: list[str]) -> "Options":
         """`words` are those that graft's parser left over. The image's defaults go under both."""
+        if compose.is_in_use():
+            compose.clean_environment()
         defaults, baked_flags = baked.defaults(add_settings, respelled)
         model = getattr(args, "model", None)
         if model is None and words and not words[0].startswith("-"):
@@ -55,6 +58,7 @@ class Options:
         named, words = take(baked_flags + words, "--model")
         config, words = take(words, "--config")
         words += ["--config", config] if config else []  # vLLM ignores --config=FILE
+        require_json_quotes(words)
         flags = VllmFlags.read(words)
         if model and named and model != named:
             raise GraftError(f"MODEL is {model}, and --model is {named}. Keep one.")
@@ -62,6 +66,7 @@ class Options:
             # Which of vLLM's flags take a value is unknown here, so a value could pass for MODEL.
             where = f"before {words[0]} and vLLM's other flags" if words else "after the command"
             raise GraftError(f"Put MODEL {where}, or give --model, or `model:` in --config.")
+        compose.require_one_model(model, flags)
 
         default_model, _, drafter = os.environ.get("GRAFT_DEFAULT_PAIR", "").partition(" ")
         if model == default_model and not flags.speculation():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 
 from graft import emulator, experiments, paths
 from graft.errors import GraftError
-from graft.launch import baked
+from graft.launch import baked, compose
 from graft.launch.drafter import speculative_config
 from graft.launch.options import Options, add_settings
 from graft.launch.vllm_flags import VllmFlags, is_secret
@@ -76,10 +76,12 @@ def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
     experiments.require_ready(settings)
     paths.check_settings(settings)
     if emulate := emulator.needed():
+        if compose.is_in_use() and not emulator.requested():
+            compose.require_no_gpu_was_picked()
         os.environ.update(emulator.ENVIRONMENT)  # reading the drafter's config imports vLLM
     command = build_command(options.model, settings, options.vllm_flags, emulate)
     print(command, flush=True)
-    _become(command)
+    _become(command, is_supervised=compose.is_in_use())
 
 
 def show_vllm_help(word: str) -> None:
@@ -87,6 +89,9 @@ def show_vllm_help(word: str) -> None:
     _become(Command(emulator.ENVIRONMENT if emulator.needed() else {}, ["serve", word]))
 
 
-def _become(command: Command) -> None:
-    argv = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *command.arguments]
+def _become(command: Command, is_supervised: bool = False) -> None:
+    python = [sys.executable, "-P", "-m"]
+    argv = [*python, "vllm.entrypoints.cli.main", *command.arguments]
+    if is_supervised:
+        argv = [*python, "graft.launch.supervisor", *argv]
     os.execve(sys.executable, argv, command.variables())

@@ -1,5 +1,6 @@
 """The few of vLLM's flags that graft must look at, read without importing vLLM."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,18 @@ def take(words: list[str], flag: str) -> tuple[str | None, list[str]]:
         elif not (value := word.partition("=")[2] if "=" in word else next(remaining, "")):
             raise GraftError(f"{flag} needs a value.")
     return value, others
+
+
+def require_json_quotes(words: list[str]) -> None:
+    """A shell, compose and an image's FLAGS each turn a bare {"a": 1} into {a: 1}."""
+    for before, word in zip(["", *words], words, strict=False):
+        name, value = word.partition("=")[::2] if word.startswith("-") else (before, word)
+        is_text = is_secret(name) or "." in name  # the value of --a-b.key need not be JSON
+        if name.startswith("-") and not is_text and re.match(r"\[?\{\s*[\w.-]+:", value):
+            raise GraftError(
+                f"The JSON of {name} has lost its quotes. Put single quotes around it, as in "
+                f"""{name} '{{"key": 1}}', and none around the whole of VLLM_ARGS."""
+            )
 
 
 @dataclass(frozen=True)

@@ -175,3 +175,14 @@ def test_a_gpu_is_known_by_its_usual_names(text, name):
 def test_an_unknown_gpu_is_an_error_that_lists_the_known(capsys):
     assert main(["check", "m", "--gpu", "MI300X"]) == 1
     assert "H100, H200" in capsys.readouterr().err
+
+
+def test_this_machines_gpu_is_the_first_visible_one(monkeypatch, tmp_path):
+    (tool := tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\n[ "$3" = --id=1 ] || echo "T4, 7.5, 15360 MiB"\necho "L4, 8.9, 23040 MiB"\n'
+    )
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert gpus.installed().name == "T4"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
+    assert gpus.installed() == gpus.Gpu("L4", 89, 22.5)

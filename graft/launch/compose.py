@@ -1,0 +1,72 @@
+"""The container that compose.yaml starts, whose environment is the user's whole .env."""
+
+import os
+import re
+import sys
+from dataclasses import fields
+
+from graft.errors import GraftError
+from graft.launch.vllm_flags import VllmFlags
+from graft.settings import Settings
+
+_CONFIG = "/etc/graft/vllm.yaml"  # where compose.yaml mounts VLLM_CONFIG
+# What only the compose files and the recipes read, besides the settings' short names.
+_OWN_NAMES = frozenset(
+    {
+        *("MODEL", "VLLM_ARGS", "VLLM_CONFIG", "MODELS_DIR", "LORAS_DIR", "MODEL_CACHE"),
+        *("HOST_IP", "PORT", "API_KEY", "GRAFANA_PORT", "HEAD", "WORKER"),
+        *("TAG", "BASE_IMAGE", "RESTART", "COMPOSE_FILE"),
+    }
+)
+_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\[^\n]""", re.DOTALL)
+
+
+def is_in_use() -> bool:
+    return os.environ.get("GRAFT_COMPOSE") == "1"
+
+
+def clean_environment() -> None:
+    """Leave what is meant for vLLM and its libraries. In .env, a blank value is no value."""
+    _check_splitting(os.environ.get("VLLM_ARGS", ""))
+    own = _OWN_NAMES | {setting.name.upper() for setting in fields(Settings)}
+    for name, value in list(os.environ.items()):
+        if re.search(r"\r(?!\n)", value):
+            raise GraftError(f"In .env, the line of {name} ends in a lone CR. Save it with LF.")
+        if name in own or not value.strip():
+            del os.environ[name]
+
+
+def _check_splitting(text: str) -> None:
+    bare = _QUOTED.sub("_", text)
+    if re.search(r"\\\r?\n", bare):
+        raise GraftError("A line of VLLM_ARGS ends in a backslash. In quotes, lines need none.")
+    if found := re.search(r"[^\S \t\r\n]", bare):
+        raise GraftError(
+            f"VLLM_ARGS holds {found[0]!r}, which looks like a space and splits no words. Type a "
+            "space there."
+        )
+    if found := re.search(r"[;&|<>]", bare):
+        print(
+            f"graft: compose has dropped all of VLLM_ARGS from its first bare {found[0]} on. "
+            "Put single quotes around the value that holds it.",
+            file=sys.stderr,
+        )
+
+
+def require_one_model(model: str, flags: VllmFlags) -> None:
+    """The command always names a model, which would silently win over the file's."""
+    saved = flags.values.get("--model")
+    if flags.config == _CONFIG and saved and str(saved) != model:
+        raise GraftError(
+            f"MODEL is {model}, and VLLM_CONFIG names the model {saved}. Set MODEL to that in "
+            ".env, or take it out of the file."
+        )
+
+
+def require_no_gpu_was_picked() -> None:
+    """For a server that has found no GPU, and would serve on the emulator."""
+    if picked := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        raise GraftError(
+            f"CUDA_VISIBLE_DEVICES is {picked!r}, and the container has no such GPU. Use the "
+            "numbers or UUIDs of `nvidia-smi -L`, or leave it blank."
+        )
