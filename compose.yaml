@@ -9,7 +9,7 @@ services:
       args:
         BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai:v0.35.0}
     # The published port leads to 8000, whatever address the config file names.
-    command: >-
+    command: &command >-
       ${MODEL:-Qwen/Qwen3-8B}
       ${VLLM_CONFIG:+--config /etc/graft/vllm.yaml --host 0.0.0.0 --port 8000}
       ${VLLM_ARGS:-}
@@ -17,7 +17,8 @@ services:
       - path: ${COMPOSE_ENV_FILES:-.env}
         required: false
     environment:
-      GRAFT_COMPOSE: "1"  # so that graft keeps blank values, and .env's own names, from vLLM
+      # For `graft check`. It also tells graft to keep blank values, and .env's own names, from vLLM.
+      GRAFT_COMPOSE_COMMAND: *command
       GRAFT_DRAFTER: ${DRAFTER:-${GRAFT_DRAFTER:-}}
       GRAFT_DEPTH: ${DEPTH:-${GRAFT_DEPTH:-}}
       GRAFT_CONTROL: /control/control.yaml

@@ -8,7 +8,7 @@ from graft.client import ctl, drift, status
 from graft.client.ab import command as ab
 from graft.client.ab import tune
 from graft.errors import GraftError
-from graft.launch import check, options, serve
+from graft.launch import check, compose, options, serve
 from graft.patcher import command as patch
 from graft.patcher.plan import PINNED_VERSION
 
@@ -72,6 +72,8 @@ def _launch(command: str, parser: argparse.ArgumentParser, words: list[str]) -> 
         return 0
     args, vllm_flags = parser.parse_known_args(options.respelled(words))
     if command == "check":
+        if not vllm_flags:  # and so no model
+            args, vllm_flags = parser.parse_known_args(options.respelled(compose.command() + words))
         return check.run(args, vllm_flags)
     serve.run(args, vllm_flags)
     return 0

@@ -20,8 +20,9 @@ import pytest
 
 from graft import emulator
 from graft.cli import main
-from graft.launch import compose
+from graft.launch import check, compose
 from graft.launch.check import env_lines
+from graft.launch.options import Options
 from graft.patcher.plan import PINNED_VERSION
 from graft.settings import Settings
 
@@ -180,7 +181,7 @@ def boot(tmp_path, monkeypatch, capsys):
             if main(["serve", *command]):
                 return capsys.readouterr().err
         argv, environment = started[-1]
-        del environment["GRAFT_CONTROL"], environment["GRAFT_COMPOSE"]
+        del environment["GRAFT_CONTROL"], environment["GRAFT_COMPOSE_COMMAND"]
         return argv[argv.index("serve") + 1 :], environment
 
     return run
@@ -205,7 +206,9 @@ def test_the_users_variables_reach_vllm_and_ours_and_blank_ones_do_not(boot, sta
 def test_no_name_that_the_compose_files_read_is_left_for_vllm():
     files = [ROOT / "compose.yaml", *OVERLAYS, *ROOT.glob("recipes/*.env")]
     names = {name for path in files for name in re.findall(r"\$\{(\w+)", path.read_text())}
-    with mock.patch.dict(os.environ, dict.fromkeys(names, "1"), clear=True):
+    with mock.patch.dict(
+        os.environ, dict.fromkeys([*names, "GRAFT_COMPOSE_COMMAND"], "1"), clear=True
+    ):
         compose.clean_environment()
         left = {name for name in os.environ if not name.startswith(("GRAFT_", "COMPOSE_"))}
     assert left == {"HF_TOKEN", "VLLM_API_KEY"}
@@ -241,11 +244,27 @@ def test_json_keeps_its_quotes(boot, value):
         ("""VLLM_ARGS='--hf-overrides={"a": 0}'""", "The JSON of --hf-overrides has lost"),
         ('VLLM_ARGS="-tp 2 \\\n -dp 2"', "ends in a backslash"),
         ("VLLM_ARGS=-tp\xa02", "holds '\\xa0', which looks like a space"),
-        ("MODEL=m\rAPI_KEY=key\r", "the line of MODEL ends in a lone CR"),
+        ("MODEL=m\rAPI_KEY=key\r", "end in a lone CR"),
     ],
 )
 def test_what_compose_misreads_is_refused_with_the_cause(boot, text, cause):
     assert cause in boot(text)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--gpu", "L4"], ("m", "d", ["-cc", '{"mode": 0}'])),
+        (["other"], ("other", None, [])),
+    ],
+)
+def test_check_takes_the_env_files_command_when_it_is_given_no_model(monkeypatch, words, expected):
+    asked = []
+    monkeypatch.setattr(check, "run", lambda *given: asked.append(Options.read(*given)))
+    server = service(MODEL="m", VLLM_ARGS="""--drafter d -cc '{"mode": 0}'""")
+    with mock.patch.dict(os.environ, server["environment"]):
+        main(["check", *words])
+    assert (asked[0].model, asked[0].settings.drafter, asked[0].vllm_flags) == expected
 
 
 def test_flags_that_compose_drops_are_reported(boot, capsys):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from dataclasses import fields
 
@@ -9,6 +10,7 @@ from graft.errors import GraftError
 from graft.launch.vllm_flags import VllmFlags
 from graft.settings import Settings
 
+_COMMAND = "GRAFT_COMPOSE_COMMAND"
 _CONFIG = "/etc/graft/vllm.yaml"  # where compose.yaml mounts VLLM_CONFIG
 # What only the compose files and the recipes read, besides the settings' short names.
 _OWN_NAMES = frozenset(
@@ -22,18 +24,26 @@ _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\[^\n]""", re.DOTALL)
 
 
 def is_in_use() -> bool:
-    return os.environ.get("GRAFT_COMPOSE") == "1"
+    return _COMMAND in os.environ
+
+
+def command() -> list[str]:
+    """The arguments that .env gives to `graft serve`; none outside compose."""
+    try:
+        return shlex.split(os.environ.get(_COMMAND, ""))
+    except ValueError as error:
+        raise GraftError(f"MODEL and VLLM_ARGS cannot be split into words: {error}.") from None
 
 
 def clean_environment() -> None:
     """Leave what is meant for vLLM and its libraries. In .env, a blank value is no value."""
-    _check_splitting(os.environ.get("VLLM_ARGS", ""))
     own = _OWN_NAMES | {setting.name.upper() for setting in fields(Settings)}
     for name, value in list(os.environ.items()):
         if re.search(r"\r(?!\n)", value):
-            raise GraftError(f"In .env, the line of {name} ends in a lone CR. Save it with LF.")
+            raise GraftError("The lines of .env end in a lone CR. Save it with LF or CRLF.")
         if name in own or not value.strip():
             del os.environ[name]
+    _check_splitting(os.environ[_COMMAND])
 
 
 def _check_splitting(text: str) -> None:
