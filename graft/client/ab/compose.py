@@ -51,7 +51,7 @@ class Service:
         assert pipe
         pipe.write(b"\n")
         words = ("compose", "up", "--wait", "--no-build", "--force-recreate", "vllm")
-        docker(*words, keep_open=(pipe.fileno(),), TAG=tag)
+        docker(*words, keep_open=(pipe.fileno(),), TAG=tag, RESTART="no")
 
     def close(self) -> None:
         errors = self._cleaner.communicate()[1].decode(errors="replace").strip()
