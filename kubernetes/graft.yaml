@@ -1,0 +1,108 @@
+# One server with trees, on one GPU. See docs/kubernetes.md.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: graft-control
+data:
+  # Settings that change with no restart: docs/control.md. The server refuses an empty file.
+  control.yaml: |
+    nodes: auto
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: graft-cache
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 100Gi
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: graft
+spec:
+  replicas: 1
+  strategy:
+    type: Recreate  # the new pod needs the old one's GPU and volume
+  progressDeadlineSeconds: 2700  # the image's pull, and then the startup probe
+  selector:
+    matchLabels:
+      app: graft
+  template:
+    metadata:
+      labels:
+        app: graft
+    spec:
+      enableServiceLinks: false  # a Service named vllm would set VLLM_PORT, which stops vLLM
+      terminationGracePeriodSeconds: 30
+      containers:
+        - name: vllm
+          # make image TAG=trees EXPERIMENTS=tree, pushed to your registry.
+          image: registry.example.com/graft:trees
+          # The arguments of `graft serve`. No shell reads them, so JSON keeps its quotes.
+          args:
+            - Qwen/Qwen3-8B
+            - --drafter=z-lab/Qwen3-8B-DFlash-b16
+            - --max-model-len=16384
+            - '--default-chat-template-kwargs={"enable_thinking": false}'
+          env:
+            - name: GRAFT_CONTROL
+              value: /control/control.yaml
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: graft, key: api-key}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: graft, key: hf-token, optional: true}
+          ports:
+            - name: http
+              containerPort: 8000
+          resources:
+            requests:
+              cpu: "4"
+              memory: 32Gi
+            limits:
+              nvidia.com/gpu: "1"
+          # The first start downloads the weights and compiles, so it gets 30 minutes.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 180
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe` shows a refusal
+          volumeMounts:
+            # The folder, since a file that is mounted with subPath never changes.
+            - {name: control, mountPath: /control, readOnly: true}
+            - {name: cache, mountPath: /root/.cache, subPath: cache}
+            - {name: cache, mountPath: /root/.triton, subPath: triton}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: control
+          configMap: {name: graft-control}
+        - name: cache
+          persistentVolumeClaim: {claimName: graft-cache}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: graft
+spec:
+  selector:
+    app: graft
+  ports:
+    - name: http
+      port: 8000
+      targetPort: http
