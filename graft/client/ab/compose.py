@@ -6,11 +6,12 @@ import subprocess
 
 from graft.errors import GraftError
 
-# Its input closes once this process, and every docker command that it started, has ended.
+# It acts on the line `end`, or once this process and its `docker compose up` have both died.
 # Docker's output is held back, since writing to a reader that has died would stop it.
 _REMOVE_AT_END = """
-read -r started || exit 0
-cat
+started=
+while read -r line && [ "$line" != end ]; do started=1; done
+[ "$started" ] || exit 0
 output=$(docker compose rm --stop --force vllm 2>&1) || { echo "$output" >&2; exit 1; }
 """
 
@@ -49,11 +50,11 @@ class Service:
     def start(self, tag: str) -> None:
         pipe = self._cleaner.stdin
         assert pipe
-        pipe.write(b"\n")
+        pipe.write(b"start\n")
         words = ("compose", "up", "--wait", "--no-build", "--force-recreate", "vllm")
         docker(*words, keep_open=(pipe.fileno(),), TAG=tag, RESTART="no")
 
     def close(self) -> None:
-        errors = self._cleaner.communicate()[1].decode(errors="replace").strip()
+        errors = self._cleaner.communicate(b"end\n")[1].decode(errors="replace").strip()
         if self._cleaner.returncode:
             raise GraftError(f"`docker compose rm` failed: {errors[-1000:]}")
