@@ -72,8 +72,8 @@ def _launch(command: str, parser: argparse.ArgumentParser, words: list[str]) -> 
         return 0
     args, vllm_flags = parser.parse_known_args(options.respelled(words))
     if command == "check":
-        if not vllm_flags:  # and so no model
+        if of_env_file := not vllm_flags:  # and so no model
             args, vllm_flags = parser.parse_known_args(options.respelled(compose.command() + words))
-        return check.run(args, vllm_flags)
+        return check.run(args, vllm_flags, of_env_file)
     serve.run(args, vllm_flags)
     return 0

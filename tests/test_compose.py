@@ -260,7 +260,7 @@ def test_what_compose_misreads_is_refused_with_the_cause(boot, text, cause):
 )
 def test_check_takes_the_env_files_command_when_it_is_given_no_model(monkeypatch, words, expected):
     asked = []
-    monkeypatch.setattr(check, "run", lambda *given: asked.append(Options.read(*given)))
+    monkeypatch.setattr(check, "run", lambda *given: asked.append(Options.read(*given[:2])))
     server = service(MODEL="m", VLLM_ARGS="""--drafter d -cc '{"mode": 0}'""")
     with mock.patch.dict(os.environ, server["environment"]):
         main(["check", *words])

@@ -3,16 +3,35 @@
 import argparse
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 
 from graft import experiments
 from graft.errors import GraftError
-from graft.settings import Settings, variable
+from graft.settings import Settings, flag, variable
 
 
 def is_stock() -> bool:
     return os.environ.get("GRAFT_BAKED_STOCK") == "1"
+
+
+def stock_settings(
+    flags: Mapping[str, object], defaults: Mapping[str, str]
+) -> tuple[Settings, list[str]]:
+    """The drafter's settings, and the flags of the others that were given.
+
+    Those are not parsed, so that a .env for any other tag also boots the stock one.
+    """
+    kept, left_out = ("drafter", "depth"), []
+    for name in Settings.__dataclass_fields__:
+        text = os.getenv(variable(name), "").strip() or defaults.get(variable(name))
+        if name not in kept and (flags.get(name) or text):
+            left_out.append(flag(name))
+    environ, baked = (
+        {variable(name): layer.get(variable(name), "") for name in kept}
+        for layer in (os.environ, defaults)
+    )
+    return Settings.read({name: flags.get(name) for name in kept}, environ, baked), left_out
 
 
 def defaults(

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(args: argparse.Namespace, vllm_flags: list[str]) -> int:
+def run(args: argparse.Namespace, vllm_flags: list[str], of_env_file: bool = False) -> int:
     options = Options.read(args, vllm_flags)
     gpu = gpus.named(args.gpu) if args.gpu else gpus.installed()
     Package.find()
@@ -38,6 +38,8 @@ def run(args: argparse.Namespace, vllm_flags: list[str]) -> int:
         stand_in.install(gpu)
         found = Findings(options, gpu).gather()
     gc.freeze()
+    if of_env_file:  # which has its flags, without those that compose.yaml adds
+        found["env"].pop("VLLM_ARGS", None)
     print(json.dumps(found, indent=2) if args.json else describe(found))
     if not found["starts"]:
         return REFUSED

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from graft import paths
 from graft.errors import GraftError
@@ -45,6 +45,7 @@ class Options:
     model: str
     settings: Settings
     vllm_flags: list[str]
+    left_out: list[str] = field(default_factory=list)  # the flags that a stock image ignores
 
     @classmethod
     def read(cls, args: argparse.Namespace, words: list[str]) -> "Options":
@@ -71,7 +72,11 @@ class Options:
         default_model, _, drafter = os.environ.get("GRAFT_DEFAULT_PAIR", "").partition(" ")
         if model == default_model and not flags.speculation():
             defaults.setdefault(variable("drafter"), drafter)
-        options = cls(str(model), Settings.read(vars(args), os.environ, defaults), words)
+        if baked.is_stock():
+            settings, left_out = baked.stock_settings(vars(args), defaults)
+        else:
+            settings, left_out = Settings.read(vars(args), os.environ, defaults), []
+        options = cls(str(model), settings, words, left_out)
         paths.require_model(options.model, "The model")
         flags.check_files()
         return options

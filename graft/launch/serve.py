@@ -14,7 +14,7 @@ from graft.launch import baked, compose
 from graft.launch.drafter import speculative_config
 from graft.launch.options import Options, add_settings
 from graft.launch.vllm_flags import VllmFlags, is_secret
-from graft.settings import Settings, flag, variable
+from graft.settings import Settings, variable
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,8 @@ def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
     options = Options.read(args, vllm_flags)
     settings = options.settings
     if baked.is_stock():
-        stock = Settings(drafter=settings.drafter, depth=settings.depth)
-        left_out = ", ".join(flag(name) for name in settings.given() if name not in stock.given())
+        left_out = ", ".join(options.left_out)
         print(f"graft: this image is stock vLLM, so it runs without {left_out or 'patches'}.")
-        settings = stock
     experiments.require_ready(settings)
     paths.check_settings(settings)
     if emulate := emulator.needed():

@@ -196,3 +196,14 @@ def test_only_the_default_model_gets_the_default_drafter(serve, monkeypatch, mod
     assert models.dflash in serve("usual")[0]
     assert serve("other")[0] == "other"
     assert serve("usual -sc {}")[0] == "usual -sc {}"
+
+
+def test_the_stock_tag_boots_with_the_settings_of_a_tag_that_has_trees_built_in(
+    serve, monkeypatch, capsys, models
+):
+    monkeypatch.setenv("GRAFT_BAKED_STOCK", "1")
+    monkeypatch.setenv("GRAFT_NODES", "7")
+    monkeypatch.setenv("GRAFT_DEPTH", "3")
+    arguments, settings = serve(f"m --max-nodes 15 --drafter {models.dflash}")
+    assert '"num_speculative_tokens": 3' in arguments and settings == {}
+    assert "runs without --nodes, --max-nodes." in capsys.readouterr().out
