@@ -107,7 +107,7 @@ def test_a_list_reads_as_json_does_wherever_it_is_cut(monkeypatch, seed):
     [
         ("a.csv", "id,question\n1,a", "no column named .* 'id,question'.* --column"),
         ("a.csv", "prompt,Prompt\na,b", "more than one column"),
-        ("a.csv", 'id,prompt\n1,"a\nb"\n2,well, then', "line 4 has 3 cells, and the header has 2"),
+        ("a.csv", 'id,prompt\n1,"a\nb"\n2,well, then', "line 4 .* header's 2 cells, but 3"),
         ("a.csv", 'id,prompt\n1,"a\n2,b', "line 2 has a stray or unclosed quote"),
         ("a.txt", "id;prompt\n1;a", "looks like CSV.* --format csv"),
         ("a.log", '\n{"prompt": "a"}', "line 2 looks like JSONL"),

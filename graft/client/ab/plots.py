@@ -26,6 +26,8 @@ def svg(results: dict[str, Any], figures: dict[str, str], unit: str) -> str:
                 ratios.vlines(place, each["low"], each["high"], color=_COLOURS[1])
                 ratios.plot(place, each["ratio"], "o", color=_COLOURS[1])
         values.set(title=label, ylim=(0, 1.08 * max(values.get_ylim()[1], 1e-3)))
+        if ratios.get_ylim()[1] > 10:  # few rounds give a tail a vast interval
+            ratios.set_yscale("log")
         ratios.axhline(1, color=_COLOURS[0], linewidth=1)
         ratios.set(xlabel=unit, xlim=(-0.5, len(levels) - 0.5))
         ratios.set_xticks(range(len(levels)), [f"{level:g}" for level in levels])

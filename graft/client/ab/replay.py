@@ -2,9 +2,11 @@
 
 import argparse
 import itertools
+import re
 from collections import Counter
-from dataclasses import replace
 from typing import Any
+
+from tqdm import tqdm
 
 from graft.client.prompts import sample
 from graft.client.prompts.reader import Broken, Reader
@@ -35,7 +37,8 @@ class Replay:
         self.reader = Reader(args.format, args.column, args.skip_broken)
         found = itertools.chain.from_iterable(map(self.reader.requests, args.prompts))
         try:
-            drawn, self.total = sample.draw(found, self.size, args.seed)
+            with tqdm(found, "reading", leave=False, delay=2, disable=None) as counted:
+                drawn, self.total = sample.draw(counted, self.size, args.seed)
         except Broken as error:
             raise GraftError(f"{error} --skip-broken leaves such records out.") from None
         self.requests = [self._prepared(request) for request in drawn]
@@ -84,7 +87,7 @@ class Replay:
         is_bare = not body.keys() & _BODY_FIELDS
         if args.chat and is_bare and isinstance(body.get("prompt"), str):
             chat = [{"role": "user", "content": body["prompt"]}]
-            request = replace(request.changed(prompt=None, messages=chat), path=CHAT)
+            request = request.changed(prompt=None, messages=chat)._replace(path=CHAT)
             self.changes["--chat made the text a user's message"] += 1
         if args.model:
             request = self._set(request, "--model", model=args.model)
@@ -112,8 +115,13 @@ class Replay:
 
 
 def limit_of(request: Request) -> int | None:
-    limits = (request.body.get(name) for name in _LIMITS)
-    return next((each for each in limits if isinstance(each, int)), None)
+    return next(filter(None, (_whole(request.body.get(name)) for name in _LIMITS)), None)
+
+
+def _whole(value: Any) -> int:
+    """The server takes 5.0 and "5" too. What is no count is 0."""
+    found = re.fullmatch(r"(\d{1,18})(\.0*)?", str(value).strip())
+    return int(found[1]) if found else 0
 
 
 def limited(request: Request, tokens: int) -> dict[str, int]:
@@ -122,7 +130,7 @@ def limited(request: Request, tokens: int) -> dict[str, int]:
     names = [name for name in _LIMITS if name in request.body]
     if not (request.path == CHAT and "max_completion_tokens" in names):
         names.append(usual)
-    if isinstance(least := request.body.get("min_tokens"), int) and least > tokens:
+    if _whole(request.body.get("min_tokens")) > tokens:
         names.append("min_tokens")
     return dict.fromkeys(names, tokens)
 

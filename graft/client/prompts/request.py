@@ -1,7 +1,6 @@
 """One request to an OpenAI-compatible server."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
@@ -9,8 +8,7 @@ PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
 Prompt = str | list[dict[str, Any]]  # a text to continue, or a chat's messages
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     path: str
     body: dict[str, Any]
     place: str = ""  # the file and the line
@@ -25,4 +23,4 @@ class Request:
         """A copy with these fields set. None removes a field."""
         kept = {name: value for name, value in self.body.items() if name not in fields}
         given = {name: value for name, value in fields.items() if value is not None}
-        return replace(self, body=kept | given)
+        return self._replace(body=kept | given)

@@ -4,7 +4,6 @@ import heapq
 import json
 import random
 from collections.abc import Iterable
-from dataclasses import replace
 
 from graft.client.prompts.request import Request
 
@@ -25,7 +24,7 @@ def draw(
         if (key := keys.random()) < highest_dropped:
             continue
         length = len(json.dumps(request.body))
-        heapq.heappush(heap, (key, total, length, replace(request, place=place, number=total)))
+        heapq.heappush(heap, (key, total, length, request._replace(place=place, number=total)))
         held += length
         while len(heap) > size or (held > MAX_BYTES and len(heap) > 1):
             highest_dropped, _, length, _ = heapq.heappop(heap)

@@ -20,13 +20,15 @@ class Unreplayable(GraftError):
 
 
 def request_of(record: Any, place: str) -> Request:
+    if isinstance(record, str) and record:
+        return Request(COMPLETIONS, {"prompt": record})
     if record is None:
         raise Unreplayable("with no prompt")
     if isinstance(record, list) and not _is_chat(record):
         raise _misshapen(place)
     fields = _lowered(record) if isinstance(record, dict) else {"prompt": record}
     path = None
-    if not any(fields.get(name) for name in PROMPT_FIELDS.values()):
+    if not any(map(fields.get, PROMPT_FIELDS.values())):
         if talk := next((name for name in _TALKS if name in fields), None):
             return Request.of(_talk(fields[talk], fields.get("system"), place))
         if envelope := next((name for name in _ENVELOPES if fields.get(name)), None):
@@ -120,5 +122,5 @@ def _talk(turns: Any, system: Any, place: str) -> list[dict[str, Any]]:
         if role == "user":
             end = len(messages)
     if not end:
-        raise Unreplayable("with no turn of the user's")
+        raise Unreplayable("with no turn from human or user")
     return messages[:end]

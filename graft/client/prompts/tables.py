@@ -36,7 +36,8 @@ def each_cell(text: IO[str], name: str, column: str, say: Callable[[str], None])
     else:
         raise GraftError(
             f'{name} has no column named "{column}". It begins with '
-            f"{next(filter(None, top), '')!r}. Name the prompts' column with --column."
+            f"{next(filter(None, top), '')!r}. Name the prompts' column with --column, or "
+            "give --format text if each line is one prompt."
         )
     (delimiter, names), (wanted,) = found, _names([column])
     if names.count(wanted) > 1:
@@ -52,7 +53,7 @@ def each_cell(text: IO[str], name: str, column: str, say: Callable[[str], None])
         for row in rows:
             is_filled = bool("".join(row).strip())
             if any(_names(row[width:])) or (is_filled and len(row) <= index):
-                counts = f"{place} has {len(row)} cells, and the header has {width}"
+                counts = f"{place} does not have the header's {width} cells, but {len(row)}"
                 yield place, GraftError(f"{counts}. Quote each cell that holds a {delimiter!r}.")
             elif is_filled and _names(row) != names:  # joined files repeat the header
                 yield place, row[index] if row[index].strip() else None

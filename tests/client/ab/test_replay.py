@@ -28,7 +28,7 @@ LOG = {
         "logprobs": False,
     },
     COMPLETIONS: {"prompt": [1, 2], "response_format": {"type": "json_object"}, "echo": True},
-    RESPONSES: {"input": "a", "instructions": "b", "max_output_tokens": 30, "background": True},
+    RESPONSES: {"input": "a", "instructions": "b", "max_output_tokens": "30", "background": True},
 }
 
 
@@ -68,6 +68,7 @@ def test_the_compared_answer_is_single_and_greedy_but_keeps_its_tools(ab):
     chat = ab.greedy[CHAT]
     assert (chat["temperature"], chat["logprobs"], chat["max_completion_tokens"]) == (0, True, 512)
     assert chat["tools"] == LOG[CHAT]["tools"] and not chat.keys() & {"n", "presence_penalty"}
+    assert ab.greedy[RESPONSES]["max_output_tokens"] == 30
     assert not ab.greedy[COMPLETIONS].keys() & {"echo", "max_tokens"}
 
 
