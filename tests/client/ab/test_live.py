@@ -25,7 +25,7 @@ HEED_SIGINT = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
 
 @pytest.fixture(scope="module")
 def control(tmp_path_factory):
-    return tmp_path_factory.mktemp("live") / "control.yaml"
+    return tmp_path_factory.mktemp("live") / "new-folder/control.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def live(models, control):
         "--control",
         str(control),
     ]
-    with server(control.parent, models.moe, *flags) as started:
+    with server(control.parents[1], models.moe, *flags) as started:
         yield started
 
 
@@ -55,7 +55,7 @@ def flags(live, control, tmp_path, monkeypatch):
     return f"{places} --rounds 2 --concurrency 2 --requests 2 --max-tokens 4".split()
 
 
-def test_ab_compares_two_settings_and_restores_the_file(flags, live, control, tmp_path):
+def test_ab_compares_two_settings_and_leaves_the_file(flags, live, control, tmp_path):
     main(["ab", "nodes 0", "nodes 15 tau 0", *flags, "--max-tokens", "8"])
     results = json.loads((tmp_path / "ab.json").read_text())
     (row,) = results["summary"]
@@ -85,18 +85,46 @@ def test_tune_keeps_the_best_only_if_it_wins(flags, control, monkeypatch, best, 
     assert Status.read(control).values["tau"] == (0.2 if kept else 0.05)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_tune_restores_the_file(flags, control, number):
-    command = [sys.executable, "-m", "graft", "tune", *flags, "--nodes", "1", "3"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=HEED_SIGINT) as tune:
-        assert tune.stderr.read(1)  # the progress bar
-        wait_until(lambda: control.read_bytes() != ORIGINAL)
-        tune.send_signal(number)
-        tune.communicate()
-    assert (tune.returncode, control.read_bytes()) == (INTERRUPTED, ORIGINAL)
+def nodes_in_effect(live):
+    return live.metric("graft:control_value", name="nodes")
 
 
-def test_a_setting_that_the_server_refuses_stops_ab_with_the_file_restored(flags, control, capsys):
+@pytest.mark.parametrize(
+    ("words", "number", "code"),
+    [
+        (["tune", "--nodes", "1", "3"], signal.SIGINT, INTERRUPTED),
+        (["tune", "--nodes", "1", "3"], signal.SIGTERM, INTERRUPTED),
+        (["ab", "nodes 0", "nodes 15"], signal.SIGKILL, -signal.SIGKILL),
+    ],
+)
+def test_a_stopped_run_leaves_the_server_as_it_was(flags, live, control, words, number, code):
+    command = [sys.executable, "-m", "graft", *words, *flags, "--rounds", "1000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=HEED_SIGINT) as client:
+        wait_until(lambda: nodes_in_effect(live) != 7 or client.poll() is not None)
+        client.send_signal(number)
+        assert b"changes the settings of the live server" in client.communicate()[1]
+    assert (client.returncode, control.read_bytes()) == (code, ORIGINAL)
+    if number == signal.SIGKILL:
+        wait_until(lambda: nodes_in_effect(live) == 7, 60)
+        assert "is over, since it has been silent" in live.log.read_text()
+    assert (Status.read(control).trial, nodes_in_effect(live)) == (None, 7)
+
+
+def test_an_edit_during_a_run_wins_and_there_is_no_verdict(flags, control, monkeypatch, capsys):
+    measure = load.measure
+
+    async def after_an_edit(*arguments):
+        control.write_text("nodes 1")
+        return await measure(*arguments)
+
+    monkeypatch.setattr(load, "measure", after_an_edit)
+    assert main(["ab", "nodes 0", "nodes 3", *flags, "--max-tokens", "2"]) == 1
+    output = capsys.readouterr()
+    assert ("The run is void" in output.err, output.out) == (True, "")
+    wait_until(lambda: Status.read(control).values["nodes"] == 1, 60)
+
+
+def test_a_setting_that_the_server_refuses_stops_ab(flags, control, capsys):
     assert main(["ab", "current", "nodes 5", *flags]) == 1
     assert "nodes must be auto or one of" in capsys.readouterr().err
     assert control.read_bytes() == ORIGINAL
