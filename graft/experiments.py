@@ -110,6 +110,10 @@ class Experiment:
         """The most requests to capture for each number of rows a request; empty for vLLM's own."""
         return {}
 
+    def mask_rows(self, config: VllmConfig, rows: int) -> int:
+        """How many grammar masks the GPU must have room for, given vLLM's own count."""
+        return rows
+
     def admit(self, params: SamplingParams) -> None:
         """See a new request, in the process that serves /metrics."""
 

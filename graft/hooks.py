@@ -102,6 +102,16 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
     return graphs
 
 
+def mask_rows(rows: int) -> int:
+    """`rows` is vLLM's own count: one for each request and each draft that it could have."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    if (config := get_current_vllm_config_or_none()) is not None:
+        for experiment in _turned_on(config):
+            rows = experiment.mask_rows(config, rows)
+    return rows
+
+
 def admit(config: VllmConfig, params: SamplingParams | None) -> None:
     if params is not None and _stored(config):
         for experiment in _turned_on(config):

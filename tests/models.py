@@ -220,7 +220,7 @@ def _tokenizer(letters="abcdefg"):
     pieces = ["<end>", *letters, *(f"<{i}>" for i in range(8, VOCABULARY))]
     ids = {piece: i for i, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(ids, merges=[], unk_token="g"))
-    tokenizer.decoder = decoders.Fuse()
+    tokenizer.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="<end>",

@@ -86,9 +86,15 @@ class Recorder(StepHooks):
     def after_sample(self, batch, num_sampled, hidden_states, aux_hidden_states):
         if self.trees is not None and batch.num_draft_tokens:
             paths = self.trees.paths[batch.idx_mapping]
-            self.steps.append((paths, num_sampled.clone(), batch.has_prefill))
+            self.steps.append((paths, num_sampled.clone(), batch.req_ids, batch.has_prefill))
 
     def take_counts(self):
+        on_side_branches = [
+            name
+            for paths, lengths, names, _ in self.steps
+            for path, length, name in zip(paths.cpu(), lengths.tolist(), names, strict=True)
+            if not torch.equal(path[:length], torch.arange(length, dtype=path.dtype))
+        ]
         counts = {
             "sizes": self.sizes,
             "tree_steps": len(self.steps),
@@ -99,11 +105,9 @@ class Recorder(StepHooks):
             "graph_replays": self.graph_replays,
             "hopper_launches": self.hopper_launches,
             "draft_paths": dict(getattr(self.speculator, "steps", {})),
-            "side_branches": sum(
-                not torch.equal(path[:length], torch.arange(length, dtype=path.dtype))
-                for paths, lengths, _ in self.steps
-                for path, length in zip(paths.cpu(), lengths.tolist(), strict=True)
-            ),
+            "side_branches": len(on_side_branches),
+            # vLLM adds a suffix to a request's name.
+            "side_branch_requests": {name.split("-")[0] for name in on_side_branches},
         }
         self.steps, self.cuts, self.sizes, self.graph_replays = [], [], set(), 0
         self.hopper_launches = 0

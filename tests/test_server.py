@@ -42,9 +42,9 @@ def test_it_says_that_it_is_emulated_and_answers_a_chat_through_a_tree(star):
     assert star.metric("vllm:spec_decode_num_draft_tokens_total") == 12 * steps > 0
 
 
-def test_a_fallback_shows_in_the_metrics(star):
+def test_the_count_of_fallbacks_is_served_and_stays_0(star):
     star.chat(bad_words=["ab"], max_tokens=1)
-    assert star.metric("graft:chain_fallbacks_total", reason="bad_words") == 1
+    assert star.metric("graft:chain_fallbacks_total", reason="bad_words") == 0
 
 
 def test_streams_and_tool_calls_are_those_without_speculation(star, models):

@@ -52,6 +52,7 @@ class TreeExperiment(Experiment):
         "count_delivered",
         "decode_graphs",
         "join_scheduler",
+        "mask_rows",
         "may_pad",
         *REPORT_PATCHES,
     )
@@ -86,12 +87,19 @@ class TreeExperiment(Experiment):
 
         return decode_graphs(config, widest)
 
+    def mask_rows(self, config: VllmConfig, rows: int) -> int:
+        limits = config.scheduler_config
+        return min(rows, max(limits.max_num_batched_tokens, limits.max_num_scheduled_tokens or 0))
+
     def admit(self, params: SamplingParams) -> None:
         from .drafters.fallback import count_fallback
 
         count_fallback(params)
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        from .verify.grammar.masker import mask_trees
+
+        mask_trees(scheduler)
         state = SchedulerState.of(scheduler)
         # vLLM would report the padding rows as more tokens of the prompt.
         state.may_pad = lambda params: params.prompt_logprobs is None

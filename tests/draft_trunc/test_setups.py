@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import (
     NO_WEIGHTS,
@@ -60,13 +61,15 @@ def test_every_kind_of_drafter_is_cut_by_its_own_predictions(models, drafter):
 
 
 @pytest.mark.parametrize("cut", [{"trunc": 0.06}, {"trunc": 0, "live": 9}])
-def test_trees_are_cut_too(models, cut):
+def test_trees_are_cut_too_with_a_grammar_and_without(models, cut):
+    grammar = StructuredOutputsParams(regex="([a-d][c-g]){9}")
+    params = [greedy(16, logprobs=2, structured_outputs=grammar), greedy(16, logprobs=2)]
     with engine(
         models.moe, models.dflash, settings={"tree": "best-first", "nodes": 20} | cut
     ) as tree:
-        run = tree.generate(PROMPTS, greedy(16, logprobs=2))
-    assert_same_logprobs(run, unspeculated(models.moe, greedy(16, logprobs=2)))
-    assert run.counts["side_branches"] > 0
+        run = tree.generate(PROMPTS, params)
+    assert_same_logprobs(run, unspeculated(models.moe, params))
+    assert run.counts["side_branch_requests"] == {"0", "1"}
     assert 2 < run.verified_per_step < 15 < run.drafts_per_step
 
 

@@ -1,22 +1,26 @@
 """With trees, the engine generates what it does with no speculation. Exact, in float32."""
 
+import re
+
 import pytest
+import torch
 from prometheus_client import REGISTRY
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import StructuredOutputsParams as Grammar
 
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
-from tests.tree.traffic import THINKING, Request, serve
+from tests.tree.traffic import Request, constrained, grammars, serve
 
 pytestmark = pytest.mark.emulated
 
 PROMPTS = random_prompts(3, 30, 1)
 DEPTH = 4
+END, A, G = 0, 1, 7  # reasoning starts with a, and ends with g
 
 
 @pytest.fixture(scope="module")
 def plain(models):
-    with engine(models.dense, **THINKING) as started:
+    with engine(models.dense, **constrained(models)) as started:
         yield started
 
 
@@ -24,7 +28,8 @@ def plain(models):
 def tree(request, models):
     drafter = {"best-first": models.dflash, "star": models.standalone}[request.param]
     settings = {"tree": request.param, "nodes": 15}
-    arguments = THINKING | {"max_num_batched_tokens": 64}
+    arguments = constrained(models) | {"max_num_batched_tokens": 64}
+    arguments["async_scheduling"] = request.param == "best-first"
     with engine(models.dense, drafter, DEPTH, settings, **arguments) as started:
         yield started
 
@@ -69,26 +74,62 @@ def test_stops_and_min_tokens_count_along_the_path(tree, plain):
     assert tree.generate(PROMPTS, params).tokens == plain.generate(PROMPTS, params).tokens
 
 
-@pytest.mark.parametrize(
-    ("reason", "feature"),
-    [
-        ("thinking_budget", {"thinking_token_budget": 2}),
-        ("bad_words", {"bad_words": ["ab", "cc", "dg"]}),
-        (
-            "structured_output",
-            {"structured_outputs": StructuredOutputsParams(regex="([ab][c-g])+")},
-        ),
-    ],
-)
-def test_requests_that_read_their_history_get_a_counted_chain(tree, plain, reason, feature):
-    def fallbacks():
-        return REGISTRY.get_sample_value("graft:chain_fallbacks_total", {"reason": reason}) or 0
+def ending_with(token):
+    return [{"prompt_token_ids": [*each["prompt_token_ids"], token]} for each in PROMPTS]
 
-    before, params = fallbacks(), sampled(5, temperature=0.5, **feature)
-    run = tree.generate(PROMPTS[:1], params)
-    assert run.tokens == plain.generate(PROMPTS[:1], params).tokens
-    assert (run.drafts_per_step, run.counts["side_branches"]) == (DEPTH, 0)
-    assert fallbacks() == before + 1
+
+def unchanged_on_a_whole_tree(tree, plain, prompts, params):
+    run = tree.generate(prompts, params)
+    assert_same_logprobs(run, plain.generate(prompts, params))
+    assert (run.drafts_per_step, run.counts["side_branches"] >= 2) == (15, True)
+    return run
+
+
+def test_bad_words_follow_each_nodes_own_path(tree, plain):
+    words = ["ab", "{{", "}g", ':"', "bgb", "g{a", '""']
+    params = [greedy(12, bad_words=words, logprobs=1), sampled(5, bad_words=words, logprobs=1)]
+    run = unchanged_on_a_whole_tree(tree, plain, PROMPTS[:2], params)
+    assert not [word for word in words for output in run.outputs if word in output.text]
+
+
+def test_a_thinking_budget_is_spent_along_each_nodes_own_path(tree, plain):
+    params = [sampled(n, thinking_token_budget=n, logit_bias={A: 2}, logprobs=1) for n in (1, 3)]
+    run = unchanged_on_a_whole_tree(tree, plain, ending_with(A)[:2], params)
+    assert not re.search("a[^ag]{2}", run.outputs[0].text)
+
+
+def test_each_kind_of_grammar_gets_a_tree_and_no_fallback_is_counted(tree, plain):
+    params = [
+        SamplingParams(seed=seed, max_tokens=14, logprobs=1, structured_outputs=Grammar(**kind))
+        for seed, kind in enumerate(grammars("xgrammar"))
+    ]
+    run = unchanged_on_a_whole_tree(tree, plain, (2 * ending_with(G))[: len(params)], params)
+    assert "stop" in {output.finish_reason for output in run.outputs}
+    for reason in ("structured_output", "bad_words", "thinking_budget"):
+        assert REGISTRY.get_sample_value("graft:chain_fallbacks_total", {"reason": reason}) == 0
+
+
+def test_a_grammar_starts_and_ends_inside_one_tree(tree, plain, monkeypatch):
+    """The answer comes whole, behind a sibling that the grammar forbids and one that it allows."""
+    speculator = tree.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+
+    def answer_behind_siblings(slots, *others):
+        speculator.trees.parents[slots, :7] = torch.tensor([0, 0, 1, 1, 1, 4, 5]).int()
+        drafts = slots.new_full((len(slots), 15), -1)
+        drafts[:, :6] = torch.tensor([G, A, 4, 3, 2, END])
+        return drafts
+
+    monkeypatch.setattr(speculator, "build", answer_behind_siblings)
+    options = {"temperature": 0, "thinking_token_budget": 1, "logit_bias": {2: 40, 3: 20}}
+    params = SamplingParams(structured_outputs=Grammar(regex="[{}]b"), **options)
+    run = tree.generate(ending_with(A)[:1], params)
+    assert run.tokens == plain.generate(ending_with(A)[:1], params).tokens == [[2, G, 3, 2, END]]
+    assert (run.counts["drafts"], run.counts["accepted_tokens"]) == (1, 3)
+
+
+def test_the_mask_buffer_has_a_steps_rows(tree):
+    runner = tree.llm.llm_engine.model_executor.driver_worker.model_runner
+    assert len(runner.structured_outputs_worker.grammar_bitmask) == 64  # not 12 trees of 16
 
 
 def test_penalties_get_a_tree_and_count_each_nodes_own_path(tree, plain):
@@ -100,13 +141,6 @@ def test_penalties_get_a_tree_and_count_each_nodes_own_path(tree, plain):
     run = tree.generate(PROMPTS, params)
     assert run.tokens == plain.generate(PROMPTS, params).tokens
     assert (run.drafts_per_step, run.counts["side_branches"] >= 3) == (15, True)
-
-
-def test_a_chain_and_a_tree_share_a_batch(tree, plain):
-    params = [greedy(10, bad_words=["ab"]), greedy(10)]
-    run = tree.generate(PROMPTS[:2], params)
-    assert run.tokens == plain.generate(PROMPTS[:2], params).tokens
-    assert DEPTH < run.drafts_per_step < 15
 
 
 def test_a_cached_prompt_padded_with_placeholders_is_unchanged(tree, plain):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import (
     NEAR_TIE,
@@ -17,6 +18,7 @@ from tests.engines import (
     random_prompts,
 )
 from tests.near_ties import ALL_LOGPROBS, seeded_gaps
+from tests.tree.traffic import WITHOUT_A, constrained, grammars
 
 pytestmark = pytest.mark.gpu
 
@@ -102,3 +104,37 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     if setup == "hopper" and torch.cuda.get_device_capability() == (9, 0):
         assert run.counts["hopper_launches"] + seeded_run.counts["hopper_launches"] > 0
     assert seeded_run.counts["compiled_after_boot"] == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_async"),
+    [("xgrammar", True), ("xgrammar", False), ("guidance", True), ("outlines", True)],
+)
+def test_constrained_requests_differ_only_at_near_ties(models, backend, is_async):
+    def bound(grammar):
+        return {"structured_outputs": StructuredOutputsParams(**grammar)}
+
+    a, g, budget = 1, 7, {"thinking_token_budget": 3}  # reasoning starts with a, and ends with g
+    cases = [(g, bound(grammar)) for grammar in grammars(backend)]
+    cases += [(a, budget), (a, budget | bound(WITHOUT_A)), (g, {"bad_words": ["ab", "b"]}), (g, {})]
+    cases *= 4
+    prompts = random_prompts(*range(2, 2 + len(cases)))
+    for prompt, (last, _) in zip(prompts, cases, strict=True):
+        prompt["prompt_token_ids"].append(last)
+
+    def generate(started, chosen):
+        params = [SamplingParams(temperature=0, logprobs=10, **each) for _, each in cases]
+        return started.generate(prompts[chosen], [each.clone() for each in params[chosen]])
+
+    both, everything = constrained(models, backend), slice(None)
+    with engine(models.dense, enforce_eager=True, **both) as plain:
+        reference = generate(plain, everything)
+    settings = {"tree": "best-first", "nodes": 63}
+    with engine_with(models, "standalone", settings, async_scheduling=is_async, **both) as tree:
+        run = generate(tree, everything)
+        regexes = generate(tree, slice(0, None, len(cases) // 4))
+
+    assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference))
+    assert {output.finish_reason for output in run.outputs} <= {"stop", "length"}
+    assert regexes.counts["side_branches"] > 0 and regexes.counts["graph_replays"] > 0
+    assert regexes.counts["compiled_after_boot"] == []

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
 
@@ -12,7 +13,15 @@ BEST_FIRST = {"tree": "best-first", "nodes": 20}
 
 
 def run_unchanged(
-    model, drafter, settings, tokens=12, prompts=PROMPTS, both=None, first=None, **arguments
+    model,
+    drafter,
+    settings,
+    tokens=12,
+    prompts=PROMPTS,
+    both=None,
+    first=None,
+    params=None,
+    **arguments,
 ):
     """`both` holds arguments for both engines, and `first` names a probe's method for both."""
 
@@ -20,7 +29,7 @@ def run_unchanged(
         with engine(model, *setup, **options, **both or {}) as started:
             if first:
                 started.llm.collective_rpc(first)
-            return started.generate(prompts, greedy(tokens, logprobs=2))
+            return started.generate(prompts, params or greedy(tokens, logprobs=2))
 
     expected, run = generate(), generate(drafter, settings=settings, **arguments)
     assert_same_logprobs(run, expected)
@@ -79,5 +88,10 @@ def test_preemption(models):
     assert run.counts["preemptions"] > 0
 
 
-def test_two_tensor_parallel_ranks(models, forked_ranks):
-    run_unchanged(models.dense, models.dflash, BEST_FIRST, tensor_parallel_size=2)
+def test_two_tensor_parallel_ranks_with_a_grammar_and_without(models, forked_ranks):
+    grammar = StructuredOutputsParams(regex="([a-d][c-g]){9}")
+    params = [greedy(12, logprobs=2, structured_outputs=grammar), greedy(12, logprobs=2)]
+    run = run_unchanged(
+        models.dense, models.dflash, BEST_FIRST, params=params, tensor_parallel_size=2
+    )
+    assert [rank["side_branch_requests"] for rank in run.ranks] == [{"0", "1"}] * 2

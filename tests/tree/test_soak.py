@@ -8,7 +8,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests.engines import engine_with
-from tests.tree.traffic import THINKING, random_request
+from tests.tree.traffic import constrained, random_request
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ def test_no_error_no_leaked_block_and_flat_memory(models, tmp_path, pytestconfig
     live, memory, sizes, finished, aborted = set(), [], set(), 0, 0
 
     with engine_with(
-        models, drafter, settings, 4, getattr(models, target), **cramped, **THINKING
+        models, drafter, settings, 4, getattr(models, target), **cramped, **constrained(models)
     ) as tree:
         core, start = tree.llm.llm_engine, time.monotonic()
         while (elapsed := time.monotonic() - start) < seconds or live:

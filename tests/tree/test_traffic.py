@@ -9,17 +9,18 @@ from vllm.lora.request import LoRARequest
 from graft.experimental.tree.drafters.proposer import Proposer
 from tests.engines import engine, engine_with
 from tests.models import VOCABULARY
-from tests.tree.traffic import MAX_MODEL_LEN, THINKING, random_request, serve
+from tests.tree.traffic import MAX_MODEL_LEN, constrained, random_request, serve
 
 pytestmark = pytest.mark.emulated
 
 DEPTH, NODES = 4, 15
-SETUPS = {  # the target, the drafter, the builder, and the KV blocks
-    "lora": ("dense", "dflash", "best-first", 12),
-    "shared-kv": ("shared_kv", "standalone", "star", 24),
-    "eagle3": ("dense", "eagle3", "best-first", 12),
-    "moe": ("moe", "dflash2", "best-first", 12),
+SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how grammars are run
+    "lora": ("dense", "dflash", "best-first", 12, "xgrammar", "Implicit"),
+    "shared-kv": ("shared_kv", "standalone", "star", 24, "guidance", "Letters"),
+    "eagle3": ("dense", "eagle3", "best-first", 12, "outlines", "Letters"),
+    "moe": ("moe", "dflash2", "best-first", 12, "xgrammar", "Letters"),
 }
+SYNCHRONOUS = "moe"
 
 
 def random_tree(generator):
@@ -40,7 +41,7 @@ def with_random_trees(build, generator):
     def build_some(speculator, slots, *others):
         drafts, trees = build(speculator, slots, *others), speculator.trees
         for request, slot in enumerate(slots):
-            if not trees.is_chain[slot] and generator.random() < 0.5:
+            if generator.random() < 0.5:
                 trees.parents[slot], tokens = random_tree(generator)
                 drafts[request] = tokens[1:]
         return drafts
@@ -50,18 +51,20 @@ def with_random_trees(build, generator):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_response_is_the_one_without_speculation(models, monkeypatch, pytestconfig, setup):
-    target, drafter, builder, blocks = SETUPS[setup]
+    target, drafter, builder, blocks, backend, reasoner = SETUPS[setup]
     target, generator = getattr(models, target), random.Random(setup)
     prefix = generator.choices(range(VOCABULARY), k=32)
     adapter = LoRARequest("adapter", 1, models.lora) if setup == "lora" else None
     count = pytestconfig.option.requests
-    requests = [random_request(generator, prefix, adapter) for _ in range(count)]
+    requests = [random_request(generator, prefix, adapter, backend) for _ in range(count)]
     monkeypatch.setattr(Proposer, "build", with_random_trees(Proposer.build, generator))
 
-    common = THINKING | {"max_model_len": MAX_MODEL_LEN, "enable_lora": bool(adapter)}
+    common = constrained(models, backend, reasoner)
+    common |= {"max_model_len": MAX_MODEL_LEN, "enable_lora": bool(adapter)}
     with engine(target, **common) as plain:
         expected = serve(plain.llm.llm_engine, requests)
     cramped = {"block_size": 16, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": 96}
+    cramped["async_scheduling"] = setup != SYNCHRONOUS
     settings = {"tree": builder, "nodes": NODES}
     with engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
         results = serve(tree.llm.llm_engine, requests)
@@ -69,6 +72,8 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
         cache = tree.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
 
     seen = {name: counts[name] for name in ("side_branches", "mixed_steps", "preemptions")}
+    rescued = [requests[int(name.split("_")[-1])] for name in counts["side_branch_requests"]]
+    seen["grammars on side branches"] = sum("structured_outputs" in r.options for r in rescued)
     print(f"FIGURE {setup}: {len(results)} responses, {seen}")
     assert len(results) == sum(not request.lifetime for request in requests)
     differences = {

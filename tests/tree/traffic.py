@@ -1,6 +1,8 @@
 """Random mixes of the requests that a server gets, and a driver that staggers and aborts them."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -8,6 +10,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests.models import VOCABULARY
 
 MAX_MODEL_LEN = 80
+PARSERS = Path(__file__).with_name("reasoners.py")
 THINKING = {"reasoning_config": {"reasoning_start_str": "a", "reasoning_end_str": "g"}}
 SCHEMA = {  # for the tokenizer that can write JSON
     "type": "object",
@@ -15,6 +18,28 @@ SCHEMA = {  # for the tokenizer that can write JSON
     "required": ["a"],
     "additionalProperties": False,
 }
+LETTERS = 'ab{}":g'  # of that tokenizer
+BACKENDS = ("xgrammar", "guidance", "outlines")
+WITHOUT_A = {"regex": '([b{][}":g])+'}  # so that it starts no more reasoning
+
+
+def grammars(backend):
+    """Each kind that the backend takes. A forced tool call is a schema, and a strict one a tag."""
+    kinds = [WITHOUT_A, {"json": SCHEMA}, {"choice": ["abba", "ab:g", "{gag}", "b"]}]
+    if backend != "outlines":
+        call = {"begin": "{:", "schema": SCHEMA, "end": "}"}
+        kinds.append({"structural_tag": json.dumps({"structures": [call], "triggers": ["{:"]})})
+        kinds.append({"grammar": 'root ::= "{" root "}" | "a" root | "b"'})
+    return kinds
+
+
+def constrained(models, backend="xgrammar", reasoner="Letters"):
+    """An engine's arguments, for the requests that `random_request` makes."""
+    parser = {"reasoning_parser": reasoner, "reasoning_parser_plugin": str(PARSERS)}
+    return THINKING | {
+        "tokenizer": models.json_tokenizer,
+        "structured_outputs_config": {"backend": backend} | parser,
+    }
 
 
 @dataclass
@@ -26,12 +51,12 @@ class Request:
     adapter: object = None
 
 
-def random_request(generator, shared_prefix, adapter=None):
+def random_request(generator, shared_prefix, adapter=None, backend="xgrammar"):
     def tokens(count):
         return generator.choices(range(VOCABULARY), k=count)
 
     def text(length):
-        return "".join(generator.choices("abcdefg", k=length))
+        return "".join(generator.choices(LETTERS, k=length))
 
     features = [
         {"top_k": generator.randint(1, 5)},
@@ -46,10 +71,13 @@ def random_request(generator, shared_prefix, adapter=None):
         {"presence_penalty": 0.8, "frequency_penalty": 0.3},
         {"output_kind": RequestOutputKind.DELTA},
     ]
-    chained = [
-        {"thinking_token_budget": generator.randint(0, 3)},
+    budget = {"thinking_token_budget": generator.randint(0, 3)}
+    grammar = StructuredOutputsParams(**generator.choice(grammars(backend)))
+    constraints = [
+        budget,
         {"bad_words": [text(2), text(3)]},
-        {"structured_outputs": StructuredOutputsParams(regex="([ab][c-g])+")},
+        budget | {"structured_outputs": StructuredOutputsParams(**WITHOUT_A)},
+        *[{"structured_outputs": grammar}] * 3,
     ]
     options = {
         "temperature": generator.choice([0, 0, 0.6, 1, 1.5]),
@@ -58,8 +86,10 @@ def random_request(generator, shared_prefix, adapter=None):
     }
     for feature in generator.sample(features, generator.randint(0, 4)):
         options |= feature
-    if generator.random() < 0.2:
-        options |= generator.choice(chained)
+    if generator.random() < 0.5:
+        options |= generator.choice(constraints)
+    if "structured_outputs" in options:  # a grammar may need the stop token, and fail without it
+        options.pop("stop_token_ids", None)
     if options["temperature"] and generator.random() < 0.1:
         options["n"] = 2
 

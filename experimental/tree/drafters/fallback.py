@@ -1,4 +1,7 @@
-"""Decides which requests get a chain, and counts them."""
+"""The count of requests that get a chain in place of a tree, which dashboards may read.
+
+Every kind of request gets a tree, so it reads 0 for each feature that reads a request's history.
+"""
 
 from prometheus_client import Counter
 from vllm import SamplingParams
@@ -6,20 +9,12 @@ from vllm import SamplingParams
 _FALLBACKS = Counter(
     "graft:chain_fallbacks", "Requests that get a chain in place of a tree.", ["reason"]
 )
+for _feature in ("structured_output", "bad_words", "thinking_budget"):
+    _FALLBACKS.labels(_feature)
 
 
 def chain_reason(params: SamplingParams) -> str | None:
-    """Why this request must get a chain, or None if it can have a tree.
-
-    vLLM computes these features as if all earlier drafts preceded a token, which holds only for a
-    chain.
-    """
-    if params.structured_outputs is not None:
-        return "structured_output"
-    if params.bad_words_token_ids:
-        return "bad_words"
-    if params.thinking_token_budget is not None:
-        return "thinking_budget"
+    """Why this request must get a chain, or None if it can have a tree, as all of vLLM's can."""
     return None
 
 

@@ -19,7 +19,6 @@ from ..build.star import build_star
 from ..build.tuned import TunedBuilder
 from ..config import shape_of
 from ..trees import Choices, Trees
-from .fallback import chain_reason
 
 
 def _drafting_temperature(params: SamplingParams) -> float:
@@ -50,7 +49,6 @@ class Proposer(BaseSpeculator):
         """Prepare the slots of new requests. Called only in steps that draft, to spare the rest."""
         while self.arrivals:
             slot, params = self.arrivals.popitem()
-            self.trees.is_chain[slot].fill_(chain_reason(params) is not None)
             self.temperatures[slot].fill_(_drafting_temperature(params))
             if self.tuned:
                 self.tuned.lookup.forget(slot)

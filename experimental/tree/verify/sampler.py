@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from ..noise import Noise
 from ..trees import Trees
 from .compact import compact_rows
-from .penalties import with_tree_penalties
+from .processors import with_tree_processors
 from .walk import walk
 
 
@@ -25,7 +25,7 @@ class TreeSampler(RejectionSampler):
     ) -> None:
         super().__init__(sampler, spec, device)
         self.trees = trees
-        self.process = with_tree_penalties(sampler, trees).apply_sampling_params
+        self.process = with_tree_processors(sampler, trees).apply_sampling_params
 
     def _verify(
         self,

@@ -17,6 +17,7 @@ from .. import OUTCOMES
 from ..layers import Accepted, Split, join_layers
 from ..sizing.tally import tally, tally_outcomes
 from .compact import compact_rows
+from .grammar.worker import follow_grammars
 from .place import place
 from .sampler import TreeSampler
 
@@ -39,6 +40,7 @@ class TreeVerifier(StepHooks):
         runner.rejection_sampler = TreeSampler(
             runner.sampler, runner.speculative_config, runner.device, self.trees
         )
+        follow_grammars(runner, self.trees)
 
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None

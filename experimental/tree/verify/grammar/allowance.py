@@ -1,0 +1,29 @@
+"""How long a step's masks may take, so that the GPU does not wait for them."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+
+_SHARE = 0.5  # of a step. The masks are built during the target's pass, which takes most of it.
+_STEPS = 15
+
+
+class Allowance:
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock = clock
+        self.ends: deque[float] = deque(maxlen=_STEPS + 1)
+
+    def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
+        self.ends.append(self.clock())
+
+    def seconds(self) -> float:
+        """Unlimited until some steps have been seen. The median passes over idle spells."""
+        if len(self.ends) <= _STEPS:
+            return math.inf
+        return _SHARE * statistics.median(b - a for a, b in pairwise(self.ends))

@@ -1,0 +1,93 @@
+"""The scheduler's side: builds a step's masks, in place of vLLM's, which are those of chains.
+
+Mirrors vllm.v1.structured_output.StructuredOutputManager.grammar_bitmask
+Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids
+Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids_in_output
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from graft.engine.state import SchedulerState
+
+from ...config import shape_of
+from .allowance import Allowance
+from .messages import NO_MASK, Masks, Tree
+from .traversal import Traversal
+
+_MOST_THREADS = 4
+_ROWS_FOR_A_THREAD = 32
+
+
+def mask_trees(scheduler: Scheduler) -> None:
+    config, allowance = scheduler.vllm_config, Allowance()
+    shape = shape_of(config.speculative_config)
+    # Otherwise a run is repeatable, or each rank has its own scheduler: the clock may have no say.
+    has_one_scheduler = config.parallel_config.distributed_executor_backend != "external_launcher"
+    if (shape.is_tuned or shape.is_auto) and has_one_scheduler:
+        SchedulerState.of(scheduler).observers.append(allowance.see_result)
+    scheduler.structured_output_manager = TreeMasker(scheduler.structured_output_manager, allowance)
+
+
+class TreeMasker(StructuredOutputManager):
+    def __init__(self, stock: StructuredOutputManager, allowance: Allowance) -> None:
+        self.__dict__.update(vars(stock))  # which goes on compiling the grammars
+        self.allowance = allowance
+        self.threads = max(1, min(_MOST_THREADS, (os.cpu_count() or 1) // 2))
+        self.helpers = ThreadPoolExecutor(self.threads, "graft-masks")
+        self.room = np.empty(
+            (0, -(-self.vllm_config.model_config.get_vocab_size() // 32)), np.int32
+        )
+
+    def trim_spec_tokens(self, request: Request, spec_tokens: list[int]) -> list[int]:
+        """Nodes that follow a forbidden one may be allowed, and a whole tree has a CUDA graph."""
+        return spec_tokens
+
+    def grammar_bitmask(
+        self,
+        requests: dict[str, Request],
+        structured_output_request_ids: list[str],
+        scheduled_spec_decode_tokens: dict[str, list[int]],
+    ) -> Masks:
+        names = structured_output_request_ids
+        drafts = [scheduled_spec_decode_tokens.get(name, []) for name in names]
+        starts = np.cumsum([0, *(len(each) + 1 for each in drafts)])
+        if len(self.room) < starts[-1]:
+            self.room = np.empty((starts[-1], self.room.shape[1]), np.int32)
+        of_node = np.full((len(names), 1 + max(map(len, drafts))), NO_MASK, np.int32)
+        threads = min(self.threads, len(names), 1 + int(starts[-1]) // _ROWS_FOR_A_THREAD)
+        seconds = self.allowance.seconds() * threads / len(names)
+
+        def fill_share(thread: int) -> None:
+            for index in range(thread, len(names), threads):
+                bits = self.room[starts[index] : starts[index + 1]]
+                rows = self._fill(requests[names[index]], drafts[index], bits, seconds)
+                of_node[index, : len(rows)] = rows
+
+        others = self.helpers.map(fill_share, range(1, threads))
+        fill_share(0)
+        list(others)
+
+        # Only the masks in use travel.
+        has_mask = of_node != NO_MASK
+        rows = (of_node + starts[:-1, None])[has_mask]
+        used, of_node[has_mask] = np.unique(rows, return_inverse=True)
+        return Masks(self.room[used], of_node)
+
+    def _fill(
+        self, request: Request, drafts: list[int], bits: np.ndarray, seconds: float
+    ) -> np.ndarray:
+        grammar = request.structured_output_request.grammar
+        traversal = Traversal(grammar, Tree.unpack(drafts), bits, seconds)
+        bounds_of = partial(self._get_constraint_bounds, request)
+        if bounds_of([]).constraint_start == 0:
+            traversal.from_grammar()
+        else:
+            traversal.from_reasoning(bounds_of, self._masked_reasoning_ends(request))
+        return traversal.of_node

@@ -1,0 +1,66 @@
+"""The worker's side: sends the trees to the scheduler, and applies the masks that come back.
+
+Mirrors vllm.v1.worker.gpu.structured_outputs.StructuredOutputsWorker.apply_grammar_bitmask
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+from ...trees import Trees
+from .kernel import apply_masks
+from .messages import Masks, pack
+
+
+def follow_grammars(runner: GPUModelRunner, trees: Trees) -> None:
+    runner.draft_tokens_handler = TreeSender(runner.draft_tokens_handler, trees)
+    runner.structured_outputs_worker = MaskReceiver(runner.structured_outputs_worker, trees)
+
+
+class TreeSender(DraftTokensHandler):
+    """The parents go in the copy that vLLM makes of the drafts, on its stream and its event."""
+
+    def __init__(self, stock: DraftTokensHandler, trees: Trees) -> None:
+        self.__dict__.update(vars(stock))
+        self.trees = trees
+
+    def set_draft_tokens(self, input_batch: InputBatch, draft_tokens: Tensor) -> None:
+        if input_batch.has_structured_output_reqs:
+            parents = self.trees.parents[input_batch.idx_mapping]
+            draft_tokens = pack(draft_tokens, parents[:, 1 : 1 + draft_tokens.shape[1]])
+        super().set_draft_tokens(input_batch, draft_tokens)
+
+
+class MaskReceiver(StructuredOutputsWorker):
+    def __init__(self, stock: StructuredOutputsWorker, trees: Trees) -> None:
+        self.__dict__.update(vars(stock))
+        self.trees = trees
+
+    def apply_grammar_bitmask(
+        self,
+        logits: Tensor,
+        input_batch: InputBatch,
+        grammar_req_ids: list[str],
+        grammar_bitmask: Masks | np.ndarray,
+    ) -> None:
+        masks = grammar_bitmask
+        if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
+            masks = Masks(masks[:1], np.zeros((len(grammar_req_ids), 1), np.int32))
+        # On its own stream, the large copy need not wait for the target.
+        with torch.cuda.stream(self.copy_stream):
+            bits = async_tensor_h2d(masks.bits, out=self.grammar_bitmask[: len(masks.bits)])
+        index_of = {name: index for index, name in enumerate(input_batch.req_ids)}
+        indices = [index_of[name] for name in grammar_req_ids]
+        requests = async_tensor_h2d(indices, self.device, torch.int32)
+        of_node = async_tensor_h2d(masks.of_node, self.device, torch.int32)
+
+        main_stream = torch.cuda.current_stream()
+        main_stream.wait_stream(self.copy_stream)
+        row_starts, slots = input_batch.cu_num_logits, input_batch.idx_mapping
+        apply_masks(logits, bits, of_node, requests, row_starts, slots, self.trees)
+        self.copy_stream.wait_stream(main_stream)  # before it overwrites the masks
