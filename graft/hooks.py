@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 
-Counts = dict[str, int]
+Counts = dict[str, float]
 
 
 def configure(config: VllmConfig) -> None:

@@ -32,6 +32,10 @@ OUTCOMES = {
     "side_branch_rescues": "Steps that accepted a node other than its parent's first choice.",
     "full_accepts": "Steps that accepted a path of the tree's whole depth.",
 }
+_PAYOFF = {
+    "step_seconds": "Time of the steps for which a speed-up was estimated.",
+    "plain_step_seconds": "Estimated time of those steps' tokens with no speculation.",
+}
 
 
 class TreeExperiment(Experiment):
@@ -39,7 +43,7 @@ class TreeExperiment(Experiment):
     default = "best-first"
     title = "trees"
     attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
-    counters = OUTCOMES | VERIFIED_STEPS
+    counters = OUTCOMES | VERIFIED_STEPS | _PAYOFF
     patches = (
         "admit",
         "after_sample",

@@ -33,6 +33,14 @@ class Metrics:
         found = (each.labels for each in self.samples if each.name == "graft:setting")
         return {labels["name"]: labels["value"] for labels in found}
 
+    def speed_up(self, before: "Metrics") -> float | None:
+        """The server's own estimate since `before`, over no speculation."""
+        own, plain = (
+            self.total(name) - before.total(name)
+            for name in ("graft:step_seconds_total", "graft:plain_step_seconds_total")
+        )
+        return plain / own if own else None
+
     def tokens_a_step(self, before: "Metrics") -> float | None:
         """The acceptance length since `before`, over all decode steps, with drafts or without."""
         generated, firsts, drafted, accepted = (

@@ -113,4 +113,5 @@ def _figures(before: Metrics, now: Metrics) -> dict[str, float | None]:
 
     names = ("nodes_verified", "dead_drafts", "side_branch_rescues", "full_accepts")
     figures = {f"{name.replace('_', ' ')} a step": a_step(name) for name in names}
-    return {"tokens a step": now.tokens_a_step(before)} | figures
+    gains = {"estimated speed-up": now.speed_up(before), "tokens a step": now.tokens_a_step(before)}
+    return gains | figures

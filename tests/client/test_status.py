@@ -19,6 +19,16 @@ def test_it_divides_by_our_count_of_steps_where_the_server_has_one(counts, nodes
     assert f"nodes verified a step {nodes} {nodes}" in text
 
 
+def test_the_speed_up_is_shown_for_now_and_since_boot_and_only_where_it_is_estimated():
+    def after(seconds, plain):
+        totals = {"graft:step_seconds_total": seconds, "graft:plain_step_seconds_total": plain}
+        return Metrics([Sample(name, {}, total) for name, total in totals.items()])
+
+    for now, figures in [(after(10, 19), "0.50 1.90"), (after(8, 18), "- 2.25")]:
+        text = " ".join(screen("url", after(8, 18), now, 1).split())
+        assert f"estimated speed-up {figures} " in text
+
+
 SETTING = Sample("graft:setting", {"name": "control", "value": "/control/c.yaml"}, 1)
 LIVE = Sample("graft:control_value", {"name": "live"}, 4.0)
 

@@ -1,9 +1,14 @@
 """Tuned scores and automatic sizes in the engine."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
+from prometheus_client import REGISTRY
 from vllm import SamplingParams
 
 from graft.cli import main
+from graft.experimental.tree.sizing import pacer
 from tests.engines import assert_same_logprobs, control, engine, greedy, random_prompts
 
 pytestmark = pytest.mark.emulated
@@ -42,7 +47,7 @@ def test_the_control_file_pins_and_caps_the_nodes_and_the_output_stays(models, t
     settings = {"tree": "best-first", "max_nodes": 20, "control": path}
     with engine(models.dense, models.dflash, settings=settings) as tree:
         budget = tree.llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup.budget
-        budget.observe_time = lambda *step: None  # by the emulator's times, auto may choose 0
+        budget.observe = lambda *step: None  # by the emulator's times, auto may choose 0
         for words, sizes in [
             ("nodes 7", {7}),
             ("nodes 0", set()),
@@ -57,14 +62,23 @@ def test_the_control_file_pins_and_caps_the_nodes_and_the_output_stays(models, t
     assert "nodes must be auto or one of 0, 1, 3." in capsys.readouterr().err
 
 
-def test_auto_measures_its_steps_and_changes_size_with_the_output_unchanged(models):
-    params = greedy(60, logprobs=1)
+def test_auto_measures_its_steps_and_changes_size_with_the_output_unchanged(models, monkeypatch):
+    # A clock by which all steps take as long.
+    monkeypatch.setattr(pacer, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
+
+    def counted(name):
+        return REGISTRY.get_sample_value(f"graft:{name}_total") or 0
+
+    params, before = greedy(80, logprobs=1), counted("plain_step_seconds")
     expected = unspeculated(models, PROMPTS[:1], params)
     with engine(models.dense, models.dflash, 1, {"tree": "star", "max_nodes": 3}) as tree:
         run = tree.generate(PROMPTS[:1], params)
         budget = tree.llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup.budget
     assert_same_logprobs(run, expected)
     assert run.counts["sizes"] == {1, 3}
-    assert any(edge.measurements for edge in budget.edges[0])
-    past_the_end = sum(wins for _, wins in budget.gains.totals) - run.counts["accepted_tokens"]
+    assert budget.costs.is_ready and budget.payoff.seconds > 0
+    assert 0 < counted("plain_step_seconds") - before <= budget.payoff.plain_seconds + 1e-6
+    past_the_end = (
+        sum(rung.totals[1] for rung in budget.gains.rungs) - run.counts["accepted_tokens"]
+    )
     assert past_the_end in (0, 1) and run.counts["accepted_tokens"] > 0

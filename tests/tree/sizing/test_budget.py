@@ -26,7 +26,7 @@ class Simulation:
         tokens = time = 0
         for _ in range(steps):
             self.chosen.append(self.budget.choose(batch, cap))
-            before, nodes, after = self.chosen[-4:-1]  # the choice runs ahead of the results
+            nodes = self.chosen[-3]  # the choice runs ahead of the results
             for rung in range(SIZES.index(nodes)):
                 self.verified[SIZES[rung] + 1] += batch
                 wins = sum(self.generator.random() < gain for _ in range(batch))
@@ -35,8 +35,7 @@ class Simulation:
             self.drift *= 1.001  # as contexts grow
             noise = self.generator.gauss(1, 0.02) * (5 if self.generator.random() < 0.01 else 1)
             noise *= 2 if len(self.chosen) in self.stall else 1
-            if before == nodes == after:
-                self.budget.observe_time(batch, nodes, self.cost(batch, nodes) * self.drift * noise)
+            self.budget.observe_time(batch, nodes, self.cost(batch, nodes) * self.drift * noise)
             tokens += 1 + gain * SIZES.index(nodes)
             time += self.cost(batch, nodes)
         speeds = [(1 + gain * rung) / self.cost(batch, n) for rung, n in enumerate(SIZES)]

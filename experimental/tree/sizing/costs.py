@@ -1,0 +1,160 @@
+"""Predicts how long a step takes, and corrects that with the time of every step.
+
+The time is a weighted sum of terms, such as the rows, the drafter's pass and the loss of the CUDA
+graph. A Kalman filter fits the weights, so steps at one size and load also tell about the others,
+and each prediction comes with its uncertainty.
+"""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_ROWS_IN_A_UNIT = 300  # about as many take as long to compute as the weights take to read
+_DOUBLINGS = 14  # of the rows, each with a correction of its own
+_FIRST_WINDOWS = 5  # whose median gives the unit of time
+_LONGEST_WINDOW = 8  # steps
+# How far times wander in a step, as a share: all together, and each term against its first spread.
+_COMMON_DRIFT, _TERM_DRIFT = 2e-3, 1e-3
+_LEAST_NOISE, _FIRST_NOISE, _NOISE_WINDOWS = 0.01, 0.05, 30
+_SURPRISE = 3.0  # standard deviations, beyond which one measurement moves the fit no further
+
+
+class Step(NamedTuple):
+    requests: int  # that decode
+    nodes: int  # that are drafted for each, to be verified in the next step
+    drafts: int  # rows, of all the requests together
+    prefill: int = 0  # rows
+
+    @classmethod
+    def steady(cls, requests: int, nodes: int, prefill: int = 0) -> "Step":
+        return cls(requests, nodes, requests * nodes, prefill)
+
+    @property
+    def rows(self) -> int:
+        return self.requests + self.drafts + self.prefill
+
+
+class Graphs(NamedTuple):
+    """The most rows that a CUDA graph takes, in a step without a prefill and in one with."""
+
+    decode: int
+    mixed: int
+
+    def hold(self, step: Step) -> bool:
+        return step.rows <= (self.mixed if step.prefill else self.decode)
+
+
+def _terms(step: Step, has_graph: bool) -> list[tuple[float, float, float]]:
+    """Each term's value, and the guess at its weight with that guess's spread.
+
+    A weight of 1 is the time of the smallest step.
+    """
+    rows, drafts, requests = step.rows / _ROWS_IN_A_UNIT, step.nodes > 0, step.requests / 100
+    doublings = math.log2(max(step.rows, 1))
+    return [
+        (1, 1.0, 0.2),
+        (drafts, 0.25, 0.3),
+        (requests, 0.2, 0.3),
+        (drafts * requests, 0.5, 0.5),
+        (step.nodes / 100, 0.02, 0.05),
+        (rows, 0.15, 0.5),
+        (max(0, rows - 0.5), 0.6, 0.5),
+        *((-math.expm1(-step.rows / n), 0.0, 0.4) for n in (8, 32)),  # a MoE reads more experts
+        (step.prefill / _ROWS_IN_A_UNIT, -0.1, 0.2),  # these rows need no logits
+        (step.prefill > 0, 0.1, 0.5),
+        (step.prefill > 0 and step.drafts > 0, 0.1, 0.5),
+        (not has_graph, 0.5, 1.5),
+        (0 if has_graph else min(rows, 4), 0.0, 0.5),  # rows are free while the GPU awaits the CPU
+        *(
+            (min(max(doublings - n, 0), 1), 0.0, 0.02 + 0.3 * 2**n / _ROWS_IN_A_UNIT)
+            for n in range(_DOUBLINGS)
+        ),
+    ]
+
+
+@functools.lru_cache(4096)
+def _values(step: Step, graphs: Graphs) -> np.ndarray:
+    return np.array([value for value, _, _ in _terms(step, graphs.hold(step))], dtype=float)
+
+
+class Costs:
+    def __init__(self, graphs: Graphs, has_drafter: bool = True) -> None:
+        self.graphs = graphs
+        _, self.weights, spreads = np.array(_terms(Step(0, 0, 0), True), dtype=float).T.copy()
+        if not has_drafter:
+            self.weights[[1, 3]] = 0.02
+        self.first_covariance = np.diag(spreads**2)
+        self.covariance = self.first_covariance.copy()
+        self.units: list[float] = []  # seconds for a weight of 1, by the first windows
+        self.noise = [_FIRST_NOISE**2] * 2  # as a share, squared: without a prefill, and with one
+        self.surprises = 0  # in a row, signed
+        self.window: list[tuple[Step, float]] = []
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.units) == _FIRST_WINDOWS
+
+    def terms(self, steps: Sequence[Step]) -> np.ndarray:
+        """[steps, terms]. A sum of such rows stands for those steps together."""
+        return np.array([_values(step, self.graphs) for step in steps])
+
+    def times(self, terms: np.ndarray) -> np.ndarray:
+        """Only their ratios have a meaning."""
+        return np.maximum(terms @ self.weights, 0.05)
+
+    def doubts(self, terms: np.ndarray, index: int) -> np.ndarray:
+        """The standard deviation of the logarithm of each time's ratio to the one at `index`."""
+        shares = terms / self.times(terms)[:, None]
+        shares = shares - shares[index]
+        return np.sqrt(np.maximum(((shares @ self.covariance) * shares).sum(1), 0))
+
+    def observe(self, step: Step, seconds: float) -> None:
+        """Takes consecutive steps, each with the time from the last one's result to its own.
+
+        Steps overlap, so part of one's time may show in its neighbour's. They are therefore summed
+        in windows, which end between steps that are alike.
+        """
+        kinds = {self._kind(each) for each in (step, *(each for each, _ in self.window[-2:]))}
+        if len(self.window) >= (2 if len(kinds) == 1 else _LONGEST_WINDOW):
+            steps, times = zip(*self.window, strict=True)
+            self._learn(steps, sum(times))
+            self.window = []
+        self.window.append((step, seconds))
+
+    def _kind(self, step: Step) -> tuple[int, bool, bool, bool]:
+        return step.nodes, step.drafts > 0, step.prefill > 0, self.graphs.hold(step)
+
+    def _learn(self, steps: Sequence[Step], seconds: float) -> None:
+        each = self.terms(steps)
+        terms, predicted = each.sum(0), self.times(each)
+        if not self.is_ready:
+            self.units.append(seconds / float(predicted.sum()))
+            return
+        self.covariance += len(steps) * (
+            _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
+            + _TERM_DRIFT**2 * self.first_covariance
+        )
+        error = seconds / statistics.median(self.units) - float(terms @ self.weights)
+        is_mixed = any(step.prefill for step in steps)
+        leverage = self.covariance @ terms
+        noise = (self.noise[is_mixed] + _LEAST_NOISE**2) * float(predicted @ predicted)
+        variance = float(terms @ leverage) + noise
+        size = abs(error) / math.sqrt(variance)
+        self.noise[is_mixed] *= 1 + (min(size, _SURPRISE) ** 2 - 1) / _NOISE_WINDOWS
+        if size > _SURPRISE:
+            variance *= (size / _SURPRISE) ** 2
+        self.weights += leverage * (error / variance)
+        self.covariance -= np.outer(leverage, leverage) / variance
+        self._count_surprise(int(math.copysign(size > _SURPRISE, error)))
+
+    def _count_surprise(self, sign: int) -> None:
+        """One surprise is a stall. Several in a row mean that the steps have changed."""
+        self.surprises = self.surprises + sign if sign * self.surprises > 0 else sign
+        if abs(self.surprises) >= 3:
+            self.covariance += 0.25 * np.outer(self.weights, self.weights)
+            self.covariance += 0.1 * self.first_covariance
+            self.surprises = 0

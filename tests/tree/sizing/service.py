@@ -1,0 +1,91 @@
+"""A simulated server with users who each send again at once, and with async scheduling."""
+
+import math
+import random
+from collections import deque
+
+from graft.experimental.tree.sizing.budget import Budget
+from graft.experimental.tree.sizing.costs import Graphs, Step
+
+SIZES = [0, 1, 3, 7, 15, 31, 63]
+GRAPHS = Graphs(decode=2048, mixed=512)
+
+
+def dense(step):
+    """A step's milliseconds on the GPU, and on the CPU, which falls behind with no graph."""
+    weights_or_rows = (6.8**4 + (step.rows / 42) ** 4) ** 0.25
+    drafter = (1.5 + step.requests / 24) * (step.nodes > 0)
+    gpu = weights_or_rows + step.requests / 35 + step.drafts / 140 + drafter
+    if not GRAPHS.hold(step):
+        return gpu, 42
+    return gpu, 3 + (7 + 4 * (step.drafts > 0)) * (step.prefill > 0)
+
+
+def moe(step):
+    experts = 16 * -math.expm1(-step.rows / 16)
+    gpu = 3.5 + experts + step.rows / 90 + (1 + step.requests / 40) * (step.nodes > 0)
+    return gpu, 3 if GRAPHS.hold(step) else 50
+
+
+def slow_gpu(step):
+    return 30 + max(0, step.rows - 40) / 4 + (6 + step.requests / 2) * (step.nodes > 0), 3
+
+
+MACHINES = {"dense": dense, "moe": moe, "slow GPU": slow_gpu}
+TRAFFIC = {  # the acceptance length at each size
+    "copying": [1, 1.9, 3.4, 5.2, 7.0, 8.3, 9.0],
+    "chat": [1, 1.65, 2.3, 2.9, 3.4, 3.8, 4.1],
+    "guessing": [1, 1.3, 1.55, 1.8, 2.05, 2.3, 2.5],
+    "useless": [1] * 7,
+}
+
+
+class Service:
+    def __init__(self, machine, seed=0, pinned=None):
+        self.machine, self.pinned, self.random = MACHINES[machine], pinned, random.Random(seed)
+        self.budget = Budget(SIZES, GRAPHS.decode, graphs=GRAPHS)
+        self.verified, self.accepted = [0] * 64, [0] * 64
+        self.left, self.nodes = [], 0  # each request's tokens to come, and the drafts that it has
+        self.in_flight = deque()
+        self.cpu = self.gpu = self.result = 0.0  # the times at which each was last free
+
+    def run(self, seconds, users, traffic, prompt=40):
+        """The throughput, and the estimated speed-up."""
+        start, tokens, payoff = self.result, 0, self.budget.payoff
+        payoff.seconds = payoff.plain_seconds = 0
+        while self.result < start + seconds:
+            self._launch(users, TRAFFIC[traffic], prompt)
+            if len(self.in_flight) == 2:
+                step, gained, prefills, counts, done = self.in_flight.popleft()
+                self.cpu = max(self.cpu, done)
+                took, self.result, tokens = self.cpu - self.result, self.cpu, tokens + gained
+                if self.pinned is None:
+                    self.budget.gains.observe(*counts)
+                    self.budget.observe(step, took, gained, prefills)
+        return tokens / (
+            self.result - start
+        ), payoff.seconds and payoff.plain_seconds / payoff.seconds
+
+    def _launch(self, users, lengths, prompt):
+        requests, rung, gained = len(self.left), SIZES.index(self.nodes), 0
+        for index, left in enumerate(self.left):
+            # One draw for all rungs, since a text that is easy at one is easy at the next.
+            luck, tokens = self.random.random(), 1
+            for each in range(rung):
+                wins = int(lengths[each + 1] - lengths[each] + luck)
+                self.verified[SIZES[each] + 1] += 1
+                self.accepted[SIZES[each + 1]] += wins
+                tokens += wins
+            self.left[index] -= tokens
+            gained += min(left, tokens)
+        arrivals = max(0, min(users - requests, 8192 // prompt))
+        self.left = [left for left in self.left if left > 0]
+        self.left += [self.random.randint(130, 250) for _ in range(arrivals)]
+        nodes = self.budget.choose(requests + arrivals, 63) if self.pinned is None else self.pinned
+        step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
+        gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
+        cpu += 0.05 * (self.random.random() < 0.001)  # a stall
+        self.gpu = max(max(self.gpu, self.cpu) + gpu, self.cpu + cpu)
+        self.cpu, self.nodes = self.cpu + cpu, nodes
+        counts = (self.verified.copy(), self.accepted.copy())
+        self.in_flight.append((step, gained, arrivals, counts, self.gpu))
