@@ -1,6 +1,7 @@
 """Trees beside stock vLLM: prints the tables, saves them as JSON, and plots the throughput.
 
-With no --model, it runs Qwen3-8B's shape on random weights, whose drafts are never accepted.
+The main section, serving, compares real servers under load, and needs --model and --drafter. With
+neither, the rest run Qwen3-8B's shape on random weights, whose drafts are never accepted.
 The gains alone need no GPU.
 """
 
@@ -17,12 +18,16 @@ from tabulate import tabulate
 from graft import emulator
 from graft.client import prompts
 from graft.errors import GraftError
-from scripts.lib import bench_plot, bench_tables
+from scripts.lib import bench_plot, bench_tables, serving
 from scripts.lib.bench_engines import Fleet, Workload
+from scripts.lib.servers import Launcher
 from scripts.lib.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
 
 VERSION = 1
-SECTIONS = ("kernels", "steps", "throughput", "gains")
+SECTIONS = ("kernels", "steps", "throughput", "gains", "serving", "start-up")
+_ON_SERVERS = {"serving", "start-up"}
+# Of the sections that run engines. The serving section has defaults of its own.
+_DEFAULTS = {"prompts": prompts.BUILT_IN, "tokens": 96, "kv_gib": 3}
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -30,34 +35,45 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model")
     parser.add_argument("--drafter")
     parser.add_argument("--depth", type=int, help="default: from the drafter's config")
-    parser.add_argument(
-        "--prompts", nargs="+", default=prompts.BUILT_IN, help="files, chat or edit"
-    )
+    parser.add_argument("--prompts", nargs="+", help="files, chat or edit")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
-    parser.add_argument("--tokens", type=int, default=96, help="generated for each prompt")
+    parser.add_argument("--tokens", type=int, help="for each prompt (default: 96; serving: 192)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--together", type=int, default=1, help="engines on the GPU at once")
-    parser.add_argument("--kv-gib", type=float, default=3, help="each engine's KV cache")
+    parser.add_argument("--kv-gib", type=float, help="each KV cache (default: 3; serving: 12)")
     parser.add_argument("--out", type=Path, default=Path("results"))
+    serving.add_arguments(parser)
     args = parser.parse_args(argv)
+    args.given = {name: value for name in _DEFAULTS if (value := getattr(args, name)) is not None}
+    vars(args).update(_DEFAULTS | args.given)
     if bool(args.model) != bool(args.drafter):
         parser.error("give both --model and --drafter, or neither")
-    if min(*args.concurrency, args.tokens, args.rounds, args.together) < 1:
-        parser.error("--concurrency, --tokens, --rounds and --together are at least 1")
+    if min(*args.concurrency, *args.users, args.tokens, args.rounds, args.together) < 1:
+        parser.error("--concurrency, --users, --tokens, --rounds and --together are at least 1")
+    if not (args.seconds > 0 and args.ramp >= 0):
+        parser.error("--seconds is over 0, and --ramp at least 0")
     args.sections = args.sections or (SECTIONS if args.model else SECTIONS[:3])
-    if emulator.needed() and (set(args.sections) != {"gains"} or not args.model):
+    if _ON_SERVERS & {*args.sections} and not args.model:
+        parser.error("the serving and start-up sections need --model and --drafter")
+    if emulator.needed() and ({*args.sections} - _ON_SERVERS - {"gains"} or not args.model):
         parser.error("with no GPU, give --model, --drafter and --sections gains")
     return args
 
 
 def measure(args: argparse.Namespace, folder: Path) -> dict[str, list[dict[str, Any]]]:
-    tables = {}
+    tables: dict[str, list[dict[str, Any]]] = {}
+    if _ON_SERVERS & {*args.sections}:
+        launcher = Launcher(args, folder)
+        tables |= serving.compare(args, launcher) if "serving" in args.sections else {}
+        tables |= serving.start_up_costs(launcher) if "start-up" in args.sections else {}
+    if {*args.sections} <= _ON_SERVERS:
+        return tables
     sets = {Path(source).name: prompts.load(source) for source in args.prompts}
     if "kernels" in args.sections:
         command = [sys.executable, "-m", "scripts.tree_kernels"]
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        tables = json.loads(output.splitlines()[-1])
+        tables |= json.loads(output.splitlines()[-1])
     model = args.model or write_config(folder / "target", QWEN3_8B)
     drafter = args.drafter or write_config(folder / "drafter", QWEN3_8B_DFLASH)
     samples = Fleet(model, drafter, args, folder).run(Workload(args, sets))

@@ -1,0 +1,79 @@
+"""Starts the servers that the benchmark compares: graft's, and stock vLLM in each of its modes."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from graft.errors import GraftError
+from graft.launch.drafter import speculative_config
+from scripts.lib.stock import stock_environment
+
+GRAFT, PLAIN, CHAIN = "graft", "plain", "chain"
+RIVALS = (PLAIN, CHAIN, "block", "adaptive", "suffix")
+_CHANGES: dict[str, dict[str, Any]] = {  # to the chain
+    "block": {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"},
+    "adaptive": {"enable_adaptive_verification": True},
+}
+_BOOT_SECONDS = 1800
+_IN_THE_LOG = {
+    "KV cache tokens": r"KV cache size: ([\d,]+) tokens",
+    "graphs GiB": r"Graph capturing finished in .* took ([\d.]+) GiB",
+}
+
+
+class Server:
+    """Starts at once. Use it with `closing`, and call `wait` before the first request."""
+
+    def __init__(self, name: str, flags: list[str], variables: dict[str, str], log: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        self.name, self.log, self.url = name, log, f"http://127.0.0.1:{port}"
+        inherited = {name: value for name, value in os.environ.items() if "GRAFT_" not in name}
+        local = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        self.started = time.monotonic()
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "graft", "serve", *flags, *address],
+                env=inherited | local | variables,
+                stdout=output,
+                stderr=output,
+            )
+
+    def wait(self) -> dict[str, float | None]:
+        """Returns what its start-up cost."""
+        while "startup complete" not in (text := self.log.read_text(errors="replace")):
+            if self.process.poll() is not None or time.monotonic() > self.started + _BOOT_SECONDS:
+                raise GraftError(f"The {self.name} server did not start. See {self.log}.")
+            time.sleep(0.2)
+        costs: dict[str, float | None] = {"seconds": time.monotonic() - self.started}
+        for name, pattern in _IN_THE_LOG.items():
+            found = re.findall(pattern, text)
+            costs[name] = float(found[-1].replace(",", "")) if found else None
+        return costs
+
+    def close(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+
+class Launcher:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.chain = args, speculative_config(args.model, args.drafter, args.depth)
+        self.stock = stock_environment(folder / "servers")
+
+    def start(self, name: str, flags: list[str], purpose: str) -> Server:
+        speculation = {"method": name} if name == "suffix" else self.chain | _CHANGES.get(name, {})
+        own = [] if name == PLAIN else ["--speculative-config", json.dumps(speculation)]
+        own += ["--tree", "best-first"] if name == GRAFT else []
+        flags = [self.args.model, *own, *flags, *shlex.split(self.args.server_args)]
+        variables = {} if name == GRAFT else self.stock
+        return Server(name, flags, variables, self.args.out / f"{purpose}-{name}.log")
