@@ -31,7 +31,7 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
     if any(value is not None for value in chosen_by_user):
         return
     tokens, requests = GRAPH_TOKENS, _REQUESTS
-    if _is_small_gpu(config) and graphs.max_decode_cudagraph_capture_tokens is None:
+    if is_small_gpu(config) and graphs.max_decode_cudagraph_capture_tokens is None:
         tokens, requests = _SMALL_GPU_TOKENS, _SMALL_GPU_REQUESTS
         graphs.max_decode_cudagraph_capture_tokens = tokens
         logger.info(
@@ -42,7 +42,7 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
     graphs.max_decode_cudagraph_capture_requests = min(tokens // (shape.sizes[0] + 1), requests)
 
 
-def _is_small_gpu(config: VllmConfig) -> bool:
+def is_small_gpu(config: VllmConfig) -> bool:
     cache = config.cache_config
     if not current_platform.is_cuda():
         return False

@@ -1,6 +1,7 @@
 """With trees, the engine generates what it does with no speculation. Exact, in float32."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +56,16 @@ def test_seeded_sampling_is_unchanged(tree, plain):
     run = tree.generate(PROMPTS, params)
     assert run.tokens == plain.generate(PROMPTS, params).tokens
     assert run.counts["side_branches"] >= 3
+
+
+def test_logits_that_are_processed_a_few_rows_at_a_time_give_the_same(tree, plain, monkeypatch):
+    runner = tree.llm.llm_engine.model_executor.driver_worker.model_runner
+    monkeypatch.setattr(runner.rejection_sampler, "most_rows", 32)
+    verify = mock.Mock(wraps=runner.rejection_sampler._verify)
+    monkeypatch.setattr(runner.rejection_sampler, "_verify", verify)
+    params = [sampled(seed, tokens=6, logprobs=2, presence_penalty=0.5) for seed in range(3)]
+    assert_same_logprobs(tree.generate(PROMPTS, params), plain.generate(PROMPTS, params))
+    assert [len(call.args[0]) for call in verify.call_args_list[:2]] == [32, 16]
 
 
 def test_trees_share_steps_with_chunked_prefills(tree, plain):

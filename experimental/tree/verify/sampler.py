@@ -4,10 +4,13 @@ Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.sample
 Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.apply_sampling_params
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
@@ -20,12 +23,28 @@ from .walk import walk
 
 
 class TreeSampler(RejectionSampler):
+    most_rows: int | None = None  # whose logits are processed at once, if fewer than vLLM's
+
     def __init__(
         self, sampler: Sampler, spec: SpeculativeConfig, device: torch.device, trees: Trees
     ) -> None:
         super().__init__(sampler, spec, device)
         self.trees = trees
         self.process = with_tree_processors(sampler, trees).apply_sampling_params
+
+    def _verify_in_chunks(
+        self,
+        logits: Tensor,
+        input_batch: InputBatch,
+        draft_logits: None,
+        draft_sampled: Tensor,
+        pos: Tensor,
+        max_chunk_logits: int,
+        logprobs_dims: tuple[int, int] | None,
+    ) -> tuple[Any, ...]:
+        rows = min(max_chunk_logits, self.most_rows or max_chunk_logits)
+        step = (logits, input_batch, draft_logits, draft_sampled, pos)
+        return super()._verify_in_chunks(*step, rows, logprobs_dims)
 
     def _verify(
         self,
