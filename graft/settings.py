@@ -14,6 +14,7 @@ from graft.manifests import manifests, require_relations
 
 MAX_NODES = 255
 NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # that --nodes auto chooses among, up to its most
+CHAIN = "chain"  # in place of a number of nodes, in the control file alone
 DEFAULT_UNCUT_EVERY = 4
 
 

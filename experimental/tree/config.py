@@ -160,11 +160,10 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
     spec = config.speculative_config
     if not spec.speculator_options or not (shape := shape_of(spec)).is_auto:
         return {}
-    most = config.scheduler_config.max_num_seqs
-    return {
-        widest - shape.nodes + nodes: min(most, GRAPH_TOKENS // (nodes + 1))
-        for nodes in shape.sizes
-    }
+    most, sizes = config.scheduler_config.max_num_seqs, shape.sizes
+    if config.additional_config["graft"].get("control"):  # which can ask for the chain
+        sizes = sorted({*sizes, shape.chain_nodes})
+    return {widest - shape.nodes + nodes: min(most, GRAPH_TOKENS // (nodes + 1)) for nodes in sizes}
 
 
 def _why_not_auto(config: VllmConfig) -> str | None:

@@ -9,6 +9,7 @@ DEFAULT_NODES = 63
 DEFAULT_WIDTH = 4
 _LOOKUP_DEPTH = 31  # that a path may reach by following the request's own text
 _TUNED_CHOICES = 32
+_LOOKUP_CHAIN = 7
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ class Shape:
         return _TUNED_CHOICES if self.is_tuned else max(self.nodes, self.width)
 
     @property
+    def chain_nodes(self) -> int:
+        """The nodes of a step while the control file asks for the plain chain."""
+        return min(self.depth or _LOOKUP_CHAIN, self.nodes)
+
+    @property
     def sizes(self) -> list[int]:
-        """The numbers of nodes that a step can have, in ascending order."""
+        """The numbers of nodes that a tree can have, in ascending order."""
         return [*(size for size in NODE_SIZES if self.is_auto and size < self.nodes), self.nodes]

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="SETTING",
         help="tau 0.3 | live 4 | off | uncut_every 8 | nodes 31 | nodes auto | max_nodes 15 | "
-        "reset; with none, show the settings",
+        "chain | reset; with none, show the settings",
     )
     add_control_argument(parser)
     parser.add_argument("--wait", type=float, metavar="SECONDS", default=5, help="%(default)s")

@@ -1,5 +1,6 @@
 """Checks that a URL and a control file belong to one server."""
 
+import sys
 import time
 from pathlib import Path
 
@@ -22,10 +23,16 @@ def require_same(control: Path, url: str, *, or_silent: bool = False) -> None:
         except GraftError as error:
             if or_silent:
                 return
-            raise GraftError(
-                f"--url must be the address of the server that watches {control}, with its "
-                f"/metrics in reach. {error}"
-            ) from None
+            if not remote.serves_a_model(url):
+                raise GraftError(
+                    f"--url must be the address of the server that watches {control}. {error}"
+                ) from None
+            print(
+                f"WARNING: {url} hides its /metrics, so nothing shows that it is the server that "
+                f"watches {control}. If it is another, the verdict means nothing.",
+                file=sys.stderr,
+            )
+            return
         there |= metrics.by("graft:control_server", "id").keys()
         here |= {status.server} if (status := Status.read(control)) else set()
         if here & there:

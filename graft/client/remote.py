@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from graft.control.folder import READ_ONLY
 from graft.control.status import Status
 from graft.errors import GraftError
+from graft.settings import CHAIN
 
 if TYPE_CHECKING:
     from graft.client.api import Metrics
@@ -34,6 +35,19 @@ def ask(url: str | None) -> Metrics | None:
         return None
 
 
+def serves_a_model(url: str) -> bool:
+    from graft.client.api import Api
+
+    async def first() -> str:
+        async with Api(url) as api:
+            return await asyncio.wait_for(api.model(), _ASK_SECONDS)
+
+    try:
+        return bool(asyncio.run(first()))
+    except (GraftError, TimeoutError):
+        return False
+
+
 def status_in(metrics: Metrics) -> Status | None:
     """Without `boot`, and of a trial only its holder. None for a tag that does not tell."""
     files = [each.labels for each in metrics.samples if each.name == "graft:control_file"]
@@ -42,7 +56,8 @@ def status_in(metrics: Metrics) -> Status | None:
     numbers = metrics.by("graft:control_value", "name")
     values: dict[str, Any] = {k: v if k == "tau" else int(v) for k, v in numbers.items()}
     if "max_nodes" in values:
-        values |= {"nodes": values.pop("nodes", "auto"), "max_nodes": values.pop("max_nodes")}
+        nodes = CHAIN if values.pop(CHAIN, None) else values.pop("nodes", "auto")
+        values |= {"nodes": nodes, "max_nodes": values.pop("max_nodes")}
     holder = next(iter(metrics.by("graft:control_trial", "holder")), None)
     return Status(
         values,

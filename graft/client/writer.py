@@ -24,7 +24,8 @@ class ReadOnlyError(GraftError):
 
 def parse_words(request: str) -> dict[str, Any]:
     """Settings on one line, as in `tau 0.3 nodes 15`."""
-    lines = re.sub(r" (?=tau|live|uncut|nodes|max)", "\n", request.lower())
+    words = re.sub(r"(\bnodes[ :=]+)?\bchain\b", "nodes chain", request.lower())
+    lines = re.sub(r" (?=tau|live|uncut|nodes|max)", "\n", words)
     return parse(lines.encode(errors="replace"))
 
 

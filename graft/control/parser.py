@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from graft.errors import GraftError
-from graft.settings import DEFAULT_UNCUT_EVERY, NODE_SIZES, Settings
+from graft.settings import CHAIN, DEFAULT_UNCUT_EVERY, NODE_SIZES, Settings
 
 MAX_BYTES = 4096
 _CUTTING = {"tau": "trunc", "live": "live", "uncut_every": "uncut_every"}
@@ -43,11 +43,13 @@ def entries(content: bytes) -> dict[str, object]:
 
 def parse_entry(key: str, text: object) -> Any:
     if key not in _SETTINGS:
-        raise GraftError(f"{key[:40]!r} is not one of {', '.join(_SETTINGS)}, off.")
+        raise GraftError(f"{key[:40]!r} is not one of {', '.join(_SETTINGS)}, off, chain.")
     if not isinstance(text, str):
         raise GraftError(f"{key} must have a single value.")
     if key in _SIZING and text == "0":  # which only a running server can be
         return 0
+    if (key, text) == ("nodes", CHAIN):
+        return CHAIN
     return Settings.parse(_SETTINGS[key], "0" if (key, text) == ("tau", "off") else text, key)
 
 
@@ -86,7 +88,7 @@ def _check_sizing(boot: Settings, values: dict[str, Any]) -> None:
     if most > boot.max_nodes:
         raise GraftError(f"max_nodes is at most {boot.max_nodes}, unless --max-nodes raises it.")
     sizes = sorted(size for size in {*NODE_SIZES, boot.max_nodes} if size <= most)
-    if values.get("nodes", "auto") not in ["auto", *sizes]:
+    if values.get("nodes", "auto") not in ["auto", CHAIN, *sizes]:
         raise GraftError(f"nodes must be auto or one of {', '.join(map(str, sizes))}.")
 
 
@@ -99,7 +101,8 @@ def _cut_of(settings: Settings) -> dict[str, Any]:
 
 
 def _as_yaml(text: str) -> str:
-    """Rewrites the one-line forms: `off`, and `tau 0.3` with a space, = or : in between."""
+    """Rewrites the short forms: `off`, `chain`, and `tau 0.3` with a space, = or : in between."""
     text = re.sub(r"[^\S\r\n]", " ", text)  # YAML takes no tab or no-break space for a space
     text = re.sub(r"(?m)^ *off\b", "tau off", text)
+    text = re.sub(r"(?m)^ *chain\b", "nodes chain", text)
     return re.sub(r"(?m)^ *([a-z][\w-]*)([ :=]+|\r?$)", r"\1: ", text)

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from graft.control.folder import state_of
 from graft.control.status import Status
+from graft.settings import CHAIN
 
 _SHARE_SECONDS = 0.5
 
@@ -32,7 +33,9 @@ class ControlCollector(Collector):
         yield GaugeMetricFamily("graft:control_ok", "0 while the file is bad.", not status.error)
         values = GaugeMetricFamily("graft:control_value", "Settings in effect.", labels=["name"])
         for name, value in status.values.items():
-            if value != "auto":
+            if value == CHAIN:
+                values.add_metric([CHAIN], 1)
+            elif value != "auto":
                 values.add_metric([name], value)
         yield values
         yield _fact("server", "the server's name in its status file", id=status.server or "")

@@ -105,6 +105,8 @@ AUTO = Settings(tree="best-first", nodes="auto", max_nodes=40)
         (b"\xef\xbb\xbfNodes: AUTO\r\n\r\nMax-Nodes = 9\r\n", ("auto", 9)),
         (b"nodes: 40", (40, 40)),
         (b"nodes: 0", (0, 40)),
+        (b"\xef\xbb\xbfChain\r\nmax_nodes 9\r\n", ("chain", 9)),
+        (b"nodes: chain", ("chain", 40)),
     ],
 )
 def test_nodes_are_pinned_or_capped(content, expected):
@@ -119,6 +121,8 @@ def test_nodes_are_pinned_or_capped(content, expected):
         (AUTO, b"max_nodes 41", "at most 40"),
         (AUTO, b"nodes some", "1 to 255, or auto"),
         (Settings(tree="star", nodes=15), b"nodes 7", "--nodes auto"),
+        (Settings(tree="star", nodes=15), b"chain", "--nodes auto"),
+        (AUTO, b"chain 4", "1 to 255, or auto"),
     ],
 )
 def test_nodes_that_have_no_graph_are_refused(boot, content, cause):

@@ -1,11 +1,14 @@
 """`graft ab` and `graft tune` borrow a server, and can leave it changed in no way."""
 
 import contextlib
+import functools
+import http.server
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,7 +16,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
 from graft.cli import main
-from graft.client import identity, lease
+from graft.client import identity, lease, remote
 from graft.client.ab.sides import Controls
 from graft.control.parser import parse
 from graft.control.status import Status
@@ -246,6 +249,31 @@ def test_the_url_of_another_server_is_refused(path, server, no_server, other, ca
     ):
         pass
     assert server.settings.nodes == 7
+
+
+def test_a_proxy_that_hides_the_metrics_gets_a_warning(path, server, tmp_path, capsys):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1/models").write_text(json.dumps({"data": [{"id": "oak"}]}))
+
+    class Files(http.server.SimpleHTTPRequestHandler):
+        def guess_type(self, path):
+            return "application/json"
+
+    handler = functools.partial(Files, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        with Controls(path, f"http://127.0.0.1:{proxy.server_port}") as controls:
+            controls.activate("chain")
+            assert server.settings.nodes == "chain"
+            controls.confirm()
+        proxy.shutdown()
+    assert "hides its /metrics" in capsys.readouterr().err
+
+
+def test_the_metrics_tell_a_remote_client_of_the_chain(path, server, url):
+    assert main(["ctl", "--control", str(path), "chain", "max_nodes", "15"]) == 0
+    values = remote.status_in(remote.fetch(url, 30)).values
+    assert (values["nodes"], values["max_nodes"]) == ("chain", 15)
 
 
 def test_a_server_of_the_first_release_is_refused_with_the_remedy(path, no_server):

@@ -53,10 +53,14 @@ def test_auto_is_refused_or_dropped_beside_a_schedule_of_the_users(models):
         configure(models.dense, models.standalone, speculation=schedule)
 
 
-def test_auto_has_decode_graphs_at_every_size(models):
+def test_auto_has_decode_graphs_at_every_size(models, tmp_path):
     config = configure(models.dense, models.standalone, "best-first", max_num_seqs=100)
     expected = {1: 100, 2: 100, 4: 100, 8: 100, 16: 100, 32: 64, 64: 32}
     assert config.get_decode_cudagraph_query_lens(64) == expected
+    deeper = {"max_num_seqs": 100, "speculation": {"num_speculative_tokens": 4}}
+    with with_settings(control=tmp_path / "control"):
+        config = configure(models.dense, models.standalone, "best-first", **deeper)
+    assert config.get_decode_cudagraph_query_lens(64) == expected | {5: 100}  # the chain of 4
 
 
 def test_a_star_needs_a_drafter(models):

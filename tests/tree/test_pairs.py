@@ -7,7 +7,15 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from scripts.make_pairs.reference import BUILDERS, NEW_TOKENS, expected_results
-from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, load_pair, thorough
+from tests.engines import (
+    NEAR_TIE,
+    control,
+    engine,
+    first_difference_gaps,
+    greedy,
+    load_pair,
+    thorough,
+)
 
 SHORT, WHOLE = (3, 48), (None, NEW_TOKENS)  # prompts, and tokens for each
 
@@ -58,6 +66,23 @@ def test_the_first_steps_match_the_reference(pairs):
 @pytest.mark.emulated
 def test_the_first_steps_match_the_reference_of_the_given_pair(given_pairs):
     assert_steps_match(given_pairs, "dense", 15, *SHORT)
+
+
+@pytest.mark.emulated
+def test_the_chain_setting_verifies_the_drafters_plain_chain_until_it_ends(pairs, tmp_path):
+    target, drafter, prompts, expected = load_pair(pairs, "dense")
+    path, sampled = tmp_path / "control", SamplingParams(seed=1, max_tokens=8)
+    with engine(target, drafter, settings={"tree": "best-first", "control": path}) as tree:
+        speculator = tree.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+        control(path, "chain")
+        assert stream(tree, prompts[:2], 24) == expected_stream(expected, "chain-15", 2, 24)
+        chain = tree.generate(prompts[:1], sampled)
+        assert (chain.counts["sizes"], chain.counts["side_branches"]) == ({15}, 0)
+        assert not speculator.temperatures.any()  # stock drafts without the target's noise
+        control(path, "nodes 15")
+        run = tree.generate(prompts[:2], [sampled, greedy(12)])
+        assert speculator.temperatures.any()
+    assert run.tokens[0] == chain.tokens[0] and run.counts["side_branches"] > 0
 
 
 @pytest.mark.emulated

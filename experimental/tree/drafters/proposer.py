@@ -40,6 +40,19 @@ class Proposer(BaseSpeculator):
         self.temperatures = torch.zeros(slots, device=device)
         self.tuned = TunedBuilder(self.trees, requests) if shape.is_calibrated else None
         self.arrivals: dict[int, SamplingParams] = {}  # by slot
+        self.own_temperatures: dict[int, float] = {}  # by slot
+        self.drafts_chains = False
+
+    def draft_chains(self, is_on: bool) -> None:
+        """Switch to the drafter's first choices alone, as stock vLLM drafts, or back."""
+        if is_on != self.drafts_chains:
+            self.drafts_chains = is_on
+            self.trees.is_chain.fill_(is_on)
+            for slot in self.own_temperatures:
+                self._set_temperature(slot)
+
+    def _set_temperature(self, slot: int) -> None:
+        self.temperatures[slot].fill_(0 if self.drafts_chains else self.own_temperatures[slot])
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
@@ -49,7 +62,8 @@ class Proposer(BaseSpeculator):
         """Prepare the slots of new requests. Called only in steps that draft, to spare the rest."""
         while self.arrivals:
             slot, params = self.arrivals.popitem()
-            self.temperatures[slot].fill_(_drafting_temperature(params))
+            self.own_temperatures[slot] = _drafting_temperature(params)
+            self._set_temperature(slot)
             if self.tuned:
                 self.tuned.lookup.forget(slot)
 

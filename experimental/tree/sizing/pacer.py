@@ -9,7 +9,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 from graft.engine.state import SchedulerState
-from graft.settings import Settings
+from graft.settings import CHAIN, Settings
 
 from ..config import shape_of
 from .budget import Budget
@@ -51,6 +51,8 @@ class Pacer:
         if isinstance(settings.nodes, int):
             return settings.nodes
         assert settings.max_nodes is not None
+        if settings.nodes == CHAIN:
+            return min(self.shape.chain_nodes, settings.max_nodes)
         return self.budget.choose(batch, settings.max_nodes)
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:

@@ -11,9 +11,10 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from graft.engine.device_counts import DeviceCounts
 from graft.experiments import StepHooks
-from graft.settings import Settings
+from graft.settings import CHAIN, Settings
 
 from .. import OUTCOMES
+from ..graphs import is_small_gpu
 from ..layers import Accepted, Split, join_layers
 from ..sizing.tally import tally, tally_outcomes
 from .compact import compact_rows
@@ -21,10 +22,13 @@ from .grammar.worker import follow_grammars
 from .place import place
 from .sampler import TreeSampler
 
+# Processing a step's logits at once takes over 1 GiB, which vLLM keeps out of the KV cache.
+_SMALL_GPU_ROWS = 256
+
 
 class TreeVerifier(StepHooks):
     def __init__(self, runner: GPUModelRunner) -> None:
-        self.trees = runner.speculator.trees
+        self.speculator, self.trees = runner.speculator, runner.speculator.trees
         self.model = runner.model
         self.outcomes = DeviceCounts(len(OUTCOMES), device=runner.device)
         self.verified_steps = 0
@@ -40,11 +44,14 @@ class TreeVerifier(StepHooks):
         runner.rejection_sampler = TreeSampler(
             runner.sampler, runner.speculative_config, runner.device, self.trees
         )
+        if is_small_gpu(runner.vllm_config):
+            runner.rejection_sampler.most_rows = _SMALL_GPU_ROWS
         follow_grammars(runner, self.trees)
 
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
     ) -> None:
+        self.speculator.draft_chains(settings is not None and settings.nodes == CHAIN)
         # A dead row loses its KV slot, and an accepted node may have to move into that slot.
         self.kv_slots = slot_mappings.clone() if batch.num_draft_tokens else None
 

@@ -79,7 +79,7 @@ def prepare(args: argparse.Namespace) -> None:
     if (args.out / "ab.json").exists():
         raise GraftError(f"{args.out} holds earlier results. Give another --out.")
     args.out.mkdir(parents=True, exist_ok=True)
-    # Treat these signals as Ctrl-C, so that the control file and the container are restored.
+    # Treat these signals as Ctrl-C, so that the trial ends and the container is removed at once.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)

@@ -220,5 +220,5 @@ class Tags(Urls):
 def kind_of(side: str) -> type[Urls]:
     if "://" in side:
         return Urls
-    is_setting = re.search(r"[\s=]", side) or side.lower() in ("off", "reset", "current")
+    is_setting = re.search(r"[\s=]", side) or side.lower() in ("off", "chain", "reset", "current")
     return Controls if is_setting else Tags

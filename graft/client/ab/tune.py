@@ -77,11 +77,13 @@ def _speeds(rounds: Rounds, settings: list[str]) -> dict[str, float]:
     """Each setting's throughput, as a geometric mean over the concurrencies; 0 if any failed."""
     from tabulate import tabulate
 
+    from graft.client.ab.verdict import speed_figure
+
     results, speeds, rows = rounds.run(settings, _SWEEP_ROUNDS), {}, []
     for side, setting in enumerate(settings):
         own = [each for each in results if each["side"] == side]
         failed = sum(len(each["errors"]) for each in own)
-        figures = (each["tokens_a_second"] for each in own)
+        figures = (each[speed_figure(each)] for each in own)
         speeds[setting] = 0 if failed else statistics.geometric_mean(figures)
         rows.append((setting, speeds[setting], failed))
     print(tabulate(rows, ["setting", "tokens a second", "failed"], floatfmt=",.2f"), end="\n\n")
