@@ -77,6 +77,10 @@ class Checkout:
         variables = {"TAG": f"{self.prefix}-{tag}", "COMPOSE_FILE": ":".join(files)}
         return self.run("docker", "compose", *words, **variables, **options)
 
+    def container(self):
+        name = self.compose("ps", "--all", "--quiet", "vllm").stdout.strip()
+        return json.loads(self.run("docker", "inspect", name).stdout)[0]
+
     def up(self, **options):
         if self.compose("up", "--wait", "--no-build", check=False, **options).returncode:
             pytest.fail(self.compose("logs", "--tail", "25").stdout)
@@ -112,13 +116,12 @@ def checkout(docker, models, tmp_path_factory):
     ]
     health = ["CMD", "python3", "-c", f"import urllib.request as u; u.urlopen('{url}/health')"]
     (folder / "stand_in.yaml").write_text(
-        _STAND_IN.format(
-            health=health, volumes=json.dumps([*volumes, f"{models.folder}:{models.folder}:ro"])
-        )
+        _STAND_IN.format(health=health, volumes=json.dumps(volumes))
     )
     settings = {
         "COMPOSE_PROJECT_NAME": prefix,
         "COMPOSE_FILE": ":".join(["compose.yaml", *_ALWAYS]),
+        "MODELS_DIR": models.folder,
         "MODEL": models.moe,
         "DRAFTER": models.dflash,
         "VLLM_ARGS": f"--host 127.0.0.1 --port {port} --kv-cache-memory-bytes 20000000",

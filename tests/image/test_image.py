@@ -1,6 +1,8 @@
 """The Dockerfile and the compose files in a real engine, on the emulator."""
 
 import json
+import re
+import shutil
 import sys
 
 import pytest
@@ -80,11 +82,42 @@ def test_an_experiment_that_is_not_mounted_is_refused(checkout):
     assert refused.returncode == 1 and "Add `-f compose/tree.yaml`" in refused.stderr
 
 
+def test_a_refused_boot_fails_the_wait_and_is_given_up(checkout):
+    assert checkout.compose("up", "--wait", "--no-build", check=False, DEPTH="none").returncode
+    wait_until(lambda: checkout.container()["State"]["Status"] == "exited", 60)
+    assert checkout.container()["RestartCount"] == 3
+    assert "GRAFT_DEPTH must be a whole number" in checkout.compose("logs").stdout
+
+
+def test_a_users_files_and_variables_are_served_and_a_dead_engine_is_restarted(
+    checkout, models, tmp_path
+):
+    adapter = shutil.copytree(models.lora, tmp_path / "loras/mine")
+    (checkout.folder / "my.yaml").write_bytes(
+        b"\xef\xbb\xbfserved-model-name: saved\r\n\r\nenable-lora: true\r\nport: 1\r\n"
+    )
+    lora = json.dumps({"name": "my lora", "path": str(adapter)})
+    (env_file := tmp_path / "my.env").write_text(
+        (checkout.folder / ".env").read_text()
+        + f"MODEL={models.dense}\nDRAFTER=\nLORAS_DIR={adapter.parent}\nVLLM_CONFIG=./my.yaml\n"
+        + f"VLLM_ARGS=${{VLLM_ARGS}} --fail-on-environ-validation --lora-modules '{lora}'\n"
+        + "VLLM_LOGGING_PREFIX=mine:\nVLLM_PORT=\n"
+    )
+    checkout.up(COMPOSE_ENV_FILES=str(env_file))
+    answers = [checkout.server.chat(model=name, temperature=0) for name in ("saved", "my lora")]
+    assert answers[0]["choices"] != answers[1]["choices"]
+    log = checkout.compose("logs").stdout
+    assert "mine:(EngineCore" in log
+
+    engine_id = re.search(r"EngineCore pid=(\d+)", log)[1]
+    checkout.compose("exec", "-T", "vllm", "sh", "-c", f"kill -9 {engine_id}")
+    wait_until(lambda: checkout.container()["RestartCount"] == 1, 60)
+
+
 def test_graft_ab_switches_between_a_stock_and_a_baked_tag_and_back(checkout):
     checkout.make_image("stock", "STOCK=1")
-    checkout.make_image(
-        "baked", "EXPERIMENTS=tree", "FLAGS=--nodes 7 --served-model-name 'my tree'"
-    )
+    built_in = """--nodes 7 --served-model-name 'my tree' --hf-overrides '{"a b": 2}'"""
+    checkout.make_image("baked", "EXPERIMENTS=tree", f"FLAGS={built_in}")
     commit = checkout.run("git", "rev-parse", "HEAD").stdout.strip()
     baked, stock = labels(checkout, "baked"), labels(checkout, "stock")
     assert baked["org.opencontainers.image.revision"].startswith(commit)
