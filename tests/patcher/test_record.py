@@ -28,7 +28,7 @@ FOREIGN_TYPES = (
 FOREIGN_NAMES = {
     *("__dataclass_fields__", "__path__", "__wrapped__"),
     "model_tag",  # of parsed flags
-    "traverse_draft_tree",  # xgrammar, which vLLM pins
+    *("deep_copy", "traverse_draft_tree"),  # llguidance, xgrammar
     *("shared_memory_per_block_optin", "weight"),  # torch
     *("attr", "handle", "value", "warmup"),  # Triton
     *("attention_bias", "hidden_activation", "num_attention_heads", "rms_norm_eps"),  # config.json

@@ -1,5 +1,6 @@
 """With trees, the engine generates what it does with no speculation. Exact, in float32."""
 
+import math
 import re
 from unittest import mock
 
@@ -89,6 +90,11 @@ def ending_with(token):
     return [{"prompt_token_ids": [*each["prompt_token_ids"], token]} for each in PROMPTS]
 
 
+def allowance_of(tree):
+    scheduler = tree.llm.llm_engine.engine_core.engine_core.scheduler
+    return scheduler.structured_output_manager.allowance
+
+
 def unchanged_on_a_whole_tree(tree, plain, prompts, params):
     run = tree.generate(prompts, params)
     assert_same_logprobs(run, plain.generate(prompts, params))
@@ -131,11 +137,23 @@ def test_a_grammar_starts_and_ends_inside_one_tree(tree, plain, monkeypatch):
         return drafts
 
     monkeypatch.setattr(speculator, "build", answer_behind_siblings)
+    monkeypatch.setattr(allowance_of(tree), "seconds", lambda: math.inf)
     options = {"temperature": 0, "thinking_token_budget": 1, "logit_bias": {2: 40, 3: 20}}
     params = SamplingParams(structured_outputs=Grammar(regex="[{}]b"), **options)
     run = tree.generate(ending_with(A)[:1], params)
     assert run.tokens == plain.generate(ending_with(A)[:1], params).tokens == [[2, G, 3, 2, END]]
     assert (run.counts["drafts"], run.counts["accepted_tokens"]) == (1, 3)
+
+
+def test_a_grammar_that_runs_out_of_time_loses_only_its_own_drafts(tree, plain, monkeypatch):
+    monkeypatch.setattr(allowance_of(tree), "seconds", lambda: 1e-12)
+    bound = greedy(6, structured_outputs=Grammar(regex="([ab{][}:g])+"))
+    prompts, params = ending_with(G)[:2], [bound, greedy(10)]
+    run = tree.generate(prompts, params)
+    assert run.tokens == plain.generate(prompts, params).tokens
+    assert run.counts["accepted_tokens"] > 0
+    assert tree.generate(prompts[:1], bound).counts["accepted_tokens"] == 0
+    assert allowance_of(tree).ends  # it sees the steps
 
 
 def test_the_mask_buffer_has_a_steps_rows(tree):

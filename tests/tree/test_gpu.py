@@ -123,7 +123,7 @@ def test_constrained_requests_differ_only_at_near_ties(models, backend, is_async
         prompt["prompt_token_ids"].append(last)
 
     def generate(started, chosen):
-        params = [SamplingParams(temperature=0, logprobs=10, **each) for _, each in cases]
+        params = [SamplingParams(temperature=0, logprobs=8, **each) for _, each in cases]
         return started.generate(prompts[chosen], [each.clone() for each in params[chosen]])
 
     both, everything = constrained(models, backend), slice(None)

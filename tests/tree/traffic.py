@@ -30,6 +30,8 @@ def grammars(backend):
         call = {"begin": "{:", "schema": SCHEMA, "end": "}"}
         kinds.append({"structural_tag": json.dumps({"structures": [call], "triggers": ["{:"]})})
         kinds.append({"grammar": 'root ::= "{" root "}" | "a" root | "b"'})
+    if backend == "guidance":  # which cannot roll this one back
+        kinds.append({"grammar": 'start: word "g" word\nword[max_tokens=3]: /[ab]+/'})
     return kinds
 
 

@@ -19,7 +19,7 @@ from graft.engine.state import SchedulerState
 from ...config import shape_of
 from .allowance import Allowance
 from .messages import NO_MASK, Masks, Tree
-from .traversal import Traversal
+from .traversal import CopyingTraversal, Traversal
 
 _MOST_THREADS = 4
 _ROWS_FOR_A_THREAD = 32
@@ -83,8 +83,10 @@ class TreeMasker(StructuredOutputManager):
     def _fill(
         self, request: Request, drafts: list[int], bits: np.ndarray, seconds: float
     ) -> np.ndarray:
-        grammar = request.structured_output_request.grammar
-        traversal = Traversal(grammar, Tree.unpack(drafts), bits, seconds)
+        structured = request.structured_output_request
+        must_copy = CopyingTraversal.is_needed(structured.grammar, structured.params.grammar)
+        kind = CopyingTraversal if must_copy else Traversal
+        traversal = kind(structured.grammar, Tree.unpack(drafts), bits, seconds)
         bounds_of = partial(self._get_constraint_bounds, request)
         if bounds_of([]).constraint_start == 0:
             traversal.from_grammar()

@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from vllm.v1.structured_output import ConstraintBounds
+from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
@@ -82,11 +84,16 @@ class Traversal:
             self._enter(child)
 
     def _enter(self, node: int) -> None:
-        if self.grammar.accept_tokens("", [self.tree.tokens[node]]):
-            # The token that ends the grammar needs no node: the target samples it at the parent.
-            if not self.grammar.is_terminated():
-                self._constrain(node)
+        if self._advance(node):
             self.grammar.rollback(1)
+
+    def _advance(self, node: int) -> bool:
+        """Take the node's token, and mask its subtree. False if the grammar refuses the token."""
+        is_taken = self.grammar.accept_tokens("", [self.tree.tokens[node]])
+        # The token that ends the grammar needs no node: the target samples it at the parent.
+        if is_taken and not self.grammar.is_terminated():
+            self._constrain(node)
+        return is_taken
 
     def _open_children(self, node: int) -> list[int]:
         """Those that the node's mask allows."""
@@ -96,3 +103,21 @@ class Traversal:
             for child in self.tree.children(node)
             if mask.item(tokens[child] // 32) >> tokens[child] % 32 & 1
         ]
+
+
+class CopyingTraversal(Traversal):
+    """For the grammars that llguidance cannot roll back. Trying to would break them for good."""
+
+    grammar: GuidanceGrammar
+
+    @staticmethod
+    def is_needed(grammar: StructuredOutputGrammar, source: str | None) -> bool:
+        """Those have a rule with one of two options. The same word elsewhere costs only time."""
+        has_option = source is not None and ("stop" in source or "max_tokens" in source)
+        return has_option and isinstance(grammar, GuidanceGrammar)
+
+    def _enter(self, node: int) -> None:
+        before = self.grammar
+        self.grammar = replace(before, ll_matcher=before.ll_matcher.deep_copy())
+        self._advance(node)
+        self.grammar = before
