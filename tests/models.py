@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 from pathlib import Path
 
 import torch
@@ -167,10 +166,11 @@ class Models:
 
     @functools.cached_property
     def three_layer_mtp(self):
-        """`moe_with_mtp`, with an MTP layer for each of three depths."""
-        path = shutil.copytree(self.moe_with_mtp, self.folder / "moe-with-three")
-        config = json.loads((path / "config.json").read_text())
-        return write_config(path, config | {"num_nextn_predict_layers": 3})
+        """An MTP layer for each of three depths, and no experts. Only the target's weights."""
+        layers = {"layer_types": ["full_attention"] * 3, "mlp_layer_types": ["dense"] * 3}
+        shape = SHAPE | {"num_hidden_layers": 3, "num_nextn_predict_layers": 3}
+        config = transformers.ExaoneMoeConfig(**shape, **layers)
+        return self._save("dense-with-three", config, noise=0.01)
 
     @functools.cached_property
     def dense_with_mtp(self):
