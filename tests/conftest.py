@@ -79,9 +79,9 @@ def device():
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    from tests.models import Models
+    from tests.more_models import MoreModels
 
-    return Models(tmp_path_factory.mktemp("models"))
+    return MoreModels(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture

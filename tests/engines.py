@@ -119,7 +119,7 @@ def engine_with(models, drafter, settings, depth=4, target=None, **arguments):
     path = drafter and getattr(models, drafter)
     target = target or (path if path and drafter.endswith("_mtp") else models.dense)
     speculation = {} if has_weights else NO_WEIGHTS
-    if drafter == "assistant":
+    if drafter in ("assistant", "gemma4_assistant"):
         speculation, has_weights = {"draft_load_config": {"load_format": "graft_random"}}, True
     with engine(target, path, depth, settings, speculation, **arguments) as new:
         if not has_weights:

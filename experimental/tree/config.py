@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
-from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.dspine.config import DSpineSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.eagle.config import (
+    Eagle3SpeculatorConfig,
+    EagleSpeculatorConfig,
+)
 from vllm.v1.worker.gpu.spec_decode.gemma4.config import Gemma4MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import MultiModuleMTPSpeculatorConfig
@@ -24,6 +29,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 from graft.errors import GraftError
 from graft.settings import Settings
 
+from .drafters.fit import fit_drafter
 from .graphs import GRAPH_TOKENS, limit_graphs
 from .shape import Shape
 
@@ -64,8 +70,20 @@ class DFlash2TreeConfig(_BlockTreeConfig, DFlash2SpeculatorConfig):
     speculator_class = f"{__package__}.drafters.dflash2.DFlash2TreeSpeculator"
 
 
+class DSparkTreeConfig(_BlockTreeConfig, DSparkSpeculatorConfig):
+    speculator_class = f"{__package__}.drafters.dspark.DSparkTreeSpeculator"
+
+
+class DSpineTreeConfig(_BlockTreeConfig, DSpineSpeculatorConfig):
+    speculator_class = f"{__package__}.drafters.dspine.DSpineTreeSpeculator"
+
+
 class StandaloneTreeConfig(_ChainTreeConfig, StandaloneARSpeculatorConfig):
     speculator_class = f"{__package__}.drafters.speculator.StandaloneTreeSpeculator"
+
+
+class Eagle1TreeConfig(_ChainTreeConfig, EagleSpeculatorConfig):
+    speculator_class = f"{__package__}.drafters.eagle.EagleTreeSpeculator"
 
 
 class EagleTreeConfig(_ChainTreeConfig, Eagle3SpeculatorConfig):
@@ -98,7 +116,10 @@ _METHODS: dict[str, type] = {
     "graft_tree_lookup": LookupTreeConfig,
     "graft_tree_dflash": DFlashTreeConfig,
     "graft_tree_dflash2": DFlash2TreeConfig,
+    "graft_tree_dspark": DSparkTreeConfig,
+    "graft_tree_dspine": DSpineTreeConfig,
     "graft_tree_draft_model": StandaloneTreeConfig,
+    "graft_tree_eagle": Eagle1TreeConfig,
     "graft_tree_eagle3": EagleTreeConfig,
     "graft_tree_mtp": MTPTreeConfig,
     "graft_tree_multi_module_mtp": MultiModuleMTPTreeConfig,
@@ -127,6 +148,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             f"A tree of {shape.nodes} nodes and its root do not fit in a step. Raise "
             "--max-num-batched-tokens, or lower --nodes."
         )
+    fit_drafter(spec, shape.depth)
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
@@ -192,6 +214,7 @@ def _method_for(spec: SpeculativeConfig) -> str:
         if stock in config_class.__bases__ and config_class is not LookupTreeConfig:
             return name
     raise GraftError(
-        f"Trees need a DFlash, DFlash2, EAGLE-3, MTP or standalone drafter, and {spec.model} is "
-        f"{stock.__name__.removesuffix('SpeculatorConfig')}. Leave out --tree to get a chain."
+        "Trees need a DFlash, DFlash2, DSpark, DSpine, EAGLE, MTP or standalone drafter, and "
+        f"{spec.model} is {stock.__name__.removesuffix('SpeculatorConfig')}. Leave out --tree to "
+        "get a chain."
     )

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _CHAIN = "Leave out --tree to get a chain."
 _WITHOUT = "Serve without that, or leave out --tree to get a chain."
+_GEMMAS = ("gemma3", "gemma4", "gemma4_unified")
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
@@ -49,7 +50,8 @@ def check_config(config: VllmConfig) -> None:
         "reference sliding windows": model.rswa_window is not None,
     }
     _refuse(families, _CHAIN)
-    images = {"bidirectional attention over images": model.is_mm_prefix_lm}
+    is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
+    images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
     _refuse(images, "Give --language-model-only, or leave out --tree to get a chain.")
     _refuse(
         bypasses(config)

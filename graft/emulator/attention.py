@@ -52,15 +52,17 @@ def _attend(
     v_descale: Tensor,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
-    mm_prefix_range: Tensor | None,
+    mm_prefix_range: Tensor | None,  # [requests, images, 2]: first and last positions
+    mm_prefix_clamp_sliding_window: bool,
     chunk_lookback: int,
     **unused: Any,
 ) -> None:
-    if alibi_slopes is not None or mm_prefix_range is not None or chunk_lookback >= 0:
-        raise GraftError("The emulator has no ALiBi, prefix-LM or chunked attention. Use a GPU.")
+    if alibi_slopes is not None or chunk_lookback >= 0:
+        raise GraftError("The emulator has no ALiBi or chunked attention. Use a GPU.")
     block_size, kv_heads = k.shape[1:3]
     spans = pairwise(cu_seqlens_q.tolist())
-    for (start, end), length, blocks in zip(spans, seqused_k.tolist(), block_table, strict=False):
+    requests = zip(spans, seqused_k.tolist(), block_table, strict=False)
+    for request, ((start, end), length, blocks) in enumerate(requests):
         if start == end:
             continue
         query_positions = torch.arange(length - (end - start), length)
@@ -75,12 +77,25 @@ def _attend(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         distance = query_positions[:, None] - key_positions
-        if causal:
-            scores.masked_fill_(distance < 0, -torch.inf)
+        is_hidden = (distance < 0) & causal
         if window_size[0] >= 0:
-            scores.masked_fill_(distance.abs() > window_size[0], -torch.inf)
+            is_hidden |= distance.abs() > window_size[0]
+        if mm_prefix_range is not None:
+            in_image = _share_an_image(query_positions, key_positions, mm_prefix_range[request])
+            # Without the clamp, vLLM passes only the images that fit in the window.
+            if mm_prefix_clamp_sliding_window and window_size[0] >= 0:
+                in_image &= distance <= window_size[0]
+            is_hidden &= ~in_image
+        scores.masked_fill_(is_hidden, -torch.inf)
         total = scores.logsumexp(dim=-1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.view(kv_heads, -1, 1, 1))
         weights = (scores - total).exp()
         out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+
+
+def _share_an_image(queries: Tensor, keys: Tensor, images: Tensor) -> Tensor:
+    """[queries, keys], from their positions."""
+    first, last = images.T[:, :, None, None]
+    rows = queries[:, None]
+    return ((first <= torch.minimum(rows, keys)) & (torch.maximum(rows, keys) <= last)).any(0)

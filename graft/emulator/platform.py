@@ -64,6 +64,8 @@ class EmulatedPlatform(Platform):
             )
         if config.cache_config.cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
             raise GraftError("The emulator's KV cache is float32 or fp8. Change --kv-cache-dtype.")
+        if config.model_config.is_mm_prefix_lm:  # as on a GPU: an image's tokens need each other
+            config.scheduler_config.disable_chunked_mm_input = True
         if config.parallel_config.worker_cls == "auto":
             config.parallel_config.worker_cls = "graft.emulator.worker.EmulatedWorker"
         logger.warning_once(

@@ -19,6 +19,10 @@ class EmulatedWorker(gpu_worker.Worker):
         interpreter.install()
         operators.install()
         attention.install()
+        if self.vllm_config.kv_transfer_config is not None:
+            from graft.emulator import offloading  # which few engines need
+
+            offloading.install()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

@@ -21,6 +21,7 @@ FAMILIES = {
 }
 TWO_LAYERS = {"num_hidden_layers": 2}
 FP8_KV = "--kv-cache-dtype fp8"
+CONNECTOR = '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}'
 ELASTIC = "--enable-eplb --eplb-config.use_async=false --enable-elastic-ep"
 # The GPU and flags, vLLM's default, and what trees get.
 ATTENTION = [
@@ -39,6 +40,7 @@ REFUSED = {
     "dense --tree best-first --runner pooling": "--runner pooling",
     "dense --drafter moe-dflash": "was not made for",
     "dense --max-model-le x": "vllm serve: argument --max-model-len",
+    f"dense --tree best-first --kv-transfer-config {CONNECTOR}": "connector ExampleConnector",
     "moe --trunc 0.3": "Give --drafter",
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "--moe-backend triton",
     f"moe --tree best-first -dp 2 -ep {ELASTIC}": "--enable-elastic-ep",
@@ -51,6 +53,10 @@ OTHERS = [
     "Gemma3ForConditionalGeneration --tree best-first --language-model-only",
     "moe --drafter moe-dflash",
 ]
+ALLOWED = [
+    "dense --tree best-first --kv-offloading-size 4",
+    *(f"dense --tree best-first --drafter {name}" for name in ("dspark", "dspine", "eagle1")),
+]
 
 
 def family_config(architecture):
@@ -62,6 +68,11 @@ def family_config(architecture):
     text = config.get("text_config", config)
     text["num_hidden_layers"] = 4
     text |= {name: v[:4] for name, v in text.items() if "layer" in name and isinstance(v, list)}
+    if "Gemma4" in architecture:  # as the larger ones are published
+        text["use_bidirectional_attention"] = "vision"
+        text["layer_types"][3] = "full_attention"
+        text["per_layer_config"] = {"3": next(iter(text["per_layer_config"].values()))}
+        config["vision_config"] = transformers.Gemma4VisionConfig(num_hidden_layers=1).to_dict()
     glm = {"num_nextn_predict_layers": 1, "head_dim": 128}
     return config | (glm if "Glm4Moe" in architecture else {})
 
@@ -78,6 +89,13 @@ def found(tmp_path_factory):
         "moe-dflash": shapes.QWEN3_30B_A3B_DFLASH | TWO_LAYERS | reads_two,
         "sparse": shapes.SPARSE_MLA,
     }
+    spine = {"transfer_dim": 16, "message_dim": 16, "transition_top_k": 4, "block_size": 16}
+    block = shapes.QWEN3_8B_DFLASH | TWO_LAYERS | reads_two
+    configs["dspark"] = block | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 16}
+    configs["dspine"] = block | {"architectures": ["DSpineDraftModel"]}
+    configs["dspine"]["dflash_config"] = block["dflash_config"] | spine
+    llama = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=block["vocab_size"]).to_dict()
+    configs["eagle1"] = llama | {"architectures": ["LlamaForCausalLM"]}
     for name in FAMILIES:
         configs[name] = config = family_config(name)
         words = {"vocab_size": config.get("text_config", config)["vocab_size"]}
@@ -93,6 +111,7 @@ def found(tmp_path_factory):
         *(f"moe --drafter moe-dflash --trunc 0.3 --gpu {gpu}" for gpu in EXPERTS),
         *(f"{name} --drafter for-{name}" for name in FAMILIES),
         *REFUSED,
+        *ALLOWED,
         *OTHERS,
     ]
     default = {True: [], False: ["--gpu", "H100"]}
@@ -131,7 +150,16 @@ def test_the_table_of_families_is_true(found, name):
     assert [each["works"] for each in result["features"].values()] == FAMILIES[name]
 
 
-def test_the_tables_remedy_for_gemma_works(found):
+@pytest.mark.parametrize("line", ALLOWED)
+def test_rarer_drafters_and_offloading_start(found, line):
+    assert (found[line]["refusal"], found[line]["unchecked"], found[line]["code"]) == (
+        None,
+        None,
+        0,
+    )
+
+
+def test_gemma_also_starts_without_its_images(found):
     assert len(FAMILIES) > 10
     assert found[OTHERS[3]]["code"] == 0
 

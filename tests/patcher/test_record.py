@@ -29,7 +29,7 @@ FOREIGN_NAMES = {
     *("__dataclass_fields__", "__path__", "__wrapped__"),
     "model_tag",  # of parsed flags
     *("deep_copy", "traverse_draft_tree"),  # llguidance, xgrammar
-    *("shared_memory_per_block_optin", "weight"),  # torch
+    *("priority_range", "shared_memory_per_block_optin", "weight"),  # torch
     *("attr", "handle", "value", "warmup"),  # Triton
     *("attention_bias", "hidden_activation", "num_attention_heads", "rms_norm_eps"),  # config.json
 }

@@ -9,6 +9,7 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests.engine.test_offloading import ANSWERS_TOO
 from tests.engines import (
     NEAR_TIE,
     engine,
@@ -17,6 +18,7 @@ from tests.engines import (
     greedy,
     random_prompts,
 )
+from tests.image_models import IMAGES_ONLY, image_prompts
 from tests.near_ties import ALL_LOGPROBS, seeded_gaps
 from tests.tree.traffic import WITHOUT_A, constrained, grammars
 
@@ -35,6 +37,8 @@ BOTH = {
     "shared-kv": TRITON,
     "assistant": TRITON,
     "one-launch": TRITON,
+    "gemma3-images": IMAGES_ONLY,
+    "gemma4-images": IMAGES_ONLY | TRITON,
 }
 SETUPS = {
     "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, {}),
@@ -50,6 +54,13 @@ SETUPS = {
     "hopper": ("heads_of_128", None, BEST_FIRST, {}),
     "lookup": ("dense", None, {"tree": "best-first"}, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
+    "dspark": ("dense", "dspark", {"tree": "best-first"}, {"depth": None}),
+    "dspark-pruned": ("dense", "pruned_dspark", {"tree": "star"}, {"depth": None}),
+    "dspine": ("dense", "dspine", BEST_FIRST, {"depth": None, "compilation_config": {}}),
+    "eagle1": ("dense", "eagle1", {"tree": "best-first"}, {}),
+    "gemma3-images": ("gemma3", "for_gemmas", BEST_FIRST, {}),
+    "gemma4-images": ("gemma4", "gemma4_dspark", BEST_FIRST, {"depth": None}),
+    "offloading": ("dense", "dflash", {"tree": "best-first"}, ANSWERS_TOO),
     "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),
     "mtp": ("dense_with_mtp", "dense_with_mtp", {"tree": "star", "nodes": 255}, {}),
     "mtp-layers": ("three_layer_mtp", "three_layer_mtp", {"tree": "best-first"}, {"depth": 3}),
@@ -68,7 +79,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     target, both = getattr(models, target), BOTH.get(setup, {})
     adapter = {"lora_request": LoRARequest("adapter", 1, models.lora)} if setup == "lora" else {}
     penalised = greedy(24, logprobs=10, presence_penalty=0.01)
-    params = [greedy(24, logprobs=10)] * (len(PROMPTS) - 1) + [penalised]
+    prompts = PROMPTS + (image_prompts(target) if setup.endswith("images") else [])
+    params = [greedy(24, logprobs=10)] * (len(prompts) - 1) + [penalised]
     short = random_prompts(*range(2, 50))
 
     def seeded(**others):
@@ -80,7 +92,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     def generate(started, sampled):
         if setup == "fp8":
             started.llm.collective_rpc("scale_kv")
-        return started.generate(PROMPTS, params, **adapter), started.generate(short, sampled)
+        return started.generate(prompts, params, **adapter), started.generate(short, sampled)
 
     with engine(target, enforce_eager=True, max_logprobs=-1, **both) as plain:
         reference, seeded_reference = generate(plain, seeded(**ALL_LOGPROBS))

@@ -111,7 +111,10 @@ class BackloggedDFlash(DFlashSpeculator):
 
         With one KV group, the drafter has its own part of each block, so it cannot overwrite the
         target's KV. It also uses the target's KV slots, unless its cache has a stride of its own.
+        KV offloading would copy a block out before the write, or load one in that it then spoils.
         """
+        if self.vllm_config.kv_transfer_config is not None:
+            return False
         groups = self.kv_cache_config.kv_cache_groups
         has_slots = len(groups) == 1 and not self.attn_groups[0][0].kernel_block_stride
         return has_slots and self.backlog.states.numel() > 0

@@ -30,7 +30,11 @@ def record(started):
 
 
 @pytest.mark.parametrize(
-    "drafter", ["dflash", "dflash2", "eagle3", "moe_with_mtp", "three_layer_mtp", "standalone"]
+    "drafter",
+    [
+        *("dflash", "dflash2", "dspark", "dspine", "eagle1", "eagle3"),
+        *("moe_with_mtp", "three_layer_mtp", "standalone"),
+    ],
 )
 def test_from_the_same_state_siblings_only_add_to_what_the_stock_chain_gains(models, drafter):
     with engine_with(models, drafter, {}, DEPTH) as stock:

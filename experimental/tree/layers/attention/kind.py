@@ -143,6 +143,12 @@ def _metadata_after(split: Split, metadata: Any) -> Any:
         slot_mapping=metadata.slot_mapping[split.tokens :],
     )
     rest.scheduler_metadata = None  # FlashAttention's plan is for the whole batch
+    # Where the images lie, whose tokens see each other: by request for Triton, by row for
+    # FlashAttention. A tree needs neither, since no node is part of an image.
+    if getattr(rest, "mm_prefix_range_tensor", None) is not None:
+        rest.mm_prefix_range_tensor = rest.mm_prefix_range_tensor[split.requests :].clone()
+    if (by_row := getattr(rest, "mm_prefix_query_range_tensor", None)) is not None:
+        rest.mm_prefix_query_range_tensor = by_row[split.tokens :].clone()
     return rest
 
 

@@ -1,0 +1,53 @@
+"""Stand-ins for the copies with which vLLM offloads its KV cache. Each is done at once.
+
+Mirrors vllm.v1.simple_kv_offload.copy_backend.DmaCopyBackend
+"""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops
+from vllm.v1.kv_offload.cpu import gpu_worker
+from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+from vllm.v1.simple_kv_offload import worker as simple_worker
+
+
+def install() -> None:
+    event: Any = torch.Event
+    event.query = lambda self: True
+    event.elapsed_time = lambda self, end: 1.0
+    stream: Any = torch.cuda.Stream
+    stream.priority_range = lambda: (0, 0)
+    torch.cpu.Stream.wait_event = lambda self, event: None  # type: ignore[method-assign]
+    _custom_ops.swap_blocks_batch = gpu_worker.swap_blocks_batch = _copy_bytes
+    CPUOffloadingSpec.get_worker = CPUOffloadingSpec.create_worker  # less its check for a GPU
+    simple_worker.DmaCopyBackend = _BlockCopier
+
+
+def _copy_bytes(sources: Tensor, targets: Tensor, sizes: Tensor, **hints: Any) -> None:
+    for copy in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(*copy)
+
+
+class _BlockCopier:
+    def init(self, gpu: dict[str, Tensor], cpu: dict[str, Tensor], *streams: Any) -> None:
+        self.gpu, self.cpu = gpu, cpu
+
+    def launch_copy(
+        self,
+        sources: list[int],
+        targets: list[int],
+        is_store: bool,
+        event_idx: int,
+        events_list: list[tuple[int, torch.Event]],
+        wait_event: torch.Event | None = None,
+    ) -> None:
+        source, target = (self.gpu, self.cpu) if is_store else (self.cpu, self.gpu)
+        for name, blocks in source.items():
+            target[name][targets] = blocks[sources]
+        events_list.append((event_idx, torch.Event()))
+
+    def shutdown(self) -> None:
+        self.gpu, self.cpu = {}, {}
