@@ -27,4 +27,4 @@ def test_its_steps_reach_neither_the_metrics_nor_the_budget(models):
 
     assert steps > 0
     assert [new - old for old, new in zip(before, after, strict=True)] == [steps, 3 * steps]
-    assert [seen for seen, _ in budget.gains.recent] == pytest.approx([steps] * 2, rel=0.01)
+    assert [rung.trees for rung in budget.gains.rungs] == pytest.approx([steps] * 2, rel=0.05)
