@@ -45,6 +45,9 @@ class StepHooks:
     Every experiment finishes one method before any starts the next, so their order is no matter.
     """
 
+    def receive(self, notes: dict[str, Any]) -> None:
+        """See what `SchedulerState.stampers` sent with this step, if anything."""
+
     def see_batch(
         self,
         batch: InputBatch,

@@ -132,8 +132,11 @@ def may_pad(scheduler: Scheduler, params: SamplingParams) -> bool:
 
 def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
     """Every rank receives the step, so all of them change their settings on the same one."""
-    if watcher := SchedulerState.of(scheduler).control:
+    state = SchedulerState.of(scheduler)
+    if watcher := state.control:
         StepState.of(step).settings = watcher.settings
+    for stamper in state.stampers:
+        stamper(step)
 
 
 def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
@@ -183,9 +186,12 @@ def attach(runner: GPUModelRunner) -> None:
 def before_forward(
     runner: GPUModelRunner, scheduled: SchedulerOutput, batch: InputBatch, slot_mappings: Tensor
 ) -> None:
-    steps, settings = RunnerState.of(runner).steps, StepState.of(scheduled).settings
+    steps, sent = RunnerState.of(runner).steps, StepState.of(scheduled)
+    if sent.notes:
+        for step in steps:
+            step.receive(sent.notes)
     for step in steps:
-        step.see_batch(batch, slot_mappings, settings)
+        step.see_batch(batch, slot_mappings, sent.settings)
     for step in steps:
         step.before_forward(batch, slot_mappings)
 

@@ -1,4 +1,4 @@
-"""Send the control file's settings to every rank, with the step that they apply to."""
+"""Send the control file's settings and experiments' notes to every rank, with their step."""
 
 from graft.patcher import Patch
 

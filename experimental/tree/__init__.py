@@ -58,6 +58,7 @@ class TreeExperiment(Experiment):
         "join_scheduler",
         "mask_rows",
         "may_pad",
+        "stamp_step",
         *REPORT_PATCHES,
     )
 
@@ -107,6 +108,10 @@ class TreeExperiment(Experiment):
         state = SchedulerState.of(scheduler)
         # vLLM would report the padding rows as more tokens of the prompt.
         state.may_pad = lambda params: params.prompt_logprobs is None
+        if settings.memory:
+            from .build.answers import Collector
+
+            state.stampers.append(Collector(scheduler.requests).stamp)
         if settings.nodes == "auto":
             from .sizing.pacer import Pacer
 

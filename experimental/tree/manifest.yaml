@@ -24,3 +24,8 @@ settings:
     choices: [tuned, drafter]
     needs: tree
     help: "what ranks the nodes (default: tuned)"
+  memory:
+    whole: [0, 8388608]
+    needs: tree
+    metavar: TOKENS
+    help: "also draft from this many tokens of earlier answers (default: 0, for none)"

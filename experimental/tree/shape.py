@@ -10,6 +10,7 @@ DEFAULT_WIDTH = 4
 _LOOKUP_DEPTH = 31  # that a path may reach by following the request's own text
 _TUNED_CHOICES = 32
 _LOOKUP_CHAIN = 7
+_LEAST_MEMORY = 256
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,13 @@ class Shape:
     is_tuned: bool = False
     is_auto: bool = False
     width: int = 1  # W: the branches that the drafter continues at once
+    memory: int = 0  # the tokens of earlier answers that are kept
 
     @classmethod
     def of(cls, settings: Settings, depth: int, can_branch: bool = False) -> "Shape":
         assert settings.tree
         is_best_first = settings.tree == "best-first"
+        _check_memory(settings)
         is_sized = settings.nodes or (settings.width and not is_best_first)
         is_auto = settings.nodes == "auto" or not is_sized
         if settings.max_nodes and not is_auto:
@@ -43,7 +46,7 @@ class Shape:
             )
         modes = (settings.scores != "drafter", is_auto, width if can_branch else 1)
         if is_best_first:
-            return cls("best-first", depth, given or DEFAULT_NODES, *modes)
+            return cls("best-first", depth, given or DEFAULT_NODES, *modes, settings.memory or 0)
 
         nodes = given or depth * width
         if nodes > MAX_NODES:
@@ -88,3 +91,18 @@ class Shape:
     def sizes(self) -> list[int]:
         """The numbers of nodes that a tree can have, in ascending order."""
         return [*(size for size in NODE_SIZES if self.is_auto and size < self.nodes), self.nodes]
+
+
+def _check_memory(settings: Settings) -> None:
+    if not settings.memory:
+        return
+    if settings.tree != "best-first" or settings.scores == "drafter":
+        other = "--scores drafter" if settings.tree == "best-first" else f"--tree {settings.tree}"
+        raise GraftError(
+            f"--memory does nothing with {other}. It needs --tree best-first and --scores tuned."
+        )
+    if settings.memory < _LEAST_MEMORY:
+        raise GraftError(
+            f"--memory counts tokens, and needs at least {_LEAST_MEMORY} to hold an answer. Try "
+            "--memory 1000000, or 0 for none."
+        )

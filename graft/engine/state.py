@@ -48,6 +48,8 @@ class _State:
 class SchedulerState(_State):
     # Each is called with every finished step, and with what `StepHooks.report` gave for it.
     observers: list[Callable[[SchedulerOutput, dict[str, Any]], None]] = field(default_factory=list)
+    # Each is called with every step that is about to be sent, and may add to its `notes`.
+    stampers: list[Callable[[SchedulerOutput], None]] = field(default_factory=list)
     # Whether a prefill of one token may be padded to the size of a decode step.
     may_pad: Callable[[SamplingParams], bool] | None = None
     control: Watcher | None = None
@@ -60,6 +62,7 @@ class StepState(_State):
     """Of a `SchedulerOutput`, with which it travels to every rank."""
 
     settings: Settings | None = None
+    notes: dict[str, Any] = field(default_factory=dict)  # for `StepHooks.receive`
 
 
 @dataclass

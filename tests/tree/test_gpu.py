@@ -118,6 +118,22 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     assert seeded_run.counts["compiled_after_boot"] == []
 
 
+@pytest.mark.parametrize("drafter", ["dflash", "standalone", None])
+def test_remembered_answers_take_fewer_steps_and_differ_only_at_near_ties(models, drafter):
+    params, settings = greedy(48, logprobs=10), {"tree": "best-first", "nodes": 63}
+    with engine(models.dense, enforce_eager=True) as plain:
+        reference = plain.generate(PROMPTS, params)
+    with engine_with(models, drafter, settings | {"memory": 100_000}) as tree:
+        first, again = tree.generate(PROMPTS, params), tree.generate(PROMPTS, params)
+        other = tree.generate([each | {"cache_salt": "other"} for each in PROMPTS], params)
+
+    lengths = [run.tokens_per_step for run in (first, again, other)]
+    print(f"FIGURE memory, {drafter}: first, again and with another salt {lengths}")
+    assert all(gap <= NEAR_TIE for gap in first_difference_gaps(again, reference))
+    assert again.tokens_per_step > 1.2 * max(first.tokens_per_step, other.tokens_per_step)
+    assert again.counts["graph_replays"] > 0 and other.counts["compiled_after_boot"] == []
+
+
 @pytest.mark.parametrize(
     ("backend", "is_async"),
     [("xgrammar", True), ("xgrammar", False), ("guidance", True), ("outlines", True)],

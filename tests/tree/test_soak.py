@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 CONCURRENCY = 64
 SIZES = ["nodes: auto", "nodes: 63", "nodes: 0", "max_nodes: 7", "nodes: 15", "nodes: 1"]
 SETUPS = {  # the target, the drafter, more settings, and the cuts that the control file makes
-    "dense": ("dense", "standalone", {}, [""]),
+    "dense": ("dense", "standalone", {"memory": 4096}, [""]),
     "moe": ("moe", "dflash", {"trunc": 0.01}, ["tau: 0.02", "off", "live: 5", ""]),
 }
 

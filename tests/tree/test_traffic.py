@@ -1,14 +1,17 @@
 """Mixed traffic on random trees, in a cache that forces preemption, against no speculation."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
 
+from graft.experimental.tree.build import answers
 from graft.experimental.tree.drafters.proposer import Proposer
 from tests.engines import engine, engine_with
 from tests.models import VOCABULARY
+from tests.tree.recalls import Recalls
 from tests.tree.traffic import MAX_MODEL_LEN, constrained, random_request, serve
 
 pytestmark = pytest.mark.emulated
@@ -21,6 +24,7 @@ SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how gramm
     "moe": ("moe", "dflash2", "best-first", 12, "xgrammar", "Letters"),
 }
 SYNCHRONOUS = "moe"
+WITH_MEMORY = ("lora", "moe")
 
 
 def random_tree(generator):
@@ -57,6 +61,10 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     adapter = LoRARequest("adapter", 1, models.lora) if setup == "lora" else None
     count = pytestconfig.option.requests
     requests = [random_request(generator, prefix, adapter, backend) for _ in range(count)]
+    if setup in WITH_MEMORY:  # some come again, and some of those from another user
+        monkeypatch.setattr(answers.secrets, "randbits", random.Random(0).getrandbits)
+        again = generator.sample(requests, count // 3)
+        requests += [replace(each, delay=2, salt=generator.choice([None, "b"])) for each in again]
     monkeypatch.setattr(Proposer, "build", with_random_trees(Proposer.build, generator))
 
     common = constrained(models, backend, reasoner)
@@ -65,8 +73,9 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
         expected = serve(plain.llm.llm_engine, requests)
     cramped = {"block_size": 16, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": 96}
     cramped["async_scheduling"] = setup != SYNCHRONOUS
-    settings = {"tree": builder, "nodes": NODES}
+    settings = {"tree": builder, "nodes": NODES} | ({"memory": 256} if setup in WITH_MEMORY else {})
     with engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
+        recalls = Recalls(tree) if setup in WITH_MEMORY else None
         results = serve(tree.llm.llm_engine, requests)
         counts = tree.counters() | tree.llm.collective_rpc("take_counts")[0]
         cache = tree.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
@@ -74,6 +83,8 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     seen = {name: counts[name] for name in ("side_branches", "mixed_steps", "preemptions")}
     rescued = [requests[int(name.split("_")[-1])] for name in counts["side_branch_requests"]]
     seen["grammars on side branches"] = sum("structured_outputs" in r.options for r in rescued)
+    if recalls:
+        seen["remembered tokens"] = recalls.accepted
     print(f"FIGURE {setup}: {len(results)} responses, {seen}")
     assert len(results) == sum(not request.lifetime for request in requests)
     differences = {

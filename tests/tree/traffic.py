@@ -51,6 +51,7 @@ class Request:
     delay: int = 0  # steps after the request before it
     lifetime: int | None = None  # steps until it is aborted
     adapter: object = None
+    salt: str | None = None
 
 
 def random_request(generator, shared_prefix, adapter=None, backend="xgrammar"):
@@ -112,6 +113,7 @@ def serve(engine, requests):
             (index, request), last_arrival = waiting.pop(0), step
             params = SamplingParams(**request.options).clone()
             prompt = {"prompt_token_ids": request.prompt}
+            prompt |= {"cache_salt": request.salt} if request.salt else {}
             engine.add_request(str(index), prompt, params, lora_request=request.adapter)
             if request.lifetime:
                 aborts.setdefault(step + request.lifetime, []).append(str(index))

@@ -2,8 +2,9 @@
 
 Tuned scores rank nodes by these chances. A node's possible children fill a vector of 32 entries,
 called lanes: the drafter's candidates, one lane for "any other token", and the tokens that
-lookup.py found in the request's text. Their chances are a softmax over weighted features. Each node
-on an accepted path is one training example, whether or not the tree held the target's token.
+lookup.py found in the request's text. With --memory, the tokens that memory.py found take the last
+of the drafter's lanes. Their chances are a softmax over weighted features. Each node on an accepted
+path is one training example, whether or not the tree held the target's token.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,9 @@ from .lookup import ORDERS, Lookup
 
 LANES = tl.constexpr(32)
 OTHER = tl.constexpr(LANES.value - ORDERS.value - 1)
+RECALLED = tl.constexpr(OTHER.value - ORDERS.value)  # the first of the memory's lanes
 FEATURES = tl.constexpr(10)
+MEMORY_FEATURES = tl.constexpr(6)  # which follow the others
 # Each kind of node has its own weights: 2 if the request samples, plus 1 if nothing was drafted.
 KINDS = tl.constexpr(4)
 STRIDE = tl.constexpr(16)
@@ -26,6 +29,7 @@ STRIDE = tl.constexpr(16)
 # The starting weights: the drafter's log-probability counts as it is, and each n-gram of the
 # request's text that predicts the token adds 1 to its logit.
 _PRIOR = (1, 0, 0, 0, 0, 0, 1, 1, 1, 1)
+_PRIOR_OF_MEMORY = (0, 0, 1, 1, 1, 1)  # and so does each n-gram of an earlier answer
 _PRIOR_OTHER_UNDRAFTED = 2.0
 _PRIOR_PRECISION = tl.constexpr(8.0)
 _DECAY = tl.constexpr(0.999)  # of past observations, in each step
@@ -40,7 +44,7 @@ class Evidence(NamedTuple):
 
     tokens: Tensor  # -1 in an empty lane
     drafted: Tensor  # log-probabilities
-    matches: Tensor  # bit o: the lookup of order o gave this token
+    matches: Tensor  # bit o: the lookup of order o gave this token; bit ORDERS + o: the memory
     chances: Tensor
     kinds: Tensor
 
@@ -58,9 +62,11 @@ class Calibration(NamedTuple):
     precisions: Tensor
 
     @classmethod
-    def prior(cls, device: torch.device) -> "Calibration":
+    def prior(cls, device: torch.device, has_memory: bool = False) -> "Calibration":
         weights = torch.zeros(KINDS.value, STRIDE.value)
         weights[:, : FEATURES.value] = torch.tensor(_PRIOR)
+        if has_memory:
+            weights[:, FEATURES.value :] = torch.tensor(_PRIOR_OF_MEMORY)
         weights[1::2, 2] = _PRIOR_OTHER_UNDRAFTED
         return cls(weights.to(device), torch.zeros_like(weights, device=device))
 
@@ -85,6 +91,14 @@ def features_of(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.
     )
 
 
+@triton.jit
+def features_with_memory(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.tuple:
+    """The memory's matches get the same features as the text's, with weights of their own."""
+    text = features_of(drafted, matches & (2**ORDERS - 1), depth)
+    memory = features_of(drafted, matches >> ORDERS, depth)
+    return text + memory[FEATURES - MEMORY_FEATURES :]
+
+
 @triton.jit(do_not_specialize=["requests"], do_not_specialize_on_alignment=["slots_ptr"])
 def _grade_kernel(
     grades_ptr: tl.tensor,
@@ -101,6 +115,7 @@ def _grade_kernel(
     SIZE: tl.constexpr,
     PATH: tl.constexpr,
     ROWS: tl.constexpr,
+    HAS_MEMORY: tl.constexpr,
 ) -> None:
     """Sums the log-likelihood's slope and curvature over some (request, depth) rows."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -118,12 +133,16 @@ def _grade_kernel(
     at = node * LANES + lane
     is_hit = tl.load(evidence[0] + at) == sampled
     is_hit |= (lane == OTHER) & (tl.max(is_hit.to(tl.int32), 1) == 0)[:, None]
-    features = features_of(tl.load(evidence[1] + at), tl.load(evidence[2] + at), depth + 1)
+    drafted, matches = tl.load(evidence[1] + at), tl.load(evidence[2] + at)
+    if HAS_MEMORY:
+        features = features_with_memory(drafted, matches, depth + 1)
+    else:
+        features = features_of(drafted, matches, depth + 1)
     chances = tl.load(evidence[3] + at)
 
     column = tl.arange(0, STRIDE)[None, :]
     slopes, curvatures = tl.zeros([ROWS, STRIDE], tl.float32), tl.zeros([ROWS, STRIDE], tl.float32)
-    for index in tl.static_range(FEATURES):
+    for index in tl.static_range(len(features)):
         surplus = features[index] - tl.sum(chances * features[index], 1)[:, None]
         slope, curvature = tl.where(is_hit, surplus, 0.0), chances * surplus * surplus
         slopes = tl.where(column == index, tl.sum(slope, 1)[:, None], slopes)
@@ -166,6 +185,7 @@ def learn(
     slots: Tensor,  # [requests]
     num_sampled: Tensor,  # [requests]
     trees: Trees,  # after `walk`
+    has_memory: bool = False,
 ) -> None:
     """Update the weights from what the target sampled along this step's accepted paths."""
     path, tile_rows = trees.max_depth + 1, 16 if slots.is_cuda else 512
@@ -186,6 +206,7 @@ def learn(
         SIZE=trees.size,
         PATH=path,
         ROWS=tile_rows,
+        HAS_MEMORY=has_memory,
         num_warps=8,
     )
     _update_kernel[(1,)](*calibration, grades, parts)

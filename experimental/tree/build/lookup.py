@@ -49,7 +49,7 @@ def extend(hashes: tl.tensor, token: tl.tensor, order: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _entry_of(hashes: tl.tensor, order: tl.tensor, ENTRIES: tl.constexpr) -> tl.tuple:
+def entry_of(hashes: tl.tensor, order: tl.tensor, ENTRIES: tl.constexpr) -> tl.tuple:
     key = _scramble(hashes + order)
     return key & (ENTRIES - 1), (key >> 40) & _FIELD
 
@@ -63,7 +63,7 @@ def look_up(
     ENTRIES: tl.constexpr,
 ) -> tl.tensor:
     """The token that followed, or -1."""
-    index, fingerprint = _entry_of(hashes, order, ENTRIES)
+    index, fingerprint = entry_of(hashes, order, ENTRIES)
     entry = tl.load(table_ptr + index, mask, 0)
     is_found = (entry != 0) & ((entry >> 20) & _FIELD == fingerprint)
     return tl.where(is_found, entry & _FIELD, -1).to(tl.int32)
@@ -98,7 +98,7 @@ def _remember_kernel(
         token = tl.load(text_ptr + position, position < end, 0)
         parts = _scramble(run.to(tl.int64) + 2) << tl.minimum(shift, 63)
         hashes = tl.xor_sum(tl.where(shift < 64, parts, 0), 2)
-        index, fingerprint = _entry_of(hashes, order, ENTRIES)
+        index, fingerprint = entry_of(hashes, order, ENTRIES)
         entry = position.to(tl.int64) << 40 | fingerprint << 20 | token
         is_known = (position < end) & (order >= 0)
         tl.atomic_max(table_ptr + slot * ENTRIES + index, entry, is_known, sem="relaxed")

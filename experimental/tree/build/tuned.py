@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from ..trees import Choices, Trees
 from .calibration import Calibration, Evidence, learn
 from .lookup import Lookup, remember
+from .memory import Memory, warm_up
 from .tuned_kernel import Scratch, build_tuned
 
 _ENTRIES_A_TOKEN = 16  # four runs end at each token, in a table that is a quarter full
@@ -19,7 +20,7 @@ _MEMORY_SHARE = 0.004  # of the GPU's, for all the tables
 
 
 class TunedBuilder:
-    def __init__(self, trees: Trees, requests: RequestState) -> None:
+    def __init__(self, trees: Trees, requests: RequestState, memory_tokens: int = 0) -> None:
         self.trees, self.requests = trees, requests
         slots, device = len(trees.parents), trees.parents.device
         affordable = int(current_platform.get_device_total_memory() * _MEMORY_SHARE) // (8 * slots)
@@ -28,11 +29,15 @@ class TunedBuilder:
             1 << (affordable.bit_length() - 1),
         )
         self.lookup = Lookup.allocate(slots, entries, device)
-        self.calibration = Calibration.prior(device)
+        self.memory = Memory.allocate(slots, memory_tokens, device) if memory_tokens else None
+        self.calibration = Calibration.prior(device, bool(self.memory))
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
 
     def reset(self) -> None:
-        self.calibration = Calibration.prior(self.trees.parents.device)
+        """Ends vLLM's warm-up, whose requests bypass the scheduler and so leave no answers."""
+        self.calibration = Calibration.prior(self.trees.parents.device, bool(self.memory))
+        if self.memory:
+            warm_up(self.memory)
 
     def __call__(
         self,
@@ -46,7 +51,8 @@ class TunedBuilder:
         text, lengths = self.requests.all_token_ids.gpu, self.requests.total_len.gpu
         calibration, lookup, trees = self.calibration, self.lookup, self.trees
         last = self.requests.last_sampled_tokens
-        learn(calibration, self.evidence, lookup, lengths, last, slots, num_sampled, trees)
+        outcome = (lengths, last, slots, num_sampled, trees)
+        learn(calibration, self.evidence, lookup, *outcome, bool(self.memory))
         remember(lookup, text, lengths, slots, num_sampled)
         state = (lookup, calibration, temperatures, self.evidence, self.scratch, trees)
-        return build_tuned(choices, follows, *state, slots, nodes)
+        return build_tuned(choices, follows, *state, slots, nodes, self.memory)

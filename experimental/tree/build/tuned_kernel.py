@@ -1,5 +1,7 @@
 """The kernel that builds a best-first tree from the drafter's candidates and the request's text.
 
+With --memory, earlier answers give candidates too. Without it, that code is not compiled.
+
 It ranks nodes by the chances of calibration.py. A node's children depend on its path, so they are
 scored when the node joins the tree. Each gets an integer key that packs its path's cost (the
 negative log of its chance), its parent and its lane. The smallest unused key is the next node.
@@ -13,8 +15,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ..trees import Choices, Trees
-from .calibration import FEATURES, LANES, OTHER, STRIDE, Calibration, Evidence, features_of
+from .calibration import (
+    LANES,
+    OTHER,
+    RECALLED,
+    STRIDE,
+    Calibration,
+    Evidence,
+    features_of,
+    features_with_memory,
+)
 from .lookup import ORDERS, Lookup, extend, look_up
+from .memory import Memory, recall
 
 _NONE = tl.constexpr(2**31 - 1)
 _NAT = tl.constexpr(1024)  # units of cost
@@ -59,6 +71,22 @@ def _with_lookup(token: tl.tensor, found: tl.tensor) -> tl.tuple:
     return tl.where(is_twin, -1, token), matches
 
 
+@triton.jit
+def _with_memory(token: tl.tensor, found: tl.tensor) -> tl.tuple:
+    """As `_with_lookup`, where the memory's lanes of `found` hold tokens too."""
+    lane = tl.arange(0, LANES)[None, :]
+    is_found = (lane >= RECALLED) & (lane != OTHER)
+    token = tl.where(is_found, found, token)
+    matches = tl.zeros_like(token)
+    for bit in tl.static_range(2 * ORDERS):
+        source = OTHER + 1 + bit if bit < ORDERS else RECALLED + bit - ORDERS
+        same = token == tl.gather(found, tl.zeros_like(token) + source, 1)
+        matches |= (same & (token >= 0)).to(tl.int32) << bit
+    taken = tl.sum(tl.where(lane < RECALLED, matches, 0), 1)[:, None]
+    own_bit = tl.where(lane > OTHER, lane - OTHER - 1, tl.maximum(lane - RECALLED, 0) + ORDERS)
+    return tl.where(is_found & ((matches & ~taken) >> own_bit != 1), -1, token), matches
+
+
 @triton.jit(do_not_specialize=["requests", "nodes"], do_not_specialize_on_alignment=["slots_ptr"])
 def _tuned_kernel(
     drafts_ptr: tl.tensor,
@@ -77,11 +105,13 @@ def _tuned_kernel(
     parents_ptr: tl.tensor,
     requests: tl.tensor,
     nodes: tl.tensor,
+    memory: tl.tuple,  # or None
     SIZE: tl.constexpr,
     MAX_DEPTH: tl.constexpr,
     LISTS: tl.constexpr,
     CHOICES: tl.constexpr,
     ENTRIES: tl.constexpr,
+    MEMORY_ENTRIES: tl.constexpr,
     REQUESTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -94,6 +124,11 @@ def _tuned_kernel(
     first_kind = 2 * (tl.load(temperatures_ptr + slot) > 0).to(tl.int32)
     lane, node = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[None, :]
     order, is_lookup = tl.maximum(lane - OTHER - 1, 0), lane > OTHER
+    DRAFTED: tl.constexpr = OTHER if memory is None else RECALLED  # the drafter's lanes
+    if memory is not None:
+        is_recalled = (lane >= RECALLED) & (lane < OTHER)
+        order = tl.where(is_recalled, lane - RECALLED, order)
+        owner, expired = tl.load(memory[1] + slot), tl.load(memory[2])
 
     # Each node's best open child, and the key that the node itself was taken with.
     offers = tl.full([REQUESTS, BLOCK], _NONE, tl.int32)
@@ -108,7 +143,11 @@ def _tuned_kernel(
         entry = slot * SIZE + new
         may_look = is_lookup & ~is_chain if LISTS > 0 else is_lookup
         found = look_up(table_ptr + slot * ENTRIES, hashes, order, may_look, ENTRIES)
-        is_drafted = (own_list >= 0) & (lane < OTHER) & (lane < CHOICES)
+        if memory is not None:
+            may_recall = is_recalled & ~is_chain
+            recalled = recall(memory[0], owner, expired, hashes, order, may_recall, MEMORY_ENTRIES)
+            found = tl.where(is_recalled, recalled, found)
+        is_drafted = (own_list >= 0) & (lane < DRAFTED) & (lane < CHOICES)
         choice = own_list * CHOICES + lane
         at = request * LISTS * CHOICES + choice
         token = tl.load(choice_tokens_ptr + at, is_drafted, -1).to(tl.int32)
@@ -121,15 +160,22 @@ def _tuned_kernel(
 
         # A token that the drafter did not list gets the log-probability of its last choice, less 1.
         rest = tl.log(tl.maximum(1 - tl.sum(tl.where(is_drafted, tl.exp(drafted), 0.0), 1), 1e-6))
-        last = tl.gather(drafted, tl.full(drafted.shape, min(CHOICES, OTHER) - 1, tl.int32), 1)
+        last = tl.gather(drafted, tl.full(drafted.shape, min(CHOICES, DRAFTED) - 1, tl.int32), 1)
         drafted = tl.where(is_lookup & (own_list >= 0), last - 1, drafted)
         drafted = tl.where(lane == OTHER, rest[:, None], drafted)
-        token, matches = _with_lookup(token, found)
+        if memory is None:
+            token, matches = _with_lookup(token, found)
+        else:
+            drafted = tl.where(is_recalled & (own_list >= 0), last - 1, drafted)
+            token, matches = _with_memory(token, found)
 
         kind = first_kind + (own_list < 0).to(tl.int32)
-        features = features_of(drafted, matches, depth + 1)
+        if memory is None:
+            features = features_of(drafted, matches, depth + 1)
+        else:
+            features = features_with_memory(drafted, matches, depth + 1)
         logits = tl.zeros([REQUESTS, LANES], tl.float32)
-        for index in tl.static_range(FEATURES):
+        for index in tl.static_range(len(features)):
             logits += tl.load(weights_ptr + kind * STRIDE + index) * features[index]
         logits = tl.where((token >= 0) | (lane == OTHER), tl.clamp(logits, -80.0, 80.0), -1e4)
         logits -= tl.log(tl.sum(tl.exp(logits), 1))[:, None]
@@ -186,6 +232,7 @@ def build_tuned(
     trees: Trees,
     slots: Tensor,  # [requests]
     nodes: int,  # the rest of the N are dead
+    memory: Memory | None = None,
 ) -> Tensor:
     """Write the parents, and return [requests, N] tokens in falling order of their chance."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
@@ -207,11 +254,13 @@ def build_tuned(
         trees.parents,
         len(slots),
         nodes,
+        memory and (memory.table, memory.owners, memory.expired),
         SIZE=trees.size,
         MAX_DEPTH=trees.max_depth,
         LISTS=choices.tokens.shape[1],
         CHOICES=choices.tokens.shape[2],
         ENTRIES=lookup.table.shape[1],
+        MEMORY_ENTRIES=len(memory.table) if memory else 0,
         REQUESTS=tile,
         BLOCK=max(32, triton.next_power_of_2(trees.size)),
         num_warps=1,

@@ -14,7 +14,9 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
+from ..build.answers import NOBODY, News
 from ..build.best_first import build_best_first
+from ..build.memory import memorize
 from ..build.star import build_star
 from ..build.tuned import TunedBuilder
 from ..config import shape_of
@@ -38,8 +40,11 @@ class Proposer(BaseSpeculator):
         slots = config.scheduler_config.max_num_seqs
         self.trees = Trees.allocate(slots, shape.nodes, shape.max_depth, device)
         self.temperatures = torch.zeros(slots, device=device)
-        self.tuned = TunedBuilder(self.trees, requests) if shape.is_calibrated else None
+        self.tuned = None
+        if shape.is_calibrated:
+            self.tuned = TunedBuilder(self.trees, requests, shape.memory)
         self.arrivals: dict[int, SamplingParams] = {}  # by slot
+        self.owners: dict[int, int] = {}  # of the arrivals, by slot
         self.own_temperatures: dict[int, float] = {}  # by slot
         self.drafts_chains = False
 
@@ -57,6 +62,16 @@ class Proposer(BaseSpeculator):
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         self.arrivals[req_index] = new_req_data.sampling_params
+        if self.shape.memory:
+            self.owners[req_index] = NOBODY
+
+    def take_news(self, news: News) -> None:
+        """With --memory, in a step that has any: after `add_request`, and before `propose`."""
+        assert self.tuned and self.tuned.memory
+        slots = self.tuned.requests.req_id_to_index
+        self.owners |= {slots[name]: owner for name, owner in news.owners.items()}
+        if news.answers:
+            memorize(self.tuned.memory, news.answers)
 
     def _set_up_arrivals(self) -> None:
         """Prepare the slots of new requests. Called only in steps that draft, to spare the rest."""
@@ -66,6 +81,8 @@ class Proposer(BaseSpeculator):
             self._set_temperature(slot)
             if self.tuned:
                 self.tuned.lookup.forget(slot)
+                if self.tuned.memory:
+                    self.tuned.memory.owners[slot].fill_(self.owners.pop(slot))
 
     def reset_state(self) -> None:
         super().reset_state()

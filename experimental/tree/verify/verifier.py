@@ -48,6 +48,10 @@ class TreeVerifier(StepHooks):
             runner.rejection_sampler.most_rows = _SMALL_GPU_ROWS
         follow_grammars(runner, self.trees)
 
+    def receive(self, notes: dict[str, Any]) -> None:
+        if news := notes.get("memory"):
+            self.speculator.take_news(news)
+
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
     ) -> None:

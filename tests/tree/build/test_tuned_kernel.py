@@ -48,6 +48,8 @@ def likeliest_paths(text, choices, weights, nodes, max_depth):
 
 
 class Builder:
+    memory = None
+
     def __init__(self, device, nodes, lists, count, max_depth=9, seed=0):
         torch.manual_seed(seed)
         self.generator, self.device = random.Random(seed), device
@@ -80,7 +82,7 @@ class Builder:
             remember(self.lookup, text, lengths, self.slots, torch.ones_like(self.slots))
         greedy = torch.zeros(4, device=self.device)
         state = (self.lookup, self.calibration, greedy, self.evidence, self.scratch, self.trees)
-        drafts = build_tuned(self.choices, None, *state, self.slots, nodes)
+        drafts = build_tuned(self.choices, None, *state, self.slots, nodes, self.memory)
         self.trees.tokens[self.slots, 1:] = drafts.int()
         tables = (self.trees.tokens, self.trees.parents, self.scratch.survival)
         return [

@@ -1,0 +1,79 @@
+"""The scheduler's side of --memory: who owns each request, and what the finished ones answered.
+
+Only the scheduler knows a request's cache salt, and where its answer really ended. It sends both
+with a step, so every rank learns the same things at the same time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import secrets
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from graft.engine.state import StepState
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+CONTEXT = 8  # tokens in the longest run that is looked up
+NOBODY = 0  # owns no answer
+MAX_OWNERS = 65536
+
+
+class Answer(NamedTuple):
+    owner: int
+    tokens: list[int]  # after the prompt's last CONTEXT, which are never proposed; -1 pads those
+
+
+class News(NamedTuple):
+    owners: dict[str, int]  # of the step's new and resumed requests, by id
+    answers: list[Answer]
+
+
+class Owners:
+    """Gives each pair of a cache salt and a LoRA a number of 43 bits, which no other pair gets."""
+
+    def __init__(self) -> None:
+        self.numbers: OrderedDict[bytes, int] = OrderedDict()
+        # The number also decides where an entry goes. A user who knew another's could tell from
+        # their own evicted entries what the other had written.
+        self.unused = itertools.count(NOBODY + 1 + secrets.randbits(42))
+
+    def of(self, request: Request) -> int:
+        lora = request.lora_request
+        adapter = lora and (lora.lora_name, lora.lora_int_id, lora.lora_path)
+        key = hashlib.sha256(ascii((request.cache_salt or None, adapter)).encode()).digest()
+        self.numbers[key] = number = self.numbers.pop(key, None) or next(self.unused)
+        if len(self.numbers) > MAX_OWNERS:
+            self.numbers.popitem(last=False)  # whose answers nobody can reach from now on
+        return number
+
+
+class Collector:
+    def __init__(self, requests: Mapping[str, Request]) -> None:
+        self.requests, self.owners = requests, Owners()
+        # The scheduler drops a request before it reports the end.
+        self.started: dict[str, tuple[int, Request]] = {}
+        self.unsent: list[Answer] = []
+
+    def stamp(self, step: SchedulerOutput) -> None:
+        # Aborted requests count too, since that is how vLLM ends one at a stop string.
+        for name in sorted(step.finished_req_ids & self.started.keys()):
+            owner, request = self.started.pop(name)
+            if request.num_output_tokens:
+                start = request.num_prompt_tokens - CONTEXT
+                tokens = [*[-1] * -start, *request.all_token_ids[max(start, 0) :]]
+                self.unsent.append(Answer(owner, tokens))
+        owners = {}
+        for new in step.scheduled_new_reqs:
+            request = self.requests[new.req_id]
+            owners[new.req_id] = owner = self.owners.of(request)
+            self.started[new.req_id] = (owner, request)
+        # A step with no tokens does not reach the ranks' hooks.
+        if step.total_num_scheduled_tokens and (owners or self.unsent):
+            StepState.of(step).notes["memory"] = News(owners, self.unsent)
+            self.unsent = []
