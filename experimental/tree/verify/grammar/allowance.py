@@ -20,7 +20,9 @@ class Allowance:
         self.ends: deque[float] = deque(maxlen=_STEPS + 1)
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
-        self.ends.append(self.clock())
+        # The engine spins through empty steps while a request waits for its grammar to compile.
+        if step.total_num_scheduled_tokens:
+            self.ends.append(self.clock())
 
     def seconds(self) -> float:
         """Unlimited until some steps have been seen. The median passes over idle spells."""
