@@ -1,5 +1,7 @@
 """A vLLM worker extension that shows which paths the steps took."""
 
+import functools
+
 import psutil
 import torch
 import triton
@@ -9,6 +11,8 @@ from graft.control.parser import values_of
 from graft.engine.state import RunnerState
 from graft.experimental.tree.layers.attention import hopper
 from graft.experiments import StepHooks
+
+_LAUNCH = hopper.launch
 
 
 class Probe:
@@ -66,13 +70,13 @@ class Recorder(StepHooks):
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
         self.hopper_launches = 0
-        hopper.launch = self.launch_on_hopper
+        hopper.launch = functools.wraps(_LAUNCH)(functools.partial(self.launch_on_hopper))
         self.compiled = []
         triton.knobs.runtime.jit_post_compile_hook = self.note_compilation
 
-    def launch_on_hopper(self, *arguments, launch=hopper.launch):
+    def launch_on_hopper(self, *arguments):
         self.hopper_launches += 1
-        launch(*arguments)
+        _LAUNCH(*arguments)
 
     def note_compilation(self, *, fn, **details):
         if fn.module.startswith("graft."):
