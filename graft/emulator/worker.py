@@ -4,6 +4,7 @@
 import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
+import gc
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -29,6 +30,8 @@ class EmulatedWorker(gpu_worker.Worker):
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
+        # vLLM collects garbage around each model that it loads, which would search all its modules.
+        gc.freeze()
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes
