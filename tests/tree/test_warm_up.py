@@ -1,17 +1,21 @@
 """On a GPU, vLLM warms up with made-up requests, which say nothing about the traffic."""
 
 import importlib
+import math
 
 import pytest
 from prometheus_client import REGISTRY
 
+from graft.experimental.tree.sizing import gains
 from tests.engines import engine_with, greedy, random_prompts
 
 COUNTERS = ["graft:verified_steps_total", "graft:nodes_verified_total"]
 
 
 @pytest.mark.emulated
-def test_its_steps_reach_neither_the_metrics_nor_the_budget(models):
+def test_its_steps_reach_neither_the_metrics_nor_the_budget(models, monkeypatch):
+    for horizon in ("_RECENT_STEPS", "_RECENT_TREES"):  # so that no count fades
+        monkeypatch.setattr(gains, horizon, math.inf)
     settings = {"tree": "best-first", "max_nodes": 3}
     with engine_with(models, "dflash", settings, max_num_seqs=2, async_scheduling=False) as tree:
         core = tree.llm.llm_engine.engine_core.engine_core
@@ -27,4 +31,4 @@ def test_its_steps_reach_neither_the_metrics_nor_the_budget(models):
 
     assert steps > 0
     assert [new - old for old, new in zip(before, after, strict=True)] == [steps, 3 * steps]
-    assert [rung.trees for rung in budget.gains.rungs] == pytest.approx([steps] * 2, rel=0.05)
+    assert [rung.trees for rung in budget.gains.rungs] == [steps] * 2
