@@ -29,7 +29,7 @@ STRIDE = tl.constexpr(16)
 # The starting weights: the drafter's log-probability counts as it is, and each n-gram of the
 # request's text that predicts the token adds 1 to its logit.
 _PRIOR = (1, 0, 0, 0, 0, 0, 1, 1, 1, 1)
-_PRIOR_OF_MEMORY = (0, 0, 1, 1, 1, 1)  # and so does each n-gram of an earlier answer
+_PRIOR_OF_MEMORY = (0, 0, 1, 1, 1, 1)  # and so does each n-gram of an earlier answer, if any
 _PRIOR_OTHER_UNDRAFTED = 2.0
 _PRIOR_PRECISION = tl.constexpr(8.0)
 _DECAY = tl.constexpr(0.999)  # of past observations, in each step
@@ -62,18 +62,15 @@ class Calibration(NamedTuple):
     precisions: Tensor
 
     @classmethod
-    def prior(cls, device: torch.device, has_memory: bool = False) -> "Calibration":
+    def prior(cls, device: torch.device) -> "Calibration":
         weights = torch.zeros(KINDS.value, STRIDE.value)
-        weights[:, : FEATURES.value] = torch.tensor(_PRIOR)
-        if has_memory:
-            weights[:, FEATURES.value :] = torch.tensor(_PRIOR_OF_MEMORY)
+        weights[:] = torch.tensor(_PRIOR + _PRIOR_OF_MEMORY)
         weights[1::2, 2] = _PRIOR_OTHER_UNDRAFTED
         return cls(weights.to(device), torch.zeros_like(weights, device=device))
 
 
 @triton.jit
-def features_of(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.tuple:
-    """The features of each possible child, [nodes, LANES] each. `depth` is the children's."""
+def _features(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.tuple:
     deep = tl.log(depth.to(tl.float32))
     is_other = (tl.arange(0, LANES) == OTHER).to(tl.float32)[None, :]
     is_match = (matches > 0).to(tl.float32)
@@ -92,11 +89,18 @@ def features_of(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.
 
 
 @triton.jit
-def features_with_memory(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.tuple:
-    """The memory's matches get the same features as the text's, with weights of their own."""
-    text = features_of(drafted, matches & (2**ORDERS - 1), depth)
-    memory = features_of(drafted, matches >> ORDERS, depth)
-    return text + memory[FEATURES - MEMORY_FEATURES :]
+def features_of(
+    drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor, HAS_MEMORY: tl.constexpr = False
+) -> tl.tuple:
+    """The features of each possible child, [nodes, LANES] each. `depth` is the children's.
+
+    The memory's matches get the same features as the text's, with weights of their own.
+    """
+    if HAS_MEMORY:
+        text = _features(drafted, matches & (2**ORDERS - 1), depth)
+        return text + _features(drafted, matches >> ORDERS, depth)[FEATURES - MEMORY_FEATURES :]
+    else:
+        return _features(drafted, matches, depth)
 
 
 @triton.jit(do_not_specialize=["requests"], do_not_specialize_on_alignment=["slots_ptr"])
@@ -134,10 +138,7 @@ def _grade_kernel(
     is_hit = tl.load(evidence[0] + at) == sampled
     is_hit |= (lane == OTHER) & (tl.max(is_hit.to(tl.int32), 1) == 0)[:, None]
     drafted, matches = tl.load(evidence[1] + at), tl.load(evidence[2] + at)
-    if HAS_MEMORY:
-        features = features_with_memory(drafted, matches, depth + 1)
-    else:
-        features = features_of(drafted, matches, depth + 1)
+    features = features_of(drafted, matches, depth + 1, HAS_MEMORY)
     chances = tl.load(evidence[3] + at)
 
     column = tl.arange(0, STRIDE)[None, :]

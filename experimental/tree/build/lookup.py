@@ -14,7 +14,7 @@ from torch import Tensor
 
 ORDERS = tl.constexpr(4)  # order o is the run of 2**o tokens
 MAX_VOCABULARY = 2**20
-_FIELD = tl.constexpr(MAX_VOCABULARY - 1)
+FIELD = tl.constexpr(MAX_VOCABULARY - 1)
 
 
 class Lookup(NamedTuple):
@@ -51,7 +51,7 @@ def extend(hashes: tl.tensor, token: tl.tensor, order: tl.tensor) -> tl.tensor:
 @triton.jit
 def entry_of(hashes: tl.tensor, order: tl.tensor, ENTRIES: tl.constexpr) -> tl.tuple:
     key = _scramble(hashes + order)
-    return key & (ENTRIES - 1), (key >> 40) & _FIELD
+    return key & (ENTRIES - 1), (key >> 40) & FIELD
 
 
 @triton.jit
@@ -65,8 +65,8 @@ def look_up(
     """The token that followed, or -1."""
     index, fingerprint = entry_of(hashes, order, ENTRIES)
     entry = tl.load(table_ptr + index, mask, 0)
-    is_found = (entry != 0) & ((entry >> 20) & _FIELD == fingerprint)
-    return tl.where(is_found, entry & _FIELD, -1).to(tl.int32)
+    is_found = (entry != 0) & ((entry >> 20) & FIELD == fingerprint)
+    return tl.where(is_found, entry & FIELD, -1).to(tl.int32)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots_ptr"])

@@ -14,12 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .answers import CONTEXT, NOBODY, Answer
-from .lookup import ORDERS, entry_of, extend
+from .lookup import FIELD, ORDERS, entry_of, extend
 
 _ENTRIES_A_TOKEN = 8  # four runs end at each token, in a table that is at most half full
 _BLOCK = 128
 _CONTEXT = tl.constexpr(CONTEXT)
-_LOW = tl.constexpr(2**20 - 1)
 
 
 @dataclass
@@ -61,8 +60,8 @@ def recall(
     index, fingerprint = _entry_for(hashes, order, owner, ENTRIES)
     claim = tl.load(table_ptr + 2 * index, mask, 0)
     content = tl.load(table_ptr + 2 * index + 1, mask, 0)
-    is_found = (claim >> 20 > expired) & (claim & _LOW == fingerprint) & (content >> 20 == owner)
-    return tl.where(is_found, content & _LOW, -1).to(tl.int32)
+    is_found = (claim >> 20 > expired) & (claim & FIELD == fingerprint) & (content >> 20 == owner)
+    return tl.where(is_found, content & FIELD, -1).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["rows"])

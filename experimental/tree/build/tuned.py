@@ -30,12 +30,12 @@ class TunedBuilder:
         )
         self.lookup = Lookup.allocate(slots, entries, device)
         self.memory = Memory.allocate(slots, memory_tokens, device) if memory_tokens else None
-        self.calibration = Calibration.prior(device, bool(self.memory))
+        self.calibration = Calibration.prior(device)
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
 
     def reset(self) -> None:
         """Ends vLLM's warm-up, whose requests bypass the scheduler and so leave no answers."""
-        self.calibration = Calibration.prior(self.trees.parents.device, bool(self.memory))
+        self.calibration = Calibration.prior(self.trees.parents.device)
         if self.memory:
             warm_up(self.memory)
 

@@ -15,16 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..trees import Choices, Trees
-from .calibration import (
-    LANES,
-    OTHER,
-    RECALLED,
-    STRIDE,
-    Calibration,
-    Evidence,
-    features_of,
-    features_with_memory,
-)
+from .calibration import LANES, OTHER, RECALLED, STRIDE, Calibration, Evidence, features_of
 from .lookup import ORDERS, Lookup, extend, look_up
 from .memory import Memory, recall
 
@@ -54,36 +45,23 @@ class Scratch(NamedTuple):
 
 
 @triton.jit
-def _with_lookup(token: tl.tensor, found: tl.tensor) -> tl.tuple:
+def _with_lookup(token: tl.tensor, found: tl.tensor, DRAFTED: tl.constexpr) -> tl.tuple:
     """Add the n-gram tables' tokens to a node's candidates, leaving out duplicates.
 
-    Also returns, for each candidate, a bitmask of the n-gram lengths that predict it.
+    They take the lanes from DRAFTED on, but for OTHER. Also returns, for each candidate, a bitmask
+    of the lookups that predict it, as in `Evidence.matches`.
     """
     lane = tl.arange(0, LANES)[None, :]
-    token = tl.where(lane > OTHER, found, token)
-    matches = tl.zeros_like(token)
-    for order in tl.static_range(ORDERS):
-        same = token == tl.gather(found, tl.full(found.shape, OTHER + 1 + order, tl.int32), 1)
-        matches |= (same & (token >= 0)).to(tl.int32) << order
-    # The drafter's tokens differ, so each bit is set once among them.
-    taken = tl.sum(tl.where(lane < OTHER, matches, 0), 1)[:, None]
-    is_twin = (lane > OTHER) & ((matches & ~taken) >> tl.maximum(lane - OTHER - 1, 0) != 1)
-    return tl.where(is_twin, -1, token), matches
-
-
-@triton.jit
-def _with_memory(token: tl.tensor, found: tl.tensor) -> tl.tuple:
-    """As `_with_lookup`, where the memory's lanes of `found` hold tokens too."""
-    lane = tl.arange(0, LANES)[None, :]
-    is_found = (lane >= RECALLED) & (lane != OTHER)
+    is_found = (lane >= DRAFTED) & (lane != OTHER)
     token = tl.where(is_found, found, token)
     matches = tl.zeros_like(token)
-    for bit in tl.static_range(2 * ORDERS):
-        source = OTHER + 1 + bit if bit < ORDERS else RECALLED + bit - ORDERS
+    for bit in tl.static_range(LANES - 1 - DRAFTED):
+        source = OTHER + 1 + bit if bit < ORDERS else DRAFTED + bit - ORDERS
         same = token == tl.gather(found, tl.zeros_like(token) + source, 1)
         matches |= (same & (token >= 0)).to(tl.int32) << bit
-    taken = tl.sum(tl.where(lane < RECALLED, matches, 0), 1)[:, None]
-    own_bit = tl.where(lane > OTHER, lane - OTHER - 1, tl.maximum(lane - RECALLED, 0) + ORDERS)
+    # The drafter's tokens differ, so each bit is set once among them.
+    taken = tl.sum(tl.where(lane < DRAFTED, matches, 0), 1)[:, None]
+    own_bit = tl.where(lane > OTHER, lane - OTHER - 1, tl.maximum(lane - DRAFTED, 0) + ORDERS)
     return tl.where(is_found & ((matches & ~taken) >> own_bit != 1), -1, token), matches
 
 
@@ -163,17 +141,12 @@ def _tuned_kernel(
         last = tl.gather(drafted, tl.full(drafted.shape, min(CHOICES, DRAFTED) - 1, tl.int32), 1)
         drafted = tl.where(is_lookup & (own_list >= 0), last - 1, drafted)
         drafted = tl.where(lane == OTHER, rest[:, None], drafted)
-        if memory is None:
-            token, matches = _with_lookup(token, found)
-        else:
+        if memory is not None:
             drafted = tl.where(is_recalled & (own_list >= 0), last - 1, drafted)
-            token, matches = _with_memory(token, found)
+        token, matches = _with_lookup(token, found, DRAFTED)
 
         kind = first_kind + (own_list < 0).to(tl.int32)
-        if memory is None:
-            features = features_of(drafted, matches, depth + 1)
-        else:
-            features = features_with_memory(drafted, matches, depth + 1)
+        features = features_of(drafted, matches, depth + 1, memory is not None)
         logits = tl.zeros([REQUESTS, LANES], tl.float32)
         for index in tl.static_range(len(features)):
             logits += tl.load(weights_ptr + kind * STRIDE + index) * features[index]

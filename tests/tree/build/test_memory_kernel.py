@@ -1,7 +1,5 @@
 """The memory's table, and the builder and calibration that read it."""
 
-import heapq
-import math
 import random
 
 import pytest
@@ -13,9 +11,8 @@ from graft.experimental.tree.build.answers import CONTEXT, Answer
 from graft.experimental.tree.build.calibration import learn
 from graft.experimental.tree.build.lookup import extend
 from graft.experimental.tree.build.memory import Memory, memorize, recall, warm_up
-from tests.tree.build.test_tuned_kernel import Builder
+from tests.tree.build.test_tuned_kernel import Builder, assert_likeliest_paths, children
 
-LISTED = 23  # of the drafter's choices, that get a lane
 FIRST, SECOND = 2**42 + 5, 5  # owners
 
 
@@ -120,48 +117,17 @@ class Remembering(Builder):
         self.memory.owners[self.slots] = torch.tensor(self.owners, device=device)
         memorize(self.memory, answers)
 
-    def children(self, request, path):
-        """{token: features}, with None for any other token, and their chances."""
-        text, (choices, weights) = self.texts[request], self.reference_inputs(request)
-        tokens, scores = ([*part, *[[]] * 20][len(path)][:LISTED] for part in choices)
-        drafted, matches = dict(zip(tokens, scores, strict=True)), {}
-        for order in range(4):
-            run = [*text, *path][-(2**order) :]
-            ends = [end for end in range(2**order, len(text)) if text[end - 2**order : end] == run]
-            remembered = self.known.get((self.owners[request], tuple(run)))
-            for source, token in enumerate([text[ends[-1]] if ends else None, remembered]):
-                if token is not None and len(run) == 2**order:
-                    drafted.setdefault(token, scores[-1] - 1 if scores else 0)
-                    matches.setdefault((source, token), [0] * 4)[order] = 1
-        drafted[None] = math.log(max(1 - sum(map(math.exp, scores)), 1e-6))
-        deep, features = math.log(len(path) + 1), {}
-        for token, score in drafted.items():
-            features[token] = [score, score * deep, token is None, (token is None) * deep]
-            for key in ((0, token), (1, token)):
-                features[token] += [(key in matches) * deep, (key in matches) * score]
-                features[token] += matches.get(key, [0] * 4)
-        return features, (torch.tensor([*features.values()]) @ weights[int(not scores)]).softmax(0)
-
-    def likeliest_paths(self, request, count):
-        heap, taken = [(-1.0, ())], {}
-        while heap and len(taken) < count:
-            chance, path = heapq.heappop(heap)
-            taken[path] = -chance
-            for token, share in zip(*self.children(request, path), strict=True):
-                if token is not None and len(path) < self.trees.max_depth:
-                    heapq.heappush(heap, (chance * float(share), (*path, token)))
-        return taken
+    def reference_inputs(self, request):
+        owner = self.owners[request]
+        own = {run: token for (writer, run), token in self.known.items() if writer == owner}
+        return *super().reference_inputs(request), own
 
 
 @pytest.mark.parametrize(("nodes", "lists", "count"), [(20, 0, 1), (20, 2, 2), (24, 3, 32)])
 def test_nodes_are_the_likeliest_paths_with_what_the_owner_remembers(device, nodes, lists, count):
     builder = Remembering(device, nodes, lists, count, seed=lists)
-    builder.calibration.weights[:, 12:] += 2
-    trees = builder.build(nodes)
-    for request, tree in enumerate(trees):
-        expected = builder.likeliest_paths(request, nodes + 20)
-        assert [*tree.values()] == pytest.approx([*expected.values()][: nodes + 1], rel=0.01)
-        assert tree == pytest.approx({path: expected[path] for path in tree}, rel=0.01)
+    builder.calibration.weights[:, 12:] += 1
+    assert_likeliest_paths(builder, nodes)
     assert (builder.evidence.tokens == 40).any()  # which only the memory holds
 
 
@@ -177,7 +143,7 @@ def test_the_memorys_weights_are_learned_with_the_others(device):
     builder.build(3)
     weights, slopes, curvatures = builder.calibration.weights[0].cpu().clone(), 0, 0
     for request, sampled in enumerate(last):
-        features, chances = builder.children(request, ())
+        features, chances = children(builder.texts[request], (), *builder.reference_inputs(request))
         table = torch.tensor([*features.values()])
         slopes += torch.tensor(features.get(sampled, features[None])) - chances @ table
         curvatures += chances @ (table - chances @ table) ** 2

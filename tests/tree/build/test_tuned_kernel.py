@@ -13,38 +13,53 @@ from graft.experimental.tree.build.tuned_kernel import Scratch, build_tuned
 from graft.experimental.tree.trees import Choices, Trees
 from tests.tree.random_trees import path_to
 
-LISTED = 27  # of the drafter's choices, that get a lane
+LISTED, LISTED_WITH_MEMORY = 27, 23  # of the drafter's choices, that get a lane
+RUNS = (1, 2, 4, 8)
 
 
-def children(text, path, choices, weights):
-    """{token: features}, with None for any other token, and their chances."""
-    tokens, scores = (part[len(path)][:LISTED] if len(path) < len(part) else [] for part in choices)
-    drafted, matches = dict(zip(tokens, scores, strict=True)), {}
-    for order in range(4):
-        run = [*text, *path][-(2**order) :]
-        ends = [end for end in range(2**order, len(text)) if text[end - 2**order : end] == run]
-        if ends:
-            drafted.setdefault(text[ends[-1]], scores[-1] - 1 if scores else 0)
-            matches.setdefault(text[ends[-1]], [0] * 4)[order] = 1
+def children(text, path, choices, weights, memory=None):
+    """{token: features}, with None for any other token, and their chances.
+
+    `memory` gives the token that followed each run in earlier answers.
+    """
+    listed = LISTED if memory is None else LISTED_WITH_MEMORY
+    tokens, scores = (part[len(path)][:listed] if len(path) < len(part) else [] for part in choices)
+    own = {tuple(text[end - n : end]): text[end] for n in RUNS for end in range(n, len(text))}
+    drafted, sources = dict(zip(tokens, scores, strict=True)), []
+    for table in [own] if memory is None else [own, memory]:
+        runs = [tuple([*text, *path][-n:]) if n <= len(text) + len(path) else () for n in RUNS]
+        sources.append([table.get(run, -1) for run in runs])
+        for token in sources[-1]:
+            if token >= 0:
+                drafted.setdefault(token, scores[-1] - 1 if scores else 0)
     drafted[None] = math.log(max(1 - sum(map(math.exp, scores)), 1e-6))
     deep, features = math.log(len(path) + 1), {}
     for token, score in drafted.items():
-        other, match = token is None, token in matches
-        features[token] = [score, score * deep, other, other * deep, match * deep, match * score]
-        features[token] += matches.get(token, [0] * 4)
-    chances = (torch.tensor([*features.values()]) @ weights[0 if scores else 1, :10]).softmax(0)
-    return features, chances
+        features[token] = [score, score * deep, token is None, (token is None) * deep]
+        for found in sources:
+            features[token] += [(token in found) * deep, (token in found) * score]
+            features[token] += [token == each for each in found]
+    table = torch.tensor([*features.values()])
+    return features, (table @ weights[0 if scores else 1, : table.shape[1]]).softmax(0)
 
 
-def likeliest_paths(text, choices, weights, nodes, max_depth):
+def likeliest_paths(text, inputs, nodes, max_depth):
     heap, taken = [(-1.0, ())], {}
     while heap and len(taken) <= nodes:
         chance, path = heapq.heappop(heap)
         taken[path] = -chance
-        for token, share in zip(*children(text, path, choices, weights), strict=True):
+        for token, share in zip(*children(text, path, *inputs), strict=True):
             if token is not None and len(path) < max_depth:
                 heapq.heappush(heap, (chance * float(share), (*path, token)))
     return taken
+
+
+def assert_likeliest_paths(builder, nodes):
+    for request, tree in enumerate(builder.build(nodes)):
+        inputs = builder.reference_inputs(request)
+        expected = likeliest_paths(builder.texts[request], inputs, nodes + 20, max_depth=9)
+        assert [*tree.values()] == pytest.approx([*expected.values()][: nodes + 1], rel=0.01)
+        assert tree == pytest.approx({path: expected[path] for path in tree}, rel=0.01)
 
 
 class Builder:
@@ -102,12 +117,7 @@ class Builder:
     [(1, 1, 1, 1), (40, 31, 3, 4), (63, 63, 5, 32), (20, 20, 0, 1), (255, 255, 4, 8)],
 )
 def test_nodes_are_the_likeliest_paths_in_order(device, size, nodes, lists, count):
-    builder = Builder(device, size, lists, count, seed=size)
-    for request, tree in enumerate(builder.build(nodes)):
-        inputs = (builder.texts[request], *builder.reference_inputs(request))
-        expected = likeliest_paths(*inputs, nodes + 20, max_depth=9)
-        assert [*tree.values()] == pytest.approx([*expected.values()][: nodes + 1], rel=0.01)
-        assert tree == pytest.approx({path: expected[path] for path in tree}, rel=0.01)
+    assert_likeliest_paths(Builder(device, size, lists, count, seed=size), nodes)
 
 
 @pytest.mark.parametrize("lists", [0, 5])
