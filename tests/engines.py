@@ -90,10 +90,11 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         "worker_extension_cls": "tests.probe.Probe",
     }
     if not emulator.requested():
+        graphs = "FULL" if "tree" in (settings or {}) else "FULL_DECODE_ONLY"
         defaults |= {
             "dtype": "bfloat16",
             "gpu_memory_utilization": 0.02,
-            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+            "compilation_config": {"mode": 0, "cudagraph_mode": graphs},
         }
     if drafter:
         chain = speculative_config(model, drafter, depth)

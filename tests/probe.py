@@ -10,6 +10,7 @@ import scripts.lib.random_weights  # noqa: F401  (registers its load format)
 from graft.control.parser import values_of
 from graft.engine.state import RunnerState
 from graft.experimental.tree.layers.attention import hopper
+from graft.experimental.tree.sizing.budget import Budget
 from graft.experiments import StepHooks
 
 _LAUNCH = hopper.launch
@@ -39,6 +40,10 @@ class Probe:
                 values = 0.15 * torch.randn(weight.shape, generator=generator)
                 weight.data.copy_(values + ("norm" in name))
 
+    def choose_nodes(self, nodes):
+        """Has `--nodes auto` choose that size. The scheduler must be in this process."""
+        Budget.choose = lambda budget, batch, cap: min(nodes, cap)
+
     def memory_mib(self):
         sizes = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
         return [size >> 20 for size in (*sizes, psutil.Process().memory_info().rss)]
@@ -60,12 +65,14 @@ class Probe:
 class Recorder(StepHooks):
     def __init__(self, runner):
         self.speculator, self.trees = runner.speculator, getattr(runner.speculator, "trees", None)
-        self.steps, self.cuts, self.sizes = [], [], set()
-        self.graph_replays = 0
+        self.steps, self.cuts, self.sizes, self.is_mixed = [], [], set(), False
+        self.graph_replays = self.mixed_replays = 0
+        self.shares = []
         replay = runner.cudagraph_manager.run_fullgraph
 
         def counted_replay(descriptor):
             self.graph_replays += 1
+            self.mixed_replays += self.is_mixed
             return replay(descriptor)
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
@@ -83,7 +90,10 @@ class Recorder(StepHooks):
             self.compiled.append(fn.name)
 
     def see_batch(self, batch, slot_mappings, settings):
+        self.is_mixed = batch.has_prefill and batch.num_draft_tokens > 0
         if batch.num_draft_tokens:
+            if batch.num_draft_tokens < (offered := batch.num_draft_tokens_per_req).sum():
+                self.shares.append(batch.cu_num_logits.diff()[: (offered > 0).sum()])
             self.sizes.add(int(batch.num_draft_tokens_per_req.max()))
             self.cuts.append((settings, batch.is_padding[: batch.num_tokens].clone()))
 
@@ -107,6 +117,8 @@ class Recorder(StepHooks):
             "controls": [settings and values_of(settings) for settings, _ in self.cuts],
             "compiled_after_boot": self.compiled,
             "graph_replays": self.graph_replays,
+            "mixed_replays": self.mixed_replays,
+            "ragged_steps": sum(int(rows.max() - rows.min()) > 1 for rows in self.shares),
             "hopper_launches": self.hopper_launches,
             "draft_paths": dict(getattr(self.speculator, "steps", {})),
             "side_branches": len(on_side_branches),
@@ -114,5 +126,5 @@ class Recorder(StepHooks):
             "side_branch_requests": {name.split("-")[0] for name in on_side_branches},
         }
         self.steps, self.cuts, self.sizes, self.graph_replays = [], [], set(), 0
-        self.hopper_launches = 0
+        self.hopper_launches, self.mixed_replays, self.shares = 0, 0, []
         return counts

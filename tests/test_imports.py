@@ -35,7 +35,7 @@ STAGES = {
     "drafters": {"build"},
     "build": set(),
     "sizing": set(),
-    "verify": {"layers", "sizing"},
+    "verify": {"build", "layers", "sizing"},
     "layers": set(),
 }
 

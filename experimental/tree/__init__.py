@@ -116,13 +116,16 @@ class TreeExperiment(Experiment):
             from .sizing.pacer import Pacer
 
             scheduler.dynamic_sd_lookup = pacer = Pacer(scheduler, settings)
+            state.stampers.append(pacer.stamp)
             state.observers.append(pacer.see_result)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .limits import check_runner
+        from .shared_graphs import share_graphs
         from .verify.verifier import TreeVerifier
 
         check_runner(runner)
+        share_graphs(runner)
         return TreeVerifier(runner)
 
 

@@ -63,7 +63,7 @@ class _ChainTreeConfig:
 
 
 class DFlashTreeConfig(_BlockTreeConfig, DFlashSpeculatorConfig):
-    speculator_class = f"{__package__}.drafters.speculator.DFlashTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.dflash.ShallowDFlashSpeculator"
 
 
 class DFlash2TreeConfig(_BlockTreeConfig, DFlash2SpeculatorConfig):
@@ -149,6 +149,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             "--max-num-batched-tokens, or lower --nodes."
         )
     fit_drafter(spec, shape.depth)
+    shape = replace(shape, may_share_graphs=config.compilation_config.cudagraph_mode is None)
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 

@@ -1,4 +1,4 @@
-"""How large a decode step may be and still get a CUDA graph, unless the user has said so."""
+"""How large a step may be and still get a CUDA graph, unless the user has said so."""
 
 from __future__ import annotations
 
@@ -16,23 +16,26 @@ logger = init_logger("vllm.graft.tree")
 
 # vLLM's own default of 512 would leave a 63-node tree without graphs from 9 requests on.
 GRAPH_TOKENS, _REQUESTS = 2048, 512
-# All those graphs take 3.7 GiB for an 8B model, which a 24 GB card does not have to spare.
+# A 24 GB card has no memory to spare for those beside an 8B model.
 _SMALL_GPU_BYTES, _SMALL_GPU_TOKENS, _SMALL_GPU_REQUESTS = 30 << 30, 256, 32
 
 
 def limit_graphs(config: VllmConfig, shape: Shape) -> None:
     graphs = config.compilation_config
-    chosen_by_user = (
-        graphs.max_decode_cudagraph_capture_requests,
-        graphs.decode_cudagraph_capture_request_sizes,
-        graphs.max_cudagraph_capture_size,
-        graphs.cudagraph_capture_sizes,
-    )
-    if any(value is not None for value in chosen_by_user):
+    if _is_any_given(graphs.max_cudagraph_capture_size, graphs.cudagraph_capture_sizes):
         return
-    tokens, requests = GRAPH_TOKENS, _REQUESTS
-    if is_small_gpu(config) and graphs.max_decode_cudagraph_capture_tokens is None:
-        tokens, requests = _SMALL_GPU_TOKENS, _SMALL_GPU_REQUESTS
+    is_small = is_small_gpu(config) and graphs.max_decode_cudagraph_capture_tokens is None
+    tokens = _SMALL_GPU_TOKENS if is_small else GRAPH_TOKENS
+    if not _is_any_given(
+        graphs.max_prefill_cudagraph_capture_tokens, graphs.prefill_cudagraph_capture_token_sizes
+    ):
+        graphs.max_prefill_cudagraph_capture_tokens = tokens
+    if _is_any_given(
+        graphs.max_decode_cudagraph_capture_requests, graphs.decode_cudagraph_capture_request_sizes
+    ):
+        return
+    requests = _SMALL_GPU_REQUESTS if is_small else _REQUESTS
+    if is_small:
         graphs.max_decode_cudagraph_capture_tokens = tokens
         logger.info(
             "graft: to save memory, decode graphs end at %d requests or %d tokens.",
@@ -40,6 +43,10 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
             tokens,
         )
     graphs.max_decode_cudagraph_capture_requests = min(tokens // (shape.sizes[0] + 1), requests)
+
+
+def _is_any_given(*values: object) -> bool:
+    return any(value is not None for value in values)
 
 
 def is_small_gpu(config: VllmConfig) -> bool:

@@ -82,7 +82,7 @@ def check_config(config: VllmConfig) -> None:
         }
     )
     if graphs.cudagraph_mode is not None:
-        _check_graphs(graphs.cudagraph_mode)
+        _check_graphs(config)
     _check_gpu(kv_dtype)
 
 
@@ -115,14 +115,15 @@ def check_runner(runner: GPUModelRunner) -> None:
     """Refuse what can be seen only once the model runner has loaded."""
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
-    _check_graphs(runner.cudagraph_manager.cudagraph_mode)
+    _check_graphs(runner.vllm_config)
 
 
-def _check_graphs(mode: CUDAGraphMode) -> None:
-    if mode.mixed_mode() == CUDAGraphMode.FULL:
+def _check_graphs(config: VllmConfig) -> None:
+    is_shared = config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+    if is_shared and config.model_config.supports_multimodal_inputs:
         raise GraftError(
-            "Trees cannot share one CUDA graph with prefills. Set cudagraph_mode to "
-            "FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
+            "Trees cannot share one CUDA graph with prefills that hold images. Set cudagraph_mode "
+            "to FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
         )
 
 

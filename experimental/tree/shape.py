@@ -22,6 +22,7 @@ class Shape:
     is_auto: bool = False
     width: int = 1  # W: the branches that the drafter continues at once
     memory: int = 0  # the tokens of earlier answers that are kept
+    may_share_graphs: bool = False  # with prefills, since the user chose no cudagraph_mode
 
     @classmethod
     def of(cls, settings: Settings, depth: int, can_branch: bool = False) -> "Shape":

@@ -50,6 +50,8 @@ class Trees:
     ancestors: Tensor  # [slots, size, words]: bit n is set if node n is on the path to this node
     # From `walk`:
     paths: Tensor  # [slots, max_depth + 1]: the accepted node at each depth
+    # [1], from `place`: the requests of the batch that have a tree; 0 again after the step
+    count: Tensor | None = None
 
     @classmethod
     def allocate(cls, slots: int, nodes: int, max_depth: int, device: torch.device) -> "Trees":
@@ -65,6 +67,7 @@ class Trees:
             depths=zeros(size),
             ancestors=zeros(size, triton.next_power_of_2(triton.cdiv(size, 32))),
             paths=zeros(max_depth + 1),
+            count=torch.zeros(1, dtype=torch.int32, device=device),
         )
 
     @property

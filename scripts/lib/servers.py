@@ -16,8 +16,8 @@ from graft.errors import GraftError
 from graft.launch.drafter import speculative_config
 from scripts.lib.stock import stock_environment
 
-GRAFT, PLAIN, CHAIN = "graft", "plain", "chain"
-RIVALS = (PLAIN, CHAIN, "block", "adaptive", "suffix")
+GRAFT, PLAIN, CHAIN, _FULL = "graft", "plain", "chain", "full"
+RIVALS = (PLAIN, _FULL, CHAIN, "block", "adaptive", "suffix")
 _CHANGES: dict[str, dict[str, Any]] = {  # to the chain
     "block": {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"},
     "adaptive": {"enable_adaptive_verification": True},
@@ -51,7 +51,9 @@ class Server:
     def wait(self) -> dict[str, float | None]:
         """Returns what its start-up cost."""
         while "startup complete" not in (text := self.log.read_text(errors="replace")):
-            if self.process.poll() is not None or time.monotonic() > self.started + _BOOT_SECONDS:
+            # The API server can outlive an engine that fails at the end of its start-up.
+            has_failed = self.process.poll() is not None or "EngineCore failed to start" in text
+            if has_failed or time.monotonic() > self.started + _BOOT_SECONDS:
                 raise GraftError(f"The {self.name} server did not start. See {self.log}.")
             time.sleep(0.2)
         costs: dict[str, float | None] = {"seconds": time.monotonic() - self.started}
@@ -72,8 +74,9 @@ class Launcher:
 
     def start(self, name: str, flags: list[str], purpose: str) -> Server:
         speculation = {"method": name} if name == "suffix" else self.chain | _CHANGES.get(name, {})
-        own = [] if name == PLAIN else ["--speculative-config", json.dumps(speculation)]
+        own = [] if name in (PLAIN, _FULL) else ["--speculative-config", json.dumps(speculation)]
         own += ["--tree", "best-first"] if name == GRAFT else []
         flags = [self.args.model, *own, *flags, *shlex.split(self.args.server_args)]
+        flags += ["--compilation-config.cudagraph_mode=FULL"] if name == _FULL else []
         variables = {} if name == GRAFT else self.stock
         return Server(name, flags, variables, self.args.out / f"{purpose}-{name}.log")

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="stock vLLM's modes")
     add("--seconds", type=float, default=5, help="that count in each run")
     add("--ramp", type=float, default=2, help="seconds of load before those")
-    add("--graph-tokens", type=int, nargs=2, default=[2048, 512], metavar=("DECODE", "PREFILL"))
+    add("--graph-tokens", type=int, nargs=2, default=[2048, 2048], metavar=("DECODE", "PREFILL"))
     add("--server-args", default="", metavar="FLAGS", help="more flags for every server")
 
 
@@ -79,7 +79,8 @@ def _same_for_all(args: argparse.Namespace) -> list[str]:
     }
     flags = {
         "max-num-seqs": max(args.users),
-        "compilation-config": json.dumps(graphs),
+        # One flag each, since a later flag of this form would replace a whole JSON value.
+        **{f"compilation-config.{name}": value for name, value in graphs.items()},
         "kv-cache-memory-bytes": int((args.given.get("kv_gib") or _KV_GIB) * 2**30),
         "gpu-memory-utilization": 0.02,  # now only the share that must be free at the start
         "max-model-len": "auto",

@@ -29,6 +29,9 @@ PROMPTS = random_prompts(3, 30, 1, 400, 17, 350, 64)
 BEST_FIRST = {"tree": "best-first", "nodes": 127}
 # Without a width, `--nodes auto` could shrink the tree to its first branch.
 ONE_LAUNCH = {"tree": "branches", "width": 4, "draft_path": "kernel"}
+RAGGED = {"tree": "best-first", "nodes": "auto"}  # with a mean of 15 nodes
+DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+COMPILED = {"compilation_config": {}}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 BOTH = {
     "m-rope": {"language_model_only": True},
@@ -41,35 +44,36 @@ BOTH = {
     "gemma4-images": IMAGES_ONLY | TRITON,
 }
 SETUPS = {
-    "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, {}),
+    "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, DECODE_GRAPHS),
     "star": ("dense", "standalone", {"tree": "star", "scores": "drafter"}, {}),
     "windows": ("windowed", "standalone", {"tree": "star", "nodes": 255}, {"depth": 2}),
     "triton": ("dense", "standalone", {"tree": "star"}, TRITON),
-    "auto": ("dense", "standalone", {"tree": "best-first"}, {}),
-    "compiled-dflash": ("dense", "dflash", BEST_FIRST, {"compilation_config": {}}),
+    "auto": ("dense", "standalone", {"tree": "best-first"}, DECODE_GRAPHS),
+    "ragged": ("dense", "dflash", RAGGED, {"max_num_seqs": 80}),
+    "compiled-dflash": ("dense", "dflash", RAGGED, COMPILED),
     "branches": ("dense", "standalone", {"tree": "branches", "width": 8}, {}),
     "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
     "assistant": ("assisted", "assistant", BEST_FIRST, {}),
     "one-launch": ("assisted", "assistant", ONE_LAUNCH, {}),
     "hopper": ("heads_of_128", None, BEST_FIRST, {}),
-    "lookup": ("dense", None, {"tree": "best-first"}, {}),
+    "lookup": ("dense", None, RAGGED, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
-    "dspark": ("dense", "dspark", {"tree": "best-first"}, {"depth": None}),
-    "dspark-pruned": ("dense", "pruned_dspark", {"tree": "star"}, {"depth": None}),
-    "dspine": ("dense", "dspine", BEST_FIRST, {"depth": None, "compilation_config": {}}),
+    "dspark": ("dense", "dspark", RAGGED, {"depth": None}),
+    "dspark-pruned": ("dense", "pruned_dspark", BEST_FIRST, {"depth": None}),
+    "dspine": ("dense", "dspine", BEST_FIRST, {"depth": None} | COMPILED),
     "eagle1": ("dense", "eagle1", {"tree": "best-first"}, {}),
-    "gemma3-images": ("gemma3", "for_gemmas", BEST_FIRST, {}),
-    "gemma4-images": ("gemma4", "gemma4_dspark", BEST_FIRST, {"depth": None}),
+    "gemma3-images": ("gemma3", "for_gemmas", BEST_FIRST, DECODE_GRAPHS),
+    "gemma4-images": ("gemma4", "gemma4_dspark", BEST_FIRST, {"depth": None} | DECODE_GRAPHS),
     "offloading": ("dense", "dflash", {"tree": "best-first"}, ANSWERS_TOO),
-    "eagle3": ("dense", "eagle3", {"tree": "best-first"}, {}),
+    "eagle3": ("dense", "eagle3", RAGGED, {}),
     "mtp": ("dense_with_mtp", "dense_with_mtp", {"tree": "star", "nodes": 255}, {}),
-    "mtp-layers": ("three_layer_mtp", "three_layer_mtp", {"tree": "best-first"}, {"depth": 3}),
+    "mtp-layers": ("three_layer_mtp", "three_layer_mtp", BEST_FIRST, {"depth": 3}),
     "shared-kv": ("shared_kv", "standalone", BEST_FIRST, {}),
     "sinks": ("sinks", "standalone", BEST_FIRST, {}),
     "m-rope": ("mrope", "standalone", BEST_FIRST, {}),
     "fp8": ("dense", "standalone", BEST_FIRST, {}),
     "lora": ("dense", "standalone", BEST_FIRST, {}),
-    "compiled": ("dense", "standalone", {"tree": "best-first"}, {"compilation_config": {}}),
+    "compiled": ("dense", "standalone", RAGGED, COMPILED),
 }
 
 
@@ -98,6 +102,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
         reference, seeded_reference = generate(plain, seeded(**ALL_LOGPROBS))
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
     with engine_with(models, drafter, settings, **arguments) as tree:
+        if settings is RAGGED:
+            tree.llm.collective_rpc("choose_nodes", args=(15,))
         run, seeded_run = generate(tree, seeded())
         # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
         alone = tree.generate(short[:1], greedy(8))
@@ -109,7 +115,10 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     tolerance = NEAR_TIE * (3 if setup == "fp8" else 1)
     assert all(gap <= tolerance for gap in gaps)
     assert all(gap <= tolerance for gap in sampled_gaps)
-    for name in ("side_branches", "mixed_steps", "graph_replays"):
+    paths = ["side_branches", "mixed_steps", "graph_replays"]
+    paths += ["ragged_steps"] if settings is RAGGED else []
+    is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]
+    for name in paths + (["mixed_replays"] if is_shared else []):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop
         assert min(seeded_run.counts["draft_paths"].values()) > 0
@@ -157,8 +166,8 @@ def test_constrained_requests_differ_only_at_near_ties(models, backend, is_async
     both, everything = constrained(models, backend), slice(None)
     with engine(models.dense, enforce_eager=True, **both) as plain:
         reference = generate(plain, everything)
-    settings = {"tree": "best-first", "nodes": 63}
-    with engine_with(models, "standalone", settings, async_scheduling=is_async, **both) as tree:
+    with engine_with(models, "standalone", RAGGED, async_scheduling=is_async, **both) as tree:
+        tree.llm.collective_rpc("choose_nodes", args=(31,))
         run = generate(tree, everything)
         regexes = generate(tree, slice(0, None, len(cases) // 4))
 

@@ -10,6 +10,7 @@ from vllm.config import CacheConfig, CompilationConfig
 from graft.errors import GraftError
 from graft.experimental.tree import graphs
 from graft.experimental.tree.shape import Shape
+from graft.experimental.tree.shared_graphs import fewer
 from graft.settings import Settings
 from tests.engines import engine, with_settings
 from tests.models import SHAPE
@@ -36,7 +37,6 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
         ({"speculation": {"enable_adaptive_verification": True}}, "enable_adaptive_verification"),
         ({"speculation": {"method": "ngram", "model": None}}, "is Ngram. Leave out --tree"),
         ({"compilation_config": {"pass_config": {"fuse_attn_quant": True}}}, "fuse_attn_quant"),
-        ({"compilation_config": {"cudagraph_mode": "FULL"}}, "Set cudagraph_mode to"),
         ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
     ],
 )
@@ -61,6 +61,20 @@ def test_auto_has_decode_graphs_at_every_size(models, tmp_path):
     with with_settings(control=tmp_path / "control"):
         config = configure(models.dense, models.standalone, "best-first", **deeper)
     assert config.get_decode_cudagraph_query_lens(64) == expected | {5: 100}  # the chain of 4
+
+
+def test_beside_graphs_for_any_batch_only_equal_trees_have_their_own(models):
+    config = configure(models.dense, models.standalone, "best-first", max_num_seqs=100)
+    expected = {1: 64, 2: 1, 4: 1, 8: 1, 16: 1, 32: 1, 64: 32}
+    assert fewer(config.get_decode_cudagraph_query_lens(64)) == expected
+    assert fewer({64: 100}) == {64: 100}
+
+
+def test_one_graph_for_trees_and_images_is_refused(models):
+    full = {"compilation_config": {"cudagraph_mode": "FULL"}}
+    assert configure(models.gemma3, models.for_gemmas, language_model_only=True, **full)
+    with pytest.raises(ValueError, match="Set cudagraph_mode to"):
+        configure(models.gemma3, models.for_gemmas, **full)
 
 
 def test_a_star_needs_a_drafter(models):
@@ -133,3 +147,4 @@ def test_a_small_gpu_gets_fewer_decode_graphs(monkeypatch, gib, share, limits):
     graphs.limit_graphs(config, Shape.of(Settings(tree="best-first"), depth=15))
     most = (sizes.max_decode_cudagraph_capture_requests, sizes.max_decode_cudagraph_capture_tokens)
     assert most == limits
+    assert sizes.max_prefill_cudagraph_capture_tokens == (limits[1] or 2048)

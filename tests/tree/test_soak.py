@@ -30,7 +30,7 @@ def test_no_error_no_leaked_block_and_flat_memory(models, tmp_path, pytestconfig
         map(str, itertools.count()),
         pytestconfig.option.soak,
     )
-    live, memory, sizes, finished, aborted = set(), [], set(), 0, 0
+    live, memory, sizes, finished, aborted, ragged = set(), [], set(), 0, 0, 0
 
     with engine_with(
         models, drafter, settings, 4, getattr(models, target), **cramped, **constrained(models)
@@ -56,7 +56,10 @@ def test_no_error_no_leaked_block_and_flat_memory(models, tmp_path, pytestconfig
                 settings["control"].write_text(
                     f"{SIZES[len(memory) % 6]}\n{generator.choice(cuts)}"
                 )
-                sizes.update(tree.llm.collective_rpc("take_counts")[0]["sizes"])
+                [counts] = tree.llm.collective_rpc("take_counts")
+                sizes, ragged = {*sizes, *counts["sizes"]}, ragged + counts["ragged_steps"]
+                if len(memory) == 1:  # the budget has had its turn, and may never choose a tree
+                    tree.llm.collective_rpc("choose_nodes", args=(3,))
                 memory.append(tree.llm.collective_rpc("memory_mib")[0])
         tree.generate(["abc"], SamplingParams(max_tokens=2))  # after which every abort is through
         is_every_block_free, counts = core.reset_prefix_cache(), tree.counters()
@@ -68,5 +71,5 @@ def test_no_error_no_leaked_block_and_flat_memory(models, tmp_path, pytestconfig
     )
     print(f"FIGURE {setup}: MiB allocated, reserved and resident: {middle}, then {last}")
     assert is_every_block_free
-    assert {1, 15, 63} <= sizes and counts["accepted_tokens"] > 0 and aborted > 0
+    assert {1, 15, 63} <= sizes and counts["accepted_tokens"] > 0 and min(aborted, ragged) > 0
     assert all(end <= 1.02 * before + 2 for before, end in zip(middle, last, strict=True))

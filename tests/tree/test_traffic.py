@@ -9,6 +9,9 @@ from vllm.lora.request import LoRARequest
 
 from graft.experimental.tree.build import answers
 from graft.experimental.tree.drafters.proposer import Proposer
+from graft.experimental.tree.layers import Split
+from graft.experimental.tree.sizing.budget import Budget
+from graft.experimental.tree.verify.verifier import TreeVerifier
 from tests.engines import engine, engine_with
 from tests.models import VOCABULARY
 from tests.tree.recalls import Recalls
@@ -25,6 +28,8 @@ SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how gramm
 }
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
+RAGGED = ("eagle3", "moe")
+IN_SHARED_GRAPHS = ("shared-kv", "eagle3")  # attention runs as it does there
 
 
 def random_tree(generator):
@@ -53,6 +58,12 @@ def with_random_trees(build, generator):
     return build_some
 
 
+def split_on_the_device(verifier, batch, kv_slots, before_forward=TreeVerifier.before_forward):
+    before_forward(verifier, batch, kv_slots)
+    for kind in verifier.kinds:
+        kind.split = Split(batch.num_reqs, batch.num_tokens, is_mixed=True, plans={})
+
+
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_response_is_the_one_without_speculation(models, monkeypatch, pytestconfig, setup):
     target, drafter, builder, blocks, backend, reasoner = SETUPS[setup]
@@ -74,6 +85,12 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     cramped = {"block_size": 16, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": 96}
     cramped["async_scheduling"] = setup != SYNCHRONOUS
     settings = {"tree": builder, "nodes": NODES} | ({"memory": 256} if setup in WITH_MEMORY else {})
+    if setup in RAGGED:
+        settings |= {"nodes": "auto", "max_nodes": NODES}
+        sizes = (0, 1, 3, 3, 3, 7, 7, NODES)
+        monkeypatch.setattr(Budget, "choose", lambda *unused: generator.choice(sizes))
+    if setup in IN_SHARED_GRAPHS:
+        monkeypatch.setattr(TreeVerifier, "before_forward", split_on_the_device)
     with engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
         recalls = Recalls(tree) if setup in WITH_MEMORY else None
         results = serve(tree.llm.llm_engine, requests)
@@ -83,6 +100,8 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     seen = {name: counts[name] for name in ("side_branches", "mixed_steps", "preemptions")}
     rescued = [requests[int(name.split("_")[-1])] for name in counts["side_branch_requests"]]
     seen["grammars on side branches"] = sum("structured_outputs" in r.options for r in rescued)
+    if setup in RAGGED:
+        seen["ragged steps"] = counts["ragged_steps"]
     if recalls:
         seen["remembered tokens"] = recalls.accepted
     print(f"FIGURE {setup}: {len(results)} responses, {seen}")

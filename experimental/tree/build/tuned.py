@@ -47,6 +47,7 @@ class TunedBuilder:
         slots: Tensor,
         num_sampled: Tensor,
         nodes: int,
+        depth: int | None = None,
     ) -> Tensor:
         text, lengths = self.requests.all_token_ids.gpu, self.requests.total_len.gpu
         calibration, lookup, trees = self.calibration, self.lookup, self.trees
@@ -55,4 +56,4 @@ class TunedBuilder:
         learn(calibration, self.evidence, lookup, *outcome, bool(self.memory))
         remember(lookup, text, lengths, slots, num_sampled)
         state = (lookup, calibration, temperatures, self.evidence, self.scratch, trees)
-        return build_tuned(choices, follows, *state, slots, nodes, self.memory)
+        return build_tuned(choices, follows, *state, slots, nodes, self.memory, depth)

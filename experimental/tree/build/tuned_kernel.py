@@ -65,7 +65,9 @@ def _with_lookup(token: tl.tensor, found: tl.tensor, DRAFTED: tl.constexpr) -> t
     return tl.where(is_found & ((matches & ~taken) >> own_bit != 1), -1, token), matches
 
 
-@triton.jit(do_not_specialize=["requests", "nodes"], do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(
+    do_not_specialize=["requests", "nodes", "lists"], do_not_specialize_on_alignment=["slots_ptr"]
+)
 def _tuned_kernel(
     drafts_ptr: tl.tensor,
     choice_tokens_ptr: tl.tensor,
@@ -83,6 +85,7 @@ def _tuned_kernel(
     parents_ptr: tl.tensor,
     requests: tl.tensor,
     nodes: tl.tensor,
+    lists: tl.tensor,
     memory: tl.tuple,  # or None
     SIZE: tl.constexpr,
     MAX_DEPTH: tl.constexpr,
@@ -132,7 +135,7 @@ def _tuned_kernel(
         drafted = tl.load(choice_scores_ptr + at, is_drafted, 0.0)
         drafted = tl.where(drafted > _FLOOR, drafted, _FLOOR)
         if follows_ptr is None:
-            child_list = tl.where((own_list >= 0) & (own_list + 1 < LISTS), own_list + 1, -1)
+            child_list = tl.where((own_list >= 0) & (own_list + 1 < lists), own_list + 1, -1)
         else:
             child_list = tl.load(follows_ptr + request * follows_stride + choice, is_drafted, -1)
 
@@ -206,6 +209,7 @@ def build_tuned(
     slots: Tensor,  # [requests]
     nodes: int,  # the rest of the N are dead
     memory: Memory | None = None,
+    depth: int | None = None,  # the lists that are filled, if not all. Needs `follows` to be None.
 ) -> Tensor:
     """Write the parents, and return [requests, N] tokens in falling order of their chance."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
@@ -227,6 +231,7 @@ def build_tuned(
         trees.parents,
         len(slots),
         nodes,
+        depth or choices.tokens.shape[1],
         memory and (memory.table, memory.owners, memory.expired),
         SIZE=trees.size,
         MAX_DEPTH=trees.max_depth,

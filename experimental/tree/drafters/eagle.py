@@ -20,6 +20,8 @@ class MTPTreeSpeculator(ChainTreeSpeculator, MTPSpeculator): ...
 class MultiModuleMTPTreeSpeculator(ChainTreeSpeculator, MultiModuleMTPSpeculator):
     """An MTP head with a layer for each depth. Every pass takes in all of the target's rows."""
 
+    takes_unequal_trees = False  # its attention takes the longest request's rows from the CPU
+
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         MultiModuleMTPSpeculator.init_cudagraph_manager(self, cudagraph_mode)
         self.cudagraph_manager: Any = self.first_pass_graphs(self.cudagraph_manager.cudagraph_mode)

@@ -32,6 +32,9 @@ def _drafting_temperature(params: SamplingParams) -> float:
 class Proposer(BaseSpeculator):
     choices: Choices
     follows: Tensor | None
+    takes_unequal_trees = True  # whose sizes only the device knows
+    mean_nodes: int | None = None  # that the next step verifies, if it cuts the trees unequally
+    drafted_depth: int | None = None  # of the last `draft`, if it stopped short of K
 
     def allocate_trees(
         self, config: VllmConfig, device: torch.device, requests: RequestState | None
@@ -114,7 +117,8 @@ class Proposer(BaseSpeculator):
     def build(self, slots: Tensor, num_sampled: Tensor, nodes: int) -> Tensor:
         choices, follows = self.choices, self.follows
         if self.tuned:
-            return self.tuned(choices, follows, self.temperatures, slots, num_sampled, nodes)
+            step = (slots, num_sampled, nodes, self.drafted_depth)
+            return self.tuned(choices, follows, self.temperatures, *step)
         if self.shape.builder == "star":
             return build_star(choices.along_chain(self.shape.depth), self.trees, slots)
         return build_best_first(choices, self.trees, slots, follows)
@@ -124,6 +128,7 @@ class LookupSpeculator(Proposer):
     """Trees from the request's own text alone."""
 
     draft_attn_layer_names: frozenset[str] = frozenset()
+    draft_token_confidence_probs = None  # which the runner passes to `RaggedTrees`
 
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState

@@ -16,6 +16,7 @@ from ..build.shortlist import shortlist
 from ..build.survival import Odds, grade_chain, predict_survival
 from ..config import drafter_config
 from ..noise import Noise
+from ..shared_graphs import add_decode_graphs
 from ..trees import Choices
 from .backlog import BackloggedDFlash
 from .proposer import Proposer
@@ -112,7 +113,7 @@ class DFlashTreeSpeculator(TreeSpeculator, BackloggedDFlash):
         # The drafter takes in the target's rows, of which a tree has N + 1.
         rows = min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)
         # Large batches get small trees, so the graph can be small. Any more rows run before it.
-        return min(rows, max(_FREE_CONTEXT_ROWS, 4 * num_reqs)) if self.shape.is_auto else rows
+        return min(rows, _FREE_CONTEXT_ROWS + 4 * num_reqs) if self.shape.is_auto else rows
 
 
 class ChainTreeSpeculator(TreeSpeculator):
@@ -133,12 +134,14 @@ class ChainTreeSpeculator(TreeSpeculator):
     def first_pass_graphs(self, cudagraph_mode: CUDAGraphMode) -> SpeculatorCudaGraphManager:
         """CUDA graphs for the drafter's first pass, which processes every row of the tree."""
         rows = self.shape.nodes + self.first_pass_rows
-        return SpeculatorCudaGraphManager(
+        graphs = SpeculatorCudaGraphManager(
             self.vllm_config,
             self.device,
             cudagraph_mode,
             self.engine_config.get_decode_cudagraph_query_lens(rows),
         )
+        add_decode_graphs(graphs)  # it may share the target's metadata, and so pads as that does
+        return graphs
 
 
 class StandaloneTreeSpeculator(ChainTreeSpeculator, StandaloneARSpeculator):

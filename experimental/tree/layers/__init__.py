@@ -11,6 +11,8 @@ import pkgutil
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vllm.config import CUDAGraphMode
+
 from graft.errors import GraftError
 
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ class Split:
     # Attention metadata for those other requests, cached by id() of the whole batch's metadata.
     rest: dict[int, Any] = dataclasses.field(default_factory=dict)
     rows: int | None = None  # of the largest tree
+    # Not None in a graph that serves any batch. There the device knows the split, and the numbers
+    # above are only its limits. Holds what the step's layers work out once and share.
+    plans: dict[Any, Any] | None = None
 
 
 class Accepted(NamedTuple):
@@ -47,6 +52,7 @@ class LayerKind(ABC):
     def __init__(self, trees: Trees) -> None:
         self.trees = trees
         self.split: Split | None = None  # None outside a real step: graph capture, dummy runs
+        self.shares_graphs = False  # whether some graphs take trees and prefills together
 
     @staticmethod
     @abstractmethod
@@ -94,6 +100,7 @@ def join_layers(runner: GPUModelRunner, trees: Trees) -> list[LayerKind]:
         members.setdefault(check_layer(name, layer), []).append((layer, group))
     joined = [kind(trees) for kind in members]
     for kind in joined:
+        kind.shares_graphs = runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL
         kind.join(members[type(kind)])
     return joined
 

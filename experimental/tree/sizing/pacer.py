@@ -8,12 +8,15 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from graft.engine.state import SchedulerState
+from graft.engine.state import SchedulerState, StepState
 from graft.settings import CHAIN, Settings
 
 from ..config import shape_of
+from . import IS_RAGGED, MEAN_NODES
 from .budget import Budget
 from .costs import Graphs, Step
+
+_ROOM = 4  # times the mean size, that one request's tree may take
 
 
 class _Timed(NamedTuple):
@@ -33,13 +36,15 @@ class Pacer:
         config, in_a_step = scheduler.vllm_config, scheduler.max_num_scheduled_tokens
         self.shape, compilation = shape_of(config.speculative_config), config.compilation_config
         graphs = Graphs(decode_cudagraph_capture_max_tokens(compilation), 0)
-        if compilation.cudagraph_mode.has_piecewise_cudagraphs():
+        if compilation.cudagraph_mode.mixed_mode():
             graphs = graphs._replace(mixed=compilation.max_prefill_cudagraph_capture_tokens or 0)
         max_rows = min(graphs.decode or in_a_step, in_a_step)
         self.budget = Budget(self.shape.sizes, max_rows, self.shape.depth > 0, graphs)
         state = SchedulerState.of(scheduler)
         self.boot, self.watcher, self.totals = boot, state.control, state.reports
-        self.requests = scheduler.requests
+        self.requests, self.in_a_step = scheduler.requests, in_a_step
+        self.mean: int | None = None  # of the step being scheduled, if its trees may be unequal
+        self.last_mean: int | None = None  # of the last step with a result
         self.last: _Timed | None = None
         self.last_requests: set[str] = set()
         self.last_time = 0.0
@@ -47,13 +52,24 @@ class Pacer:
 
     def __getitem__(self, batch: int) -> int:
         self.scheduled_at = self.scheduled_at or time.perf_counter()
+        self.mean = None
         settings = self.watcher.settings if self.watcher else self.boot
         if isinstance(settings.nodes, int):
             return settings.nodes
         assert settings.max_nodes is not None
         if settings.nodes == CHAIN:
             return min(self.shape.chain_nodes, settings.max_nodes)
-        return self.budget.choose(batch, settings.max_nodes)
+        nodes = self.budget.choose(batch, settings.max_nodes)
+        # vLLM's scheduler counts all the room as used, so half of a step is left for prefills.
+        room = min(settings.max_nodes, _ROOM * (nodes + 1) - 1, self.in_a_step // (2 * batch) - 1)
+        if batch > 1 and 0 < nodes < room and self.totals.get(IS_RAGGED):
+            self.mean = nodes
+            return room
+        return nodes
+
+    def stamp(self, step: SchedulerOutput) -> None:
+        if self.mean and step.num_scheduled_tokens:
+            StepState.of(step).notes[MEAN_NODES] = self.mean
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
         if self.last:
@@ -78,7 +94,11 @@ class Pacer:
         count, prefill = len(rows) - len(prefills), sum(prefills.values())
         draft_rows = step.total_num_scheduled_tokens - prefill - count
         decoding = [self.requests[name] for name in rows.keys() - prefills if name in self.requests]
-        shape = Step(count, step.num_spec_tokens_to_schedule, draft_rows, prefill)
+        if self.last_mean:
+            draft_rows = min(draft_rows, self.last_mean * len(drafts))
+        self.last_mean = StepState.of(step).notes.get(MEAN_NODES)
+        nodes = self.last_mean or step.num_spec_tokens_to_schedule
+        shape = Step(count, nodes, draft_rows, prefill)
         return _Timed(shape, seconds, len(prefills), decoding, _generated(decoding))
 
     def _record(self, timed: _Timed) -> None:

@@ -7,13 +7,15 @@ from torch import Tensor
 from ..trees import Trees
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize=["mean"], do_not_specialize_on_alignment=["slots_ptr"])
 def _tally_kernel(
     counts_ptr: tl.tensor,
     row_starts_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     paths_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
+    mean: tl.tensor,
     SIZE: tl.constexpr,
     PATH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -21,7 +23,10 @@ def _tally_kernel(
     request, index = tl.program_id(0), tl.arange(0, BLOCK)
     rows = tl.load(row_starts_ptr + request + 1) - tl.load(row_starts_ptr + request)
     is_accepted = index < tl.load(lengths_ptr + request)
-    node = tl.load(paths_ptr + tl.load(slots_ptr + request) * PATH + index, is_accepted, 0)
+    slot = tl.load(slots_ptr + request)
+    node = tl.load(paths_ptr + slot * PATH + index, is_accepted, 0)
+    if mean > 0:
+        rows, node = mean + 1, tl.load(numbers_ptr + slot * SIZE + node, node > 0, 0)
     one = tl.full([BLOCK], 1, tl.int64)
     tl.atomic_add(counts_ptr + index, one, index < rows, sem="relaxed")
     tl.atomic_add(counts_ptr + SIZE + node, one, is_accepted, sem="relaxed")
@@ -33,6 +38,8 @@ def tally(
     slots: Tensor,  # [requests]
     lengths: Tensor,  # [requests]: nodes on the path, the root included
     trees: Trees,
+    # For trees of unequal sizes: `share_rows`'s numbers and mean, by which to count.
+    as_equal: tuple[Tensor, int] | None = None,
 ) -> None:
     _tally_kernel[(len(slots),)](
         counts,
@@ -40,6 +47,7 @@ def tally(
         slots,
         lengths,
         trees.paths,
+        *as_equal or (trees.parents, 0),
         SIZE=trees.size,
         PATH=trees.max_depth + 1,
         BLOCK=triton.next_power_of_2(trees.size),

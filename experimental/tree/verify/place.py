@@ -17,6 +17,7 @@ def _place_kernel(
     prefill_lengths_ptr: tl.tensor,
     parents_ptr: tl.tensor,
     kept_slots_ptr: tl.tensor,
+    count_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     depths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
@@ -51,6 +52,8 @@ def _place_kernel(
     tl.store(positions_ptr + start + node, context + depth, is_draft)
 
     tl.store(kept_slots_ptr + request, slot)
+    if count_ptr is not None:
+        tl.store(count_ptr, tl.num_programs(0), request == 0)
     entry = slot * SIZE + node
     tl.store(tokens_ptr + entry, token, node < SIZE)
     tl.store(depths_ptr + entry, depth, node < SIZE)
@@ -75,6 +78,7 @@ def place(
         prefill_lengths,
         trees.parents,
         trees.slots,
+        trees.count,
         trees.tokens,
         trees.depths,
         trees.ancestors,

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from vllm import envs
+from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from graft.engine.device_counts import DeviceCounts
@@ -16,6 +18,8 @@ from graft.settings import CHAIN, Settings
 from .. import OUTCOMES
 from ..graphs import is_small_gpu
 from ..layers import Accepted, Split, join_layers
+from ..sizing import IS_RAGGED, MEAN_NODES
+from ..sizing.ragged import RaggedTrees
 from ..sizing.tally import tally, tally_outcomes
 from .compact import compact_rows
 from .grammar.worker import follow_grammars
@@ -29,7 +33,7 @@ _SMALL_GPU_ROWS = 256
 class TreeVerifier(StepHooks):
     def __init__(self, runner: GPUModelRunner) -> None:
         self.speculator, self.trees = runner.speculator, runner.speculator.trees
-        self.model = runner.model
+        self.runner, self.model = runner, runner.model
         self.outcomes = DeviceCounts(len(OUTCOMES), device=runner.device)
         self.verified_steps = 0
         self.by_node = None
@@ -47,10 +51,13 @@ class TreeVerifier(StepHooks):
         if is_small_gpu(runner.vllm_config):
             runner.rejection_sampler.most_rows = _SMALL_GPU_ROWS
         follow_grammars(runner, self.trees)
+        self.ragged = _ragged_trees(runner)
+        self.next_mean: int | None = None  # nodes, of the trees that this step drafts
 
     def receive(self, notes: dict[str, Any]) -> None:
         if news := notes.get("memory"):
             self.speculator.take_news(news)
+        self.next_mean = notes.get(MEAN_NODES)
 
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
@@ -60,7 +67,8 @@ class TreeVerifier(StepHooks):
         self.kv_slots = slot_mappings.clone() if batch.num_draft_tokens else None
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
-        drafts = batch.num_draft_tokens_per_req
+        drafts = batch.num_draft_tokens_per_req if batch.num_draft_tokens else None
+        self.runner.rejection_sampler.enable_adaptive_verification = self._is_ragged()
         requests = 0 if drafts is None else int(np.count_nonzero(drafts))
         tokens = int(batch.query_start_loc_np[requests])
         rows = 1 if drafts is None else 1 + int(drafts.max())
@@ -88,12 +96,30 @@ class TreeVerifier(StepHooks):
     ) -> None:
         for kind in self.kinds:
             kind.split = None
-        if self.kv_slots is None:
-            return
+        if self.kv_slots is not None:
+            self._commit(batch, self.kv_slots, num_sampled, hidden_states, aux_hidden_states)
+        mean, self.next_mean = self.next_mean, None
+        self.speculator.mean_nodes = mean
+        if self.ragged:
+            self.ragged.mean = mean or 0
+            self.runner.adaptive_verification = self.ragged if mean else None
+
+    def _is_ragged(self) -> bool:
+        return self.runner.adaptive_verification is not None
+
+    def _commit(
+        self,
+        batch: InputBatch,
+        kv_slots: Tensor,
+        num_sampled: Tensor,
+        hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+    ) -> None:
+        self.trees.count.zero_()  # a dummy run may replay the same graph
         slots = batch.idx_mapping[: self.tree_requests]
         accepted = Accepted(batch.query_start_loc, slots, num_sampled)
         for kind in self.kinds:
-            kind.commit(accepted, self.kv_slots)
+            kind.commit(accepted, kv_slots)
         for_drafter = [
             batch.input_ids,
             batch.positions,
@@ -107,10 +133,31 @@ class TreeVerifier(StepHooks):
         self.outcomes.publish()
         self.verified_steps += self.tree_requests
         if self.by_node:
-            tally(self.by_node.totals, *accepted, self.trees)
+            ragged = self.ragged if self._is_ragged() else None
+            as_equal = (ragged.numbers, ragged.mean) if ragged else None
+            tally(self.by_node.totals, *accepted, self.trees, as_equal)
             self.by_node.publish()
 
     def report(self) -> dict[str, Any]:
         totals = dict(zip(OUTCOMES, self.outcomes.read(), strict=True))
         totals["verified_steps"] = self.verified_steps
-        return totals | {"tree": self.by_node.read()} if self.by_node else totals
+        if self.by_node:
+            totals |= {"tree": self.by_node.read(), IS_RAGGED: self.ragged is not None}
+        return totals
+
+
+def _ragged_trees(runner: GPUModelRunner) -> RaggedTrees | None:
+    """Unequal trees need learned chances, and no CUDA graph that is made for equal ones alone."""
+    speculator, mode = runner.speculator, runner.cudagraph_manager.cudagraph_mode
+    if not (speculator.shape.is_auto and speculator.tuned) or mode.separate_routine():
+        return None
+    # vLLM tells each row's adapter on the CPU.
+    if runner.lora_config or not speculator.takes_unequal_trees:
+        return None
+    sizes = runner.compilation_config.prefill_cudagraph_capture_token_sizes
+    return RaggedTrees(
+        speculator.tuned.scratch.survival,
+        runner.input_buffers.query_start_loc,
+        [] if mode == CUDAGraphMode.NONE else sorted(sizes),
+        min(get_max_chunk_logits(runner.vocab_size), runner.rejection_sampler.most_rows or 2**31),
+    )

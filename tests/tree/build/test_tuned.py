@@ -52,7 +52,7 @@ def test_the_control_file_pins_and_caps_the_nodes_and_the_output_stays(models, t
             ("nodes 7", {7}),
             ("nodes 0", set()),
             ("nodes 20", {20}),
-            ("nodes auto max_nodes 4", {1, 3}),
+            ("nodes auto max_nodes 4", {1, 3, 4}),  # a mean of 1 or 3 has room for 4
         ]:
             control(path, words)
             run = tree.generate(PROMPTS, params)

@@ -35,6 +35,7 @@ def check(
     """`fp8` is 2 for keys and values in fp8, and 3 for the query too."""
     torch.manual_seed(nodes)
     contexts, peak = options.pop("contexts", [150, 1, 29]), options.pop("peak", 1)
+    plans = options.pop("plans", None)
     batch = random_batch(device, nodes, nodes, contexts)
     pages = (max(contexts) + nodes) // page + 1
     table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
@@ -69,6 +70,10 @@ def check(
     # A CUDA graph pads the batch with requests that have no rows.
     row_starts = torch.cat([batch.row_starts, batch.row_starts[-1:]])
     lengths = torch.tensor([*lengths, 0], dtype=torch.int32, device=device)
+    if plans is not None:  # that request is a prefill instead, whose rows must be left alone
+        row_starts[-1] += 70
+        query = torch.cat([query.float(), query.new_zeros(70, heads, size).float()]).to(query.dtype)
+        expected.append(torch.full((70, heads, size), torch.nan))
     output = torch.full(query.shape, torch.nan, dtype=dtype, device=device)
     arguments = (
         query,
@@ -79,10 +84,11 @@ def check(
         lengths,
         batch.trees,
     )
-    tree_attention(*arguments, scale=0.2, splits=splits, scales=tuple(scales), **options)
+    options |= {"splits": splits, "scales": tuple(scales), "plans": plans}
+    tree_attention(*arguments, scale=0.2, **options)
     tolerance = TOLERANCE[dtype]
     torch.testing.assert_close(
-        output.float().cpu(), torch.cat(expected), atol=tolerance, rtol=tolerance
+        output.float().cpu(), torch.cat(expected), atol=tolerance, rtol=tolerance, equal_nan=True
     )
 
 
@@ -129,6 +135,25 @@ def test_a_long_context_bears_a_late_score_that_towers_over_the_rest(device, dty
 @pytest.mark.parametrize("fp8", [2, 3])
 def test_fp8_is_scaled_by_head(device, dtype, fp8):
     check(device, dtype, 20, 4, 2, 64, 2, fp8=fp8, soft_cap=3.0)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "heads", "kv_heads", "splits", "options"),
+    [
+        (1, 4, 1, None, {}),
+        (63, 8, 2, None, {}),
+        (15, 6, 2, 3, {"window": 4}),
+        (255, 3, 1, 1, {}),
+        (255, 3, 1, 30, {"sinks": True, "fp8": 2}),
+    ],
+)
+def test_the_device_can_tell_which_requests_have_trees(
+    device, dtype, nodes, heads, kv_heads, splits, options
+):
+    plans = {}
+    check(device, dtype, nodes, heads, kv_heads, 64, splits, plans=plans, **options)
+    (plan,) = plans.values()
+    assert splits is None or (plan.totals[0] > 1) == (splits > 1)
 
 
 def test_other_cache_layouts_are_read_by_their_strides(device, dtype):

@@ -31,7 +31,20 @@ def slow_gpu(step):
     return 30 + max(0, step.rows - 40) / 4 + (6 + step.requests / 2) * (step.nodes > 0), 3
 
 
+def whole_graphs(step, slowness=1):
+    """After a profile of an 8B model on an H100. The drafter takes in a tree's rows at once."""
+    gpu, has_nodes = dense(step)[0], step.nodes > 0
+    verifying = (step.drafts > 0) * (1 + step.requests / 50 + 2 * (not has_nodes))
+    cpu = 3.2 + step.requests / 28 + has_nodes * (1.7 + step.requests / 70) + verifying
+    return gpu, slowness * (cpu + 1.5 * (step.prefill > 0) + 40 * (step.rows > GRAPHS.decode))
+
+
+def slow_cpu(step):
+    return whole_graphs(step, slowness=1.7)
+
+
 MACHINES = {"dense": dense, "moe": moe, "slow GPU": slow_gpu}
+WITH_WHOLE_GRAPHS = {"whole graphs": whole_graphs, "slow CPU": slow_cpu}
 TRAFFIC = {  # the acceptance length at each size
     "copying": [1, 1.9, 3.4, 5.2, 7.0, 8.3, 9.0],
     "chat": [1, 1.65, 2.3, 2.9, 3.4, 3.8, 4.1],
@@ -42,8 +55,10 @@ TRAFFIC = {  # the acceptance length at each size
 
 class Service:
     def __init__(self, machine, seed=0, pinned=None):
-        self.machine, self.pinned, self.random = MACHINES[machine], pinned, random.Random(seed)
-        self.budget = Budget(SIZES, GRAPHS.decode, graphs=GRAPHS)
+        self.machine, self.pinned = (MACHINES | WITH_WHOLE_GRAPHS)[machine], pinned
+        graphs = GRAPHS._replace(mixed=GRAPHS.decode) if machine in WITH_WHOLE_GRAPHS else GRAPHS
+        self.budget, self.random = Budget(SIZES, graphs.decode, graphs=graphs), random.Random(seed)
+        self.rivals = 0  # other processes that take turns on the GPU
         self.verified, self.accepted = [0] * 64, [0] * 64
         self.left, self.nodes = [], 0  # each request's tokens to come, and the drafts that it has
         self.in_flight = deque()
@@ -84,6 +99,7 @@ class Service:
         nodes = self.budget.choose(requests + arrivals, 63) if self.pinned is None else self.pinned
         step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
         gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
+        gpu *= 1 + self.rivals * self.random.uniform(0.5, 1.5)
         cpu += 0.05 * (self.random.random() < 0.001)  # a stall
         self.gpu = max(max(self.gpu, self.cpu) + gpu, self.cpu + cpu)
         self.cpu, self.nodes = self.cpu + cpu, nodes

@@ -20,6 +20,16 @@ def test_each_verified_and_each_accepted_node_counts_once(device):
     assert counts.tolist() == expected.tolist()
 
 
+def test_unequal_trees_count_as_equal_ones_of_their_mean_size(device):
+    batch = random_batch(device, 0, 7, [5, 9])
+    numbers = torch.zeros_like(batch.trees.parents)
+    numbers[batch.slots[0]] = torch.tensor([9, 1, 1, 2, 2, 3, 3, 3]).to(numbers)
+    batch.trees.paths[batch.slots[0], :4] = torch.tensor([0, 1, 2, 6]).to(numbers)
+    counts, lengths = torch.zeros(2, 8, dtype=torch.int64, device=device), torch.tensor([4, 1])
+    tally(counts, batch.row_starts, batch.slots, lengths.to(device), batch.trees, (numbers, 3))
+    assert counts.tolist() == [[2, 2, 2, 2, 0, 0, 0, 0], [2, 2, 0, 1, 0, 0, 0, 0]]
+
+
 @pytest.mark.parametrize(
     ("path", "rescues", "full"),
     [([0], 0, 0), ([0, 1], 0, 0), ([0, 2], 1, 0), ([0, 1, 4], 0, 1), ([0, 1, 5], 1, 1)],

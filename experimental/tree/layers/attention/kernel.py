@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...trees import Trees
 from . import hopper
-from .splits import Partials, merge, pad_head, processors_of, splits_to_fill
+from .plan import Plan, make_plan
+from .splits import Partials, merge, merge_planned, pad_head, processors_of, splits_to_fill
 
 _SHORT_SHARE = tl.constexpr(5)  # tiles of keys
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -81,6 +82,7 @@ def _attention_kernel(
     table_stride: tl.tensor,
     splits: tl.tensor,
     first_node: tl.tensor,
+    work_ptr: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -94,8 +96,15 @@ def _attention_kernel(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    tile, request = tl.program_id(0), tl.program_id(2)
-    kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+    if work_ptr is None:
+        tile, request = tl.program_id(0), tl.program_id(2)
+        kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+    else:
+        kv_head, work_ptr = tl.program_id(0), work_ptr + 4 * tl.program_id(1)
+        request, tile = tl.load(work_ptr), tl.load(work_ptr + 1)
+        split, splits = tl.load(work_ptr + 2), tl.load(work_ptr + 3)
+        if request < 0:
+            return
     start = tl.load(row_starts_ptr + request)
     rows = tl.load(row_starts_ptr + request + 1) - start
     if tile * BLOCK_Q >= rows * GROUP:
@@ -230,6 +239,8 @@ def tree_attention(
     sinks: Tensor | None = None,  # [heads]
     scales: tuple[Tensor, ...] = (),  # each [KV heads]: of the values, keys and query in fp8
     splits: int | None = None,  # default: enough to fill the GPU
+    # Leaves the number of trees to `trees.count`. Holds the plans that the step's layers share.
+    plans: dict[tuple[int, ...], Plan] | None = None,
 ) -> None:
     assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
     assert output.is_contiguous()
@@ -237,7 +248,7 @@ def tree_attention(
     kv_heads, padded_head = cache.shape[1], pad_head(head_size)
     packed = (max_rows or trees.size) * heads // kv_heads
     is_plain = first_node is None and sinks is None and not (window or soft_cap or scales)
-    if is_plain and (kernel := hopper.kernel_for(query, cache, trees, packed)):
+    if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, packed)):
         batch = (block_table, row_starts, lengths, trees)
         hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
         return
@@ -245,10 +256,17 @@ def tree_attention(
     block_q, block_k, stages, processors, warps = _tiling(
         query.device, padded_head * output.element_size(), packed, is_wide=padded_head > 256
     )
-    tiles = triton.cdiv(packed, block_q)
-    splits = splits or splits_to_fill(2 * processors, tiles * kv_heads * len(lengths))
-    partials = Partials.allocate(query, splits)
-    _attention_kernel[(tiles, kv_heads * splits, len(lengths))](
+    if plans is None:
+        tiles, plan = triton.cdiv(packed, block_q), None
+        splits = splits or splits_to_fill(2 * processors, tiles * kv_heads * len(lengths))
+        grid, partials = (tiles, kv_heads * splits, len(lengths)), Partials.allocate(query, splits)
+    else:
+        places = splits * len(lengths) if splits else 2 * processors // kv_heads
+        key = (heads // kv_heads, block_q, places)
+        plan = plans[key] = plans.get(key) or make_plan(row_starts, len(query), trees, *key)
+        grid, splits = (kv_heads, len(plan.work), 1), 0
+        partials = Partials.of_size(query, max(1, places * block_q * kv_heads))
+    _attention_kernel[grid](
         output,
         *partials,
         query,
@@ -267,6 +285,7 @@ def tree_attention(
         block_table.stride(0),
         splits,
         first_node,
+        plan and plan.work,
         SCALE=scale,
         SOFT_CAP=float(soft_cap),
         WINDOW=window or 0,
@@ -282,4 +301,7 @@ def tree_attention(
         num_stages=stages,
         num_warps=warps,
     )
-    merge(partials, output, splits)
+    if plan:
+        merge_planned(partials, output, plan.totals)
+    else:
+        merge(partials, output, splits)

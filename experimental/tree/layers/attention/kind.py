@@ -7,11 +7,11 @@ Mirrors vllm.v1.attention.backends.triton_attn.TritonAttentionImpl.forward
 Uses vllm.v1.attention.backends.flash_attn.FlashAttentionImpl
 """
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 
 from graft.engine.state import LayerState
@@ -22,6 +22,7 @@ from ...trees import Trees
 from .. import Accepted, LayerKind, Split
 from .cache import CacheTable, compact_cache
 from .kernel import tree_attention
+from .rest import metadata_after, metadata_beside
 
 KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
 
@@ -30,6 +31,7 @@ class TreeAttention(LayerKind):
     def __init__(self, trees: Trees) -> None:
         super().__init__(trees)
         self.warm_layers: set[Attention] = set()
+        self.shared: tuple[object, Split] | None = None  # with the dummy run that it is for
 
     @staticmethod
     def handles(layer: Any) -> bool:
@@ -78,6 +80,15 @@ class TreeAttention(LayerKind):
 
         lengths = metadata.seq_lens[: split.requests]
         batch = (metadata.block_table, metadata.query_start_loc, lengths, self.trees)
+        if split.plans is not None:
+            if id(metadata) not in split.rest:
+                split.rest[id(metadata)] = metadata_beside(self.trees, metadata)
+            # First, since it also writes to the trees' rows.
+            rest = split.rest[id(metadata)]
+            layer.impl.forward(layer, query, key, value, layer.kv_cache, rest, output)
+            attend(layer, query[: split.tokens], output, *batch, plans=split.plans)
+            return True
+
         if query.is_cuda and layer not in self.warm_layers:
             # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
             attend(layer, query[: split.tokens], output, *batch, max_rows=1)
@@ -85,7 +96,7 @@ class TreeAttention(LayerKind):
         attend(layer, query[: split.tokens], output, *batch, max_rows=split.rows)
         if split.is_mixed:
             if id(metadata) not in split.rest:
-                split.rest[id(metadata)] = _metadata_after(split, metadata)
+                split.rest[id(metadata)] = metadata_after(split, metadata)
             # A layer that shares another's KV has no keys of its own.
             inputs = (
                 rows if rows is None else rows[split.tokens :] for rows in (query, key, value)
@@ -100,13 +111,19 @@ class TreeAttention(LayerKind):
     def _split_of_dummy(self, metadata: Any) -> Split:
         """The split for a dummy run, such as a graph's capture.
 
-        A decode graph with several rows per request is only ever replayed for trees.
+        A decode graph with several rows per request is only ever replayed for trees. A graph for
+        any batch is captured with as many requests as fit, of which one might take every row.
         """
-        all_trees = 1 < metadata.max_query_len <= self.trees.size
-        requests = len(metadata.seq_lens) if all_trees else 0
-        return Split(
-            requests, metadata.num_actual_tokens, is_mixed=False, rows=metadata.max_query_len
-        )
+        requests, tokens = len(metadata.seq_lens), metadata.num_actual_tokens
+        rows = metadata.max_query_len
+        takes_any = 1 < rows == tokens and requests == min(tokens, len(self.trees.slots))
+        if self.shares_graphs and takes_any:
+            run = get_forward_context()
+            if self.shared is None or self.shared[0] is not run:
+                self.shared = run, Split(requests, tokens, is_mixed=True, plans={})
+            return self.shared[1]
+        all_trees = 1 < rows <= self.trees.size
+        return Split(requests if all_trees else 0, tokens, is_mixed=False, rows=rows)
 
 
 def attend(layer: Attention, query: Tensor, *batch: Any, **options: Any) -> None:
@@ -130,26 +147,6 @@ def _scales_of(layer: Attention, query: Tensor) -> tuple[Tensor, ...]:
     if query.dtype == torch.float8_e4m3fn:
         scales.append(layer._q_scale)
     return tuple(scale.expand(layer.num_kv_heads) for scale in scales)
-
-
-def _metadata_after(split: Split, metadata: Any) -> Any:
-    rest = dataclasses.replace(
-        metadata,
-        num_actual_tokens=metadata.num_actual_tokens - split.tokens,
-        query_start_loc=metadata.query_start_loc[split.requests :] - split.tokens,
-        # Copied, since a slice's alignment would make Triton compile the stock kernel again.
-        seq_lens=metadata.seq_lens[split.requests :].clone(),
-        block_table=metadata.block_table[split.requests :].clone(),
-        slot_mapping=metadata.slot_mapping[split.tokens :],
-    )
-    rest.scheduler_metadata = None  # FlashAttention's plan is for the whole batch
-    # Where the images lie, whose tokens see each other: by request for Triton, by row for
-    # FlashAttention. A tree needs neither, since no node is part of an image.
-    if getattr(rest, "mm_prefix_range_tensor", None) is not None:
-        rest.mm_prefix_range_tensor = rest.mm_prefix_range_tensor[split.requests :].clone()
-    if (by_row := getattr(rest, "mm_prefix_query_range_tensor", None)) is not None:
-        rest.mm_prefix_query_range_tensor = by_row[split.tokens :].clone()
-    return rest
 
 
 KIND = TreeAttention

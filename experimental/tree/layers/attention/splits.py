@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_MAX_SPLITS = 16
+MAX_SPLITS = 16
 
 
 class Partials(NamedTuple):
@@ -19,9 +19,12 @@ class Partials(NamedTuple):
 
     @classmethod
     def allocate(cls, query: Tensor, splits: int) -> "Partials":
-        rows, heads, head_size = query.shape
-        parts = rows * heads * splits if splits > 1 else 1
-        sizes = ((parts, head_size), (parts,))
+        rows, heads, _ = query.shape
+        return cls.of_size(query, rows * heads * splits if splits > 1 else 1)
+
+    @classmethod
+    def of_size(cls, query: Tensor, parts: int) -> "Partials":
+        sizes = ((parts, query.shape[2]), (parts,))
         return cls(*(query.new_empty(size, dtype=torch.float32) for size in sizes))
 
 
@@ -35,7 +38,7 @@ def pad_head(head_size: int) -> int:
 
 
 def splits_to_fill(places: int, programs: int) -> int:
-    return max(1, min(_MAX_SPLITS, places // programs))
+    return max(1, min(MAX_SPLITS, places // programs))
 
 
 @triton.jit(do_not_specialize=["entries", "splits"])
@@ -49,7 +52,13 @@ def _merge_kernel(
     PADDED_HEAD: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    totals_ptr: tl.tensor = None,  # a plan's, with `entries` for one row
 ) -> None:
+    if totals_ptr is not None:
+        splits = tl.load(totals_ptr)
+        entries *= tl.load(totals_ptr + 1)
+        if (splits == 1) | (tl.program_id(0) * BLOCK >= entries):
+            return
     entry = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
     split = tl.arange(0, MAX_SPLITS)[None, :]
     column = tl.arange(0, PADDED_HEAD)
@@ -67,7 +76,7 @@ def _merge_kernel(
 @functools.cache
 def _compile_merges(dtype: torch.dtype, head_size: int, padded_head: int, block: int) -> None:
     """Compile the merge for every number of splits now, so that no request waits for it."""
-    for power in range(1, _MAX_SPLITS.bit_length()):
+    for power in range(1, MAX_SPLITS.bit_length()):
         constants = (head_size, padded_head, 2**power, block)
         _merge_kernel.warmup(dtype, torch.float32, torch.float32, 2, 2, *constants, grid=(1,))
 
@@ -81,3 +90,11 @@ def merge(partials: Partials, output: Tensor, splits: int) -> None:
         _compile_merges(output.dtype, head_size, padded_head, block)
     constants = (head_size, padded_head, triton.next_power_of_2(splits), block)
     _merge_kernel[(triton.cdiv(entries, block),)](output, *partials, entries, splits, *constants)
+
+
+def merge_planned(partials: Partials, output: Tensor, totals: Tensor) -> None:
+    """`totals` holds the splits and the rows, as in a `Plan`."""
+    (rows, heads, head_size), block = output.shape, 4 if output.is_cuda else 256
+    programs = triton.cdiv(min(rows * heads, max(1, len(partials.results) // 2)), block)
+    constants = (head_size, pad_head(head_size), MAX_SPLITS, block)
+    _merge_kernel[(programs,)](output, *partials, heads, 0, *constants, totals)

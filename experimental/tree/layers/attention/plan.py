@@ -1,0 +1,68 @@
+"""Shares tree attention out among a fixed number of programs, from counts on the device.
+
+A CUDA graph that serves any batch of so many tokens cannot know how many trees there will be, nor
+their sizes. So one small kernel lists each program's work, and every layer reads that list.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...trees import Trees
+from .splits import MAX_SPLITS
+
+
+class Plan(NamedTuple):
+    work: Tensor  # [programs, 4]: a request, its tile, a split, and the splits. Request -1 idles.
+    totals: Tensor  # [2]: the splits, and the rows of all trees
+
+
+@triton.jit(do_not_specialize=["programs", "places"])
+def _plan_kernel(
+    work_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    count_ptr: tl.tensor,
+    row_starts_ptr: tl.tensor,
+    programs: tl.tensor,
+    places: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    REQUESTS: tl.constexpr,
+) -> None:
+    request, count = tl.arange(0, REQUESTS), tl.load(count_ptr)
+    starts_at = row_starts_ptr + request
+    rows = tl.load(starts_at + 1, request < count, 0) - tl.load(starts_at, request < count, 0)
+    tiles = tl.cdiv(rows * GROUP, BLOCK_Q)
+    total = tl.sum(tiles, 0)
+    splits = tl.minimum(tl.maximum(places // tl.maximum(total, 1), 1), MAX_SPLITS)
+    own = work_ptr + 4 * splits * (tl.cumsum(tiles, 0) - tiles)
+    for part in range(tl.max(tiles, 0) * splits):
+        at, exists = own + 4 * part, part // splits < tiles
+        tl.store(at, request, exists)
+        tl.store(at + 1, part // splits, exists)
+        tl.store(at + 2, part % splits, exists)
+        tl.store(at + 3, splits, exists)
+    for first in range(total * splits, programs, REQUESTS):
+        tl.store(work_ptr + 4 * (first + request), -1, first + request < programs)
+    tl.store(totals_ptr, splits)
+    tl.store(totals_ptr + 1, tl.sum(rows, 0))
+
+
+def make_plan(
+    row_starts: Tensor,  # [requests + 1]; the first `trees.count` requests have trees
+    tokens: int,  # of the whole batch, and at least twice the number of trees
+    trees: Trees,
+    group: int,  # query heads for each KV head
+    tile: int,  # queries
+    places: int,  # programs for each KV head that fill the GPU
+) -> Plan:
+    programs = max(places, min(len(row_starts) - 1, tokens // 2) + tokens * group // tile)
+    plan = Plan(row_starts.new_empty(programs, 4), row_starts.new_empty(2))
+    requests = max(32, triton.next_power_of_2(len(trees.slots)))
+    _plan_kernel[(1,)](
+        *plan, trees.count, row_starts, programs, places, group, tile, MAX_SPLITS, requests
+    )
+    return plan

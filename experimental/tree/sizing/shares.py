@@ -1,0 +1,85 @@
+"""Shares a step's draft rows among its requests: the nodes with the best chances get them.
+
+A best-first tree lists its nodes in falling order of their chance, so each request gets a prefix of
+its nodes, which is a tree.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit(do_not_specialize=["requests", "width", "budget", "mean"])
+def _rank_kernel(
+    numbers_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    chances_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    requests: tl.tensor,
+    width: tl.tensor,
+    budget: tl.tensor,
+    mean: tl.tensor,
+    SIZE: tl.constexpr,
+    NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Counts the nodes that beat each of NODES others. A tie goes to the earlier entry."""
+    own = tl.program_id(0) * NODES + tl.arange(0, NODES)
+    request, node = own % requests, own // requests + 1
+    exists = node <= tl.load(counts_ptr + 3 * request)
+    at = tl.load(slots_ptr + request) * SIZE + node
+    chance = tl.load(chances_ptr + at, exists, 0.0)[:, None]
+
+    ahead = tl.zeros([NODES, BLOCK], tl.int32)
+    for first in range(0, requests * width, BLOCK):
+        other = first + tl.arange(0, BLOCK)
+        its_request, its_node = other % requests, other // requests + 1
+        its_chance = tl.load(
+            chances_ptr + tl.load(slots_ptr + its_request) * SIZE + its_node,
+            its_node <= tl.load(counts_ptr + 3 * its_request),
+            -1.0,
+        )[None, :]
+        is_earlier = other[None, :] < own[:, None]
+        ahead += ((its_chance > chance) | ((its_chance == chance) & is_earlier)).to(tl.int32)
+
+    rank = tl.sum(ahead, 1)
+    is_taken = exists & (rank < budget)
+    tl.store(numbers_ptr + at, 1 + rank * mean // tl.maximum(budget, 1), is_taken)
+    tl.atomic_add(counts_ptr + 3 * request + 2, tl.full([NODES], 1, tl.int32), is_taken, "relaxed")
+
+
+@triton.jit(do_not_specialize=["requests"])
+def _starts_kernel(
+    row_starts_ptr: tl.tensor,
+    logit_starts_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    requests: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = tl.arange(0, BLOCK)
+    exists = request < requests
+    others = tl.load(counts_ptr + 3 * request + 1, exists, 0)
+    nodes = tl.load(counts_ptr + 3 * request + 2, exists, 0)
+    tl.store(row_starts_ptr + 1 + request, tl.cumsum(nodes + others, 0), exists)
+    tl.store(logit_starts_ptr + 1 + request, tl.cumsum(nodes + 1, 0), exists)
+
+
+def share_rows(
+    chances: Tensor,  # [slots, size]: that each node is accepted
+    slots: Tensor,  # [requests]
+    counts: Tensor,  # [requests, 3]: its nodes, its other rows, and 0, which becomes its share
+    width: int,  # the most nodes that a request has
+    budget: int,  # at most all the nodes
+    mean: int,
+    # Written. Each shared-out node's number, had every request `mean` nodes in order of chance.
+    numbers: Tensor,  # [slots, size]
+    row_starts: Tensor,  # [requests + 1], written from entry 1 on
+    logit_starts: Tensor,  # likewise
+) -> None:
+    requests, size = len(slots), chances.shape[1]
+    nodes, block = (16, 256) if slots.is_cuda else (256, 256)
+    _rank_kernel[(triton.cdiv(requests * width, nodes),)](
+        numbers, counts, chances, slots, requests, width, budget, mean, size, nodes, block
+    )
+    block = triton.next_power_of_2(len(chances))
+    _starts_kernel[(1,)](row_starts, logit_starts, counts, requests, block)
