@@ -45,6 +45,8 @@ class Budget:
         """The nodes for the next step."""
         sizes = [n for n in self.sizes if n == 0 or (n <= cap and batch * (n + 1) <= self.max_rows)]
         self.trials.count_step()
+        if self.trials.steps < self.trials.plain_until:
+            return 0
         plan = self.plan
         is_like = plan.most == sizes[-1] and abs(batch - plan.batch) <= batch / 16
         if is_like and self.trials.steps - plan.step < _PLAN_STEPS:
@@ -70,7 +72,8 @@ class Budget:
         best = int(speeds.argmax())
         self.plan = _Plan(batch, sizes[-1], sizes[best], self.trials.steps)
         if self.trials.are_due() and len(sizes) > 1 and self.costs.is_ready:
-            best = self.trials.pick(speeds - speeds[best], self.costs.doubts(terms, best), best)
+            doubts, wants_plain = self.costs.doubts(terms, best), self.payoff.wants_timing(batch)
+            best = self.trials.pick(speeds - speeds[best], doubts, best, wants_plain)
         return sizes[best]
 
     def _mean_steps(self, batch: int, sizes: list[int], tokens: list[float]) -> np.ndarray:

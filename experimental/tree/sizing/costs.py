@@ -20,6 +20,7 @@ _LONGEST_WINDOW = 8  # steps
 # How far times wander in a step, as a share: all together, and each term against its first spread.
 _COMMON_DRIFT, _TERM_DRIFT = 2e-3, 1e-3
 _LEAST_NOISE, _FIRST_NOISE, _NOISE_WINDOWS = 0.01, 0.05, 30
+_FORGETTING = 0.1  # of the first guess's variance, which a change brings back
 _SURPRISE = 3.0  # standard deviations, beyond which one measurement moves the fit no further
 
 
@@ -68,6 +69,10 @@ def _terms(step: Step, has_graph: bool) -> list[tuple[float, float, float]]:
         (step.prefill > 0, 0.1, 0.5),
         (step.prefill > 0 and step.drafts > 0, 0.1, 0.5),
         (not has_graph, 0.5, 1.5),
+        # Where the CPU is the limit: verifying at all, and the drafter's intake outside its graph.
+        (step.drafts > 0, 0.02, 0.15),
+        ((step.drafts > 0) * requests, 0.0, 0.3),
+        (step.drafts > 0 and not drafts, 0.05, 0.3),
         (0 if has_graph else min(rows, 4), 0.0, 0.5),  # rows are free while the GPU awaits the CPU
         *(
             (min(max(doublings - n, 0), 1), 0.0, 0.02 + 0.3 * 2**n / _ROWS_IN_A_UNIT)
@@ -92,6 +97,8 @@ class Costs:
         self.units: list[float] = []  # seconds for a weight of 1, by the first windows
         self.noise = [_FIRST_NOISE**2] * 2  # as a share, squared: without a prefill, and with one
         self.surprises = 0  # in a row, signed
+        self.load = 0.0  # in doublings of the requests
+        self.changes = 0  # times that the steps were found to have changed
         self.window: list[tuple[Step, float]] = []
 
     @property
@@ -140,10 +147,20 @@ class Costs:
         )
         error = seconds / statistics.median(self.units) - float(terms @ self.weights)
         is_mixed = any(step.prefill for step in steps)
+        load = math.log2(max(1, steps[-1].requests))
+        if abs(load - self.load) >= 1:  # the fit was made for other steps
+            self.load = load
+            self._forget()
         leverage = self.covariance @ terms
         noise = (self.noise[is_mixed] + _LEAST_NOISE**2) * float(predicted @ predicted)
         variance = float(terms @ leverage) + noise
         size = abs(error) / math.sqrt(variance)
+        if size > _SURPRISE and error < 0:  # no stall makes a step faster
+            self._forget()
+            self.changes += 1
+            leverage = self.covariance @ terms
+            variance = float(terms @ leverage) + noise
+            size = abs(error) / math.sqrt(variance)
         self.noise[is_mixed] *= 1 + (min(size, _SURPRISE) ** 2 - 1) / _NOISE_WINDOWS
         if size > _SURPRISE:
             variance *= (size / _SURPRISE) ** 2
@@ -151,10 +168,14 @@ class Costs:
         self.covariance -= np.outer(leverage, leverage) / variance
         self._count_surprise(int(math.copysign(size > _SURPRISE, error)))
 
+    def _forget(self) -> None:
+        smallest = float(self.times(self.terms([Step(1, 0, 0)]))[0])
+        self.covariance += _FORGETTING * smallest**2 * self.first_covariance
+
     def _count_surprise(self, sign: int) -> None:
         """One surprise is a stall. Several in a row mean that the steps have changed."""
         self.surprises = self.surprises + sign if sign * self.surprises > 0 else sign
         if abs(self.surprises) >= 3:
             self.covariance += 0.25 * np.outer(self.weights, self.weights)
             self.covariance += 0.1 * self.first_covariance
-            self.surprises = 0
+            self.surprises, self.changes = 0, self.changes + 1

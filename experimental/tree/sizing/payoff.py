@@ -1,39 +1,85 @@
-"""Estimates how long the tokens that were delivered would have taken with no speculation."""
+"""Estimates how long the tokens that were delivered would have taken with no speculation.
+
+It rests on steps without speculation that were timed at about the same load. `Costs` only scales
+those to other numbers of requests and to prefills, since it knows little of steps that seldom run.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
 from .costs import Costs, Step
 
+Steps = Sequence[Step]
+
 _STEPS = 8  # that are estimated together
-_MOST_DOUBT = 0.2  # of their ratio, beyond which they are left out
+_TIMINGS = 3  # kept for each doubling of the load: one trial's
+_FRESH_STEPS = 10_000
+_FRESH_AFTER_A_CHANGE = 300
+
+
+def _load(requests: float) -> int:
+    return round(math.log2(max(requests, 1)))
+
+
+def _is_plain(step: Step) -> bool:
+    return step.nodes == step.drafts == 0
 
 
 class Payoff:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
         self.seconds = self.plain_seconds = 0.0  # since boot: as measured, and as estimated
-        self.has_seen_plain = False
         self.waiting: list[tuple[Step, float, float]] = []
+        self.recent: deque[tuple[Step, float]] = deque(maxlen=3)
+        self.timings: dict[int, deque[tuple[Step, float]]] = {}  # of plain steps, by load
+        self.timed_at: dict[int, tuple[int, int]] = {}  # by load: `steps`, and `Costs.changes`
+        self.steps = 0
+
+    def wants_timing(self, requests: int) -> bool:
+        if _load(requests) not in self.timed_at:
+            return True
+        steps, changes = self.timed_at[_load(requests)]
+        is_same = changes == self.costs.changes
+        return self.steps - steps > (_FRESH_STEPS if is_same else _FRESH_AFTER_A_CHANGE)
 
     def observe(self, step: Step, seconds: float, tokens: float) -> None:
-        self.has_seen_plain |= step.requests > 0 and step.nodes == 0
+        self.steps += 1
+        self._keep_timing(step, seconds)
         self.waiting.append((step, seconds, tokens))
         if len(self.waiting) == _STEPS:
             steps, times, gained = zip(*self.waiting, strict=True)
             self.waiting = []
-            terms = np.array([self.costs.terms(steps).sum(0), self._plain_terms(steps, gained)])
-            is_known = self.has_seen_plain and self.costs.is_ready
-            if is_known and self.costs.doubts(terms, 0)[1] <= _MOST_DOUBT:
-                own, plain = self.costs.times(terms).tolist()
-                self.seconds += sum(times)
-                self.plain_seconds += sum(times) * plain / own
+            took = sum(times)
+            plain = took if all(map(_is_plain, steps)) else self._estimate(steps, took, gained)
+            if plain:
+                self.seconds += took
+                self.plain_seconds += plain
 
-    def _plain_terms(self, steps: tuple[Step, ...], gained: tuple[float, ...]) -> np.ndarray:
-        """The same steps without their drafts, and as many more as make up for those."""
-        same = self.costs.terms([Step(each.requests, 0, 0, each.prefill) for each in steps])
-        more = self.costs.terms([Step(each.requests, 0, 0) for each in steps])
-        counts = [
-            tokens / each.requests - 1 if each.requests else 0
-            for each, tokens in zip(steps, gained, strict=True)
-        ]
-        return same.sum(0) + np.array(counts) @ more
+    def _keep_timing(self, step: Step, seconds: float) -> None:
+        """Steps overlap, so only one between two that are much like it shows its own time."""
+        self.recent.append((step, seconds))
+        if sum(_is_plain(each) and each.prefill < each.requests for each, _ in self.recent) == 3:
+            middle = self.recent[1]
+            load = _load(middle[0].requests)
+            self.timings.setdefault(load, deque(maxlen=_TIMINGS)).append(middle)
+            self.timed_at[load] = self.steps, self.costs.changes
+
+    def _estimate(self, steps: Steps, seconds: float, gained: tuple[float, ...]) -> float | None:
+        timings = self.timings.get(_load(statistics.fmean(step.requests for step in steps)))
+        if not timings:
+            return None
+        timed, their_seconds = zip(*timings, strict=True)
+        unit = statistics.median((np.array(their_seconds) / self._times(timed)).tolist())
+        decodes = self._times([Step(each.requests, 0, 0) for each in steps])
+        counts = np.array(gained) / [each.requests or math.inf for each in steps]
+        # What a prefill adds is much the same beside trees, so these steps give its unit.
+        whole = self._times([Step(each.requests, 0, 0, each.prefill) for each in steps])
+        prefills = whole - decodes * [each.requests > 0 for each in steps]
+        return float(unit * counts @ decodes + seconds * prefills.sum() / self._times(steps).sum())
+
+    def _times(self, steps: Steps) -> np.ndarray:
+        return self.costs.times(self.costs.terms(steps))

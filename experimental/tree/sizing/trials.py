@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_PLAIN_DOUBT = 0.05  # no speculation is open to doubt beyond this, since `Payoff` needs its time
 # A size is open to doubt if it would win by this share, were its time so many deviations lower.
 _WORTH_A_TRIAL, _HOPE = 0.01, 1.5
 _LEAST_LOSS = 0.05  # of a step, that a trial is taken to cost
+_CLOSE = -0.1  # a speed's logarithm, from which no speculation gets routine trials
 _REST = 6  # steps after a trial, by which time it has been learned from
+# Of a trial of no speculation. It takes a few before the CPU and the GPU have found their new pace.
+_PLAIN_STEPS = 8
 
 
 @dataclass
@@ -25,7 +27,7 @@ class _Allowance:
     def spend(self, wanted: list[int], speeds: np.ndarray) -> int:
         """The wanted sizes take turns."""
         trial, self.trials = wanted[self.trials % len(wanted)], self.trials + 1
-        self.saved -= max(_LEAST_LOSS, -math.expm1(speeds[trial]))
+        self.saved -= max(_LEAST_LOSS, -math.expm1(speeds[trial])) * (1 if trial else _PLAIN_STEPS)
         return trial
 
 
@@ -33,29 +35,42 @@ class Trials:
     def __init__(self) -> None:
         self.for_doubts = _Allowance(share=0.002, most=8)  # saved up for a boot or a new load
         self.routine = _Allowance(share=0.004, most=0)  # notices what the models do not expect
+        self.for_plain = _Allowance(share=0.001, most=40)  # also gives `Payoff` its timings
         self.steps = self.last_trial = 0
+        self.plain_until = 0  # the step at which a trial of no speculation ends
 
     def count_step(self) -> None:
         self.steps += 1
         self.for_doubts.earn()
         self.routine.earn()
+        self.for_plain.earn()
 
     def are_due(self) -> bool:
         has_rested = self.steps - self.last_trial >= _REST
-        return has_rested and max(self.for_doubts.saved, self.routine.saved) >= 0
+        allowances = (self.for_doubts, self.routine, self.for_plain)
+        return has_rested and any(each.saved >= 0 for each in allowances)
 
-    def pick(self, speeds: np.ndarray, doubts: np.ndarray, best: int) -> int:
+    def pick(
+        self, speeds: np.ndarray, doubts: np.ndarray, best: int, wants_plain: bool = False
+    ) -> int:
         """The size to run, as an index. `speeds` are logarithms, with 0 for the best."""
         hopes = speeds + _HOPE * doubts
         doubtful = [int(hopes.argmax())] if hopes.max() > _WORTH_A_TRIAL else []
-        # This doubt may never end, so it leaves half of the savings for the choice itself.
-        if doubts[0] > _PLAIN_DOUBT and self.for_doubts.saved > self.for_doubts.most / 2:
-            doubtful.append(0)
-        # From 0 nodes, the most promising tree: the smallest pays for the whole drafter too.
-        near = [best + 1, best - 1, 0] if best else [int(speeds[1:].argmax()) + 1]
-        near = [index for index in near if index < len(speeds)]
-        for allowance, wanted in ((self.routine, near), (self.for_doubts, doubtful)):
+        # From 0 nodes, the most promising tree, since the smallest pays for the whole drafter too.
+        # A smaller one then tells the drafter's cost from that of the rows.
+        tree = int(speeds[1:].argmax()) + 1
+        near = [best + 1, best - 1] if best else [tree, tree // 2]
+        near = [index for index in near if 0 < index < len(speeds)]
+        near += [0] if best and speeds[0] > _CLOSE else []
+        # Where it loses much, its long trials would leave nothing for the other sizes.
+        may_doubt = doubtful == [0] and self.for_plain.saved > self.for_plain.most / 2
+        plain = [0] if best and (wants_plain or may_doubt) else []
+        doubtful = [index for index in doubtful if index]
+        turns = ((self.for_plain, plain), (self.routine, near), (self.for_doubts, doubtful))
+        for allowance, wanted in turns:
             if wanted and allowance.saved >= 0:
-                self.last_trial = self.steps
-                return allowance.spend(wanted, speeds)
+                trial = allowance.spend(wanted, speeds)
+                self.plain_until = 0 if trial else self.steps + _PLAIN_STEPS
+                self.last_trial = max(self.steps, self.plain_until - 1)
+                return trial
         return best

@@ -29,6 +29,8 @@ def pinned(machine, users, traffic, prompt=40):
         ("dense", 32, "chat"),
         ("dense", 8, "guessing", 2000),
         ("moe", 1, "chat"),
+        ("whole graphs", *BUSY),
+        ("slow CPU", 32, "guessing"),
     ],
     ids=str,
 )
@@ -50,6 +52,18 @@ def test_two_seconds_after_a_change_of_load_or_traffic_it_has_followed(before, a
     service.run(6, *before)
     service.run(2, *after)
     assert service.run(6, *after)[0] > 0.97 * max(pinned("dense", *after))
+
+
+@pytest.mark.parametrize("machine", ["whole graphs", "slow CPU"])
+def test_the_estimate_outlasts_a_start_on_a_gpu_that_others_were_using(machine):
+    service = Service(machine)
+    service.rivals = 2
+    service.run(2, 64, "chat")
+    service.rivals = 0
+    for users in (32, 64):
+        service.run(2, users, "guessing")
+        speed, estimate = service.run(4, users, "guessing")
+        assert estimate == pytest.approx(speed / pinned(machine, users, "guessing")[0], rel=0.1)
 
 
 def test_a_pinned_size_gives_no_estimate_until_no_speculation_has_been_timed():
