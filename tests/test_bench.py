@@ -1,11 +1,14 @@
 """The serving benchmark's requests, its tables, and a whole run on the emulator."""
 
+import itertools
 import json
+import random
 
+import jsonschema
 import pytest
 
 from scripts import bench
-from scripts.lib import serving_tables, traffic
+from scripts.lib import agent, serving_tables, traffic
 
 
 def run(server, wave, round, speed):
@@ -33,6 +36,17 @@ def test_every_server_gets_the_same_prompts_and_none_comes_twice():
 
     assert prompts("0") == prompts("0")
     assert len({*prompts("0"), *prompts("1")}) > 0.99 * 2 * len(prompts("0"))
+
+
+def test_an_agents_scripted_calls_follow_the_schema_of_their_turn():
+    turns = agent.conversation(random.Random(0))
+    for turn, following in itertools.pairwise(turns[:3]):
+        jsonschema.validate(json.loads(following.messages[-2]["content"]), turn.schema)
+    every, bound = (
+        traffic.turns(traffic.CASES[name], 9, "0", False) for name in ("agent", "schema")
+    )
+    assert bound == [each for each in every if "structured_outputs" in each.body]
+    assert len(bound) == 0.6 * len(every) and every[1].body["prompt"].endswith("assistant: ")
 
 
 def test_serving_needs_a_pair(capsys):

@@ -5,7 +5,7 @@ import uuid
 from typing import Any
 
 from vllm import LLM, SamplingParams
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 
 def _token_ids(llm: LLM, prompt: Any) -> list[int]:
@@ -25,19 +25,26 @@ def _drafting(llm: LLM) -> list[int]:
 def closed_loop(
     llm: LLM, prompts: list[Any], concurrency: int, requests: int, temperature: float, tokens: int
 ) -> dict[str, float]:
-    """A chat ends where the model ends it, since what would follow is no answer."""
+    """A chat ends where the model ends it, since what would follow is no answer.
+
+    A prompt may also be a dict of its `messages`, and the JSON `schema` that binds the answer.
+    """
+    schemas = [each["schema"] if isinstance(each, dict) else None for each in prompts]
+    prompts = [each["messages"] if isinstance(each, dict) else each for each in prompts]
     ids, engine = [_token_ids(llm, prompt) for prompt in prompts], llm.llm_engine
     llm.reset_prefix_cache()
     sent = finished = generated = 0
     before, start = _drafting(llm), time.perf_counter()
     while finished < requests:
         while sent < min(requests, finished + concurrency):
+            schema = schemas[sent % len(ids)]
             params = SamplingParams(
                 temperature=temperature,
                 seed=sent if temperature else None,
                 max_tokens=tokens,
                 ignore_eos=not isinstance(prompts[sent % len(ids)][0], dict),
                 detokenize=False,
+                structured_outputs=StructuredOutputsParams(json=schema) if schema else None,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": ids[sent % len(ids)]}, params)
@@ -48,4 +55,8 @@ def closed_loop(
     steps, accepted = (new - old for old, new in zip(before, _drafting(llm), strict=True))
     # Stock vLLM's accepted drafts include those past a request's end.
     accepted = min(accepted, generated - requests - steps)
-    return {"tokens a second": generated / seconds, "tokens a step": 1 + accepted / max(steps, 1)}
+    return {
+        "tokens a second": generated / seconds,
+        "tokens a step": 1 + accepted / max(steps, 1),
+        "steps": steps,
+    }

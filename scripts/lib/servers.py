@@ -75,7 +75,8 @@ class Launcher:
     def start(self, name: str, flags: list[str], purpose: str) -> Server:
         speculation = {"method": name} if name == "suffix" else self.chain | _CHANGES.get(name, {})
         own = [] if name in (PLAIN, _FULL) else ["--speculative-config", json.dumps(speculation)]
-        own += ["--tree", "best-first"] if name == GRAFT else []
+        if name == GRAFT:
+            own += ["--tree", "best-first", "--memory", str(getattr(self.args, "memory", 0))]
         flags = [self.args.model, *own, *flags, *shlex.split(self.args.server_args)]
         flags += ["--compilation-config.cudagraph_mode=FULL"] if name == _FULL else []
         variables = {} if name == GRAFT else self.stock

@@ -6,10 +6,12 @@ compared with the rounds that graft ran beside it.
 
 import argparse
 import asyncio
+import functools
 import itertools
 import json
 import sys
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, default=5, help="that count in each run")
     add("--ramp", type=float, default=2, help="seconds of load before those")
     add("--graph-tokens", type=int, nargs=2, default=[2048, 2048], metavar=("DECODE", "PREFILL"))
+    add("--memory", type=int, default=0, metavar="TOKENS", help="graft's, of earlier answers")
     add("--server-args", default="", metavar="FLAGS", help="more flags for every server")
 
 
@@ -105,13 +108,25 @@ def _rounds(args: argparse.Namespace, servers: list[Server]) -> Iterator[dict[st
         if users > (case.most_users or users):
             continue
         tokens, seed = args.given.get("tokens", _TOKENS), f"{round} {name} {users}"
-        requests = traffic.requests(case, tokens, seed, None if name == "long" else own)
-        load = Load(concurrency=users, seconds=args.seconds, ramp=args.ramp)
+        if case.turns:
+            requests = traffic.turns(case, tokens, seed, _can_chat(args.model))
+        else:
+            requests = traffic.requests(case, tokens, seed, None if name == "long" else own)
+        # An agent's turns share the prefix cache and the memory, for one run.
+        cache = uuid.uuid4().hex if case.turns else None
+        load = Load(concurrency=users, seconds=args.seconds, ramp=args.ramp, cache=cache)
         for server in servers[:: -1 if round % 2 else 1]:
             run = {"server": server.name, "round": round, "case": name, "users": users}
             run |= asyncio.run(_run(server, requests, load))
             print(server.name, seed, f"{run['tokens_a_second']:.0f}", file=sys.stderr, flush=True)
             yield run
+
+
+@functools.cache
+def _can_chat(model: str) -> bool:
+    from transformers import AutoTokenizer  # slow to import
+
+    return AutoTokenizer.from_pretrained(model).chat_template is not None
 
 
 async def _run(server: Server, requests: list[Request], load: Load) -> dict[str, Any]:

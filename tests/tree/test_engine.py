@@ -156,6 +156,29 @@ def test_a_grammar_that_runs_out_of_time_loses_only_its_own_drafts(tree, plain, 
     assert allowance_of(tree).ends  # it sees the steps
 
 
+def test_text_that_the_grammar_forces_is_drafted_though_no_drafter_expects_it(
+    tree, plain, monkeypatch
+):
+    core = tree.llm.llm_engine.engine_core.engine_core
+    masker, prompts = core.scheduler.structured_output_manager, ending_with(G)[:1]
+    monkeypatch.setattr(masker.allowance, "seconds", lambda: math.inf)
+    params = SamplingParams(
+        temperature=0,
+        structured_outputs=Grammar(regex='b:}g"{b}"g:{'.replace("{", "[{]").replace("}", "[}]")),
+    )
+    expected, steps, gives_hints = (
+        plain.generate(prompts, params.clone()).tokens,
+        [],
+        masker.gives_hints,
+    )
+    for is_on in (gives_hints, False):
+        monkeypatch.setattr(masker, "gives_hints", is_on)
+        run = tree.generate(prompts, params.clone())
+        assert run.tokens == expected
+        steps.append(run.counts["drafts"])
+    assert (steps[0] < steps[1]) == gives_hints  # a star has no use for them
+
+
 def test_the_mask_buffer_has_a_steps_rows(tree):
     runner = tree.llm.llm_engine.model_executor.driver_worker.model_runner
     assert len(runner.structured_outputs_worker.grammar_bitmask) == 64  # not 12 trees of 16

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from ..trees import Choices, Trees
 from .calibration import Calibration, Evidence, learn
+from .hints import Hints, add_hints
 from .lookup import Lookup, remember
 from .memory import Memory, warm_up
 from .tuned_kernel import Scratch, build_tuned
@@ -32,6 +33,7 @@ class TunedBuilder:
         self.memory = Memory.allocate(slots, memory_tokens, device) if memory_tokens else None
         self.calibration = Calibration.prior(device)
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
+        self.hints: Hints | None = None  # for this step's batch
 
     def reset(self) -> None:
         """Ends vLLM's warm-up, whose requests bypass the scheduler and so leave no answers."""
@@ -55,5 +57,7 @@ class TunedBuilder:
         outcome = (lengths, last, slots, num_sampled, trees)
         learn(calibration, self.evidence, lookup, *outcome, bool(self.memory))
         remember(lookup, text, lengths, slots, num_sampled)
+        if self.hints:
+            add_hints(lookup, self.hints, text, lengths, slots, num_sampled)
         state = (lookup, calibration, temperatures, self.evidence, self.scratch, trees)
         return build_tuned(choices, follows, *state, slots, nodes, self.memory, depth)

@@ -50,7 +50,7 @@ class TreeVerifier(StepHooks):
         )
         if is_small_gpu(runner.vllm_config):
             runner.rejection_sampler.most_rows = _SMALL_GPU_ROWS
-        follow_grammars(runner, self.trees)
+        self.masks = follow_grammars(runner, self.trees)
         self.ragged = _ragged_trees(runner)
         self.next_mean: int | None = None  # nodes, of the trees that this step drafts
 
@@ -98,6 +98,8 @@ class TreeVerifier(StepHooks):
             kind.split = None
         if self.kv_slots is not None:
             self._commit(batch, self.kv_slots, num_sampled, hidden_states, aux_hidden_states)
+        if tuned := self.speculator.tuned:
+            tuned.hints = self.masks.take_hints()
         mean, self.next_mean = self.next_mean, None
         self.speculator.mean_nodes = mean
         if self.ragged:

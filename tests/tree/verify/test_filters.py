@@ -48,7 +48,7 @@ def test_the_tokens_are_those_of_vllms_kernel(device, vocabulary, step):
 
 
 def test_so_they_are_where_its_sums_underflow_and_it_keeps_every_token(device):
-    assert sample_both_ways(device, 2, 10, 24, 1e-4, [(20, 0.3), (0, 0.3)], far=30) > 0.9
+    assert sample_both_ways(device, 2, 10, 8, 1e-4, [(20, 0.3), (0, 0.3)], far=30) > 0.9
 
 
 def test_the_usual_filters_leave_vllms_kernel_few_rows(device):

@@ -6,23 +6,28 @@ Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids_in_output
 """
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from graft.engine.state import SchedulerState
 
+from ...build.hints import HINT_TOKENS
 from ...config import shape_of
 from .allowance import Allowance
 from .messages import NO_MASK, Masks, Tree
+from .outlook import stretches
 from .traversal import CopyingTraversal, Traversal
 
 _MOST_THREADS = 4
 _ROWS_FOR_A_THREAD = 32
+_STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
 
 def mask_trees(scheduler: Scheduler) -> None:
@@ -32,13 +37,17 @@ def mask_trees(scheduler: Scheduler) -> None:
     has_one_scheduler = config.parallel_config.distributed_executor_backend != "external_launcher"
     if (shape.is_tuned or shape.is_auto) and has_one_scheduler:
         SchedulerState.of(scheduler).observers.append(allowance.see_result)
-    scheduler.structured_output_manager = TreeMasker(scheduler.structured_output_manager, allowance)
+    stock = scheduler.structured_output_manager
+    scheduler.structured_output_manager = TreeMasker(stock, allowance, shape.is_calibrated)
 
 
 class TreeMasker(StructuredOutputManager):
-    def __init__(self, stock: StructuredOutputManager, allowance: Allowance) -> None:
+    def __init__(
+        self, stock: StructuredOutputManager, allowance: Allowance, gives_hints: bool = False
+    ) -> None:
         self.__dict__.update(vars(stock))  # which goes on compiling the grammars
-        self.allowance = allowance
+        self.allowance, self.gives_hints, self.turn = allowance, gives_hints, 0
+        self.encode = lru_cache(_STRETCHES_KEPT)(self._encode)
         self.threads = max(1, min(_MOST_THREADS, (os.cpu_count() or 1) // 2))
         self.helpers = ThreadPoolExecutor(self.threads, "graft-masks")
         self.room = np.empty(
@@ -56,6 +65,7 @@ class TreeMasker(StructuredOutputManager):
         scheduled_spec_decode_tokens: dict[str, list[int]],
     ) -> Masks:
         names = structured_output_request_ids
+        deadline = time.perf_counter() + self.allowance.seconds()
         drafts = [scheduled_spec_decode_tokens.get(name, []) for name in names]
         starts = np.cumsum([0, *(len(each) + 1 for each in drafts)])
         if len(self.room) < starts[-1]:
@@ -78,7 +88,30 @@ class TreeMasker(StructuredOutputManager):
         has_mask = of_node != NO_MASK
         rows = (of_node + starts[:-1, None])[has_mask]
         used, of_node[has_mask] = np.unique(rows, return_inverse=True)
-        return Masks(self.room[used], of_node)
+        hints = self._hints([requests[name] for name in names], deadline)
+        return Masks(self.room[used], of_node, hints)
+
+    def _hints(self, requests: list[Request], deadline: float) -> np.ndarray | None:
+        """In the time that the masks have left. Requests take turns, since a hint lasts."""
+        if not self.gives_hints:
+            return None
+        hints = np.full((len(requests), HINT_TOKENS), -1, np.int32)
+        for _ in requests:
+            if time.perf_counter() > deadline:
+                break
+            self.turn = (self.turn + 1) % len(requests)
+            grammar = requests[self.turn].structured_output_request.grammar
+            if isinstance(grammar, XgrammarGrammar) and not grammar.is_terminated():
+                texts = (text[:_LONGEST_STRETCH] for text in stretches(grammar.matcher))
+                tokens = [token for text in texts for token in self.encode(text)][:HINT_TOKENS]
+                hints[self.turn, : len(tokens)] = tokens
+        return hints if hints.max() >= 0 else None
+
+    def _encode(self, text: str) -> list[int]:
+        """With -1 after it, and in place of a token that the model lacks."""
+        tokens = self.tokenizer.encode(text, add_special_tokens=False)
+        size = self.vllm_config.model_config.get_vocab_size()
+        return [*(token if token < size else -1 for token in tokens), -1]
 
     def _fill(
         self, request: Request, drafts: list[int], bits: np.ndarray, seconds: float

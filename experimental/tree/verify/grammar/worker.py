@@ -12,14 +12,16 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
+from ...build.hints import HINT_TOKENS, Hints
 from ...trees import Trees
 from .kernel import apply_masks
 from .messages import Masks, pack
 
 
-def follow_grammars(runner: GPUModelRunner, trees: Trees) -> None:
+def follow_grammars(runner: GPUModelRunner, trees: Trees) -> "MaskReceiver":
     runner.draft_tokens_handler = TreeSender(runner.draft_tokens_handler, trees)
     runner.structured_outputs_worker = MaskReceiver(runner.structured_outputs_worker, trees)
+    return runner.structured_outputs_worker
 
 
 class TreeSender(DraftTokensHandler):
@@ -40,6 +42,11 @@ class MaskReceiver(StructuredOutputsWorker):
     def __init__(self, stock: StructuredOutputsWorker, trees: Trees) -> None:
         self.__dict__.update(vars(stock))
         self.trees = trees
+        self.hints: Hints | None = None
+
+    def take_hints(self) -> Hints | None:
+        hints, self.hints = self.hints, None
+        return hints
 
     def apply_grammar_bitmask(
         self,
@@ -50,7 +57,8 @@ class MaskReceiver(StructuredOutputsWorker):
     ) -> None:
         masks = grammar_bitmask
         if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
-            masks = Masks(masks[:1], np.zeros((len(grammar_req_ids), 1), np.int32))
+            none = np.full((len(grammar_req_ids), HINT_TOKENS), -1, np.int32)
+            masks = Masks(masks[:1], np.zeros((len(grammar_req_ids), 1), np.int32), none)
         # On its own stream, the large copy need not wait for the target.
         with torch.cuda.stream(self.copy_stream):
             bits = async_tensor_h2d(masks.bits, out=self.grammar_bitmask[: len(masks.bits)])
@@ -58,6 +66,8 @@ class MaskReceiver(StructuredOutputsWorker):
         indices = [index_of[name] for name in grammar_req_ids]
         requests = async_tensor_h2d(indices, self.device, torch.int32)
         of_node = async_tensor_h2d(masks.of_node, self.device, torch.int32)
+        if masks.hints is not None:
+            self.hints = Hints(requests, async_tensor_h2d(masks.hints, self.device, torch.int32))
 
         main_stream = torch.cuda.current_stream()
         main_stream.wait_stream(self.copy_stream)
