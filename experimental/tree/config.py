@@ -30,7 +30,7 @@ from graft.errors import GraftError
 from graft.settings import Settings
 
 from .drafters.fit import fit_drafter
-from .graphs import GRAPH_TOKENS, limit_graphs
+from .graphs import GRAPH_TOKENS, limit_graphs, ranks_step_together
 from .shape import Shape
 
 if TYPE_CHECKING:
@@ -149,7 +149,8 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             "--max-num-batched-tokens, or lower --nodes."
         )
     fit_drafter(spec, shape.depth)
-    shape = replace(shape, may_share_graphs=config.compilation_config.cudagraph_mode is None)
+    is_open = config.compilation_config.cudagraph_mode is None and not ranks_step_together(config)
+    shape = replace(shape, may_share_graphs=is_open)
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
@@ -192,7 +193,7 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
 def _why_not_auto(config: VllmConfig) -> str | None:
     if config.speculative_config.uses_dynamic_speculative_decoding():
         return "num_speculative_tokens_per_batch_size"
-    if config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe:
+    if ranks_step_together(config):
         return "a MoE's data-parallel ranks, which must all draft alike"
     return None
 

@@ -26,10 +26,13 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
         return
     is_small = is_small_gpu(config) and graphs.max_decode_cudagraph_capture_tokens is None
     tokens = _SMALL_GPU_TOKENS if is_small else GRAPH_TOKENS
-    if not _is_any_given(
+    is_given = _is_any_given(
         graphs.max_prefill_cudagraph_capture_tokens, graphs.prefill_cudagraph_capture_token_sizes
-    ):
-        graphs.max_prefill_cudagraph_capture_tokens = tokens
+    )
+    if not (is_given or ranks_step_together(config)):
+        default = current_platform.get_cudagraph_capture_defaults(config).max_prefill_tokens
+        most = tokens if is_small else max(tokens, default or 0)
+        graphs.max_prefill_cudagraph_capture_tokens = most
     if _is_any_given(
         graphs.max_decode_cudagraph_capture_requests, graphs.decode_cudagraph_capture_request_sizes
     ):
@@ -43,6 +46,11 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
             tokens,
         )
     graphs.max_decode_cudagraph_capture_requests = min(tokens // (shape.sizes[0] + 1), requests)
+
+
+def ranks_step_together(config: VllmConfig) -> bool:
+    """A MoE's data-parallel ranks exchange tokens, in ways that limit what a graph can hold."""
+    return config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
 
 
 def _is_any_given(*values: object) -> bool:

@@ -135,16 +135,25 @@ def test_impossible_shapes_are_refused(settings, reason):
 
 @pytest.mark.parametrize(
     ("gib", "share", "limits"),
-    [(80, None, (512, None)), (22, None, (32, 256)), (80, 0.3, (32, 256))],
+    [
+        (80, None, (512, None)),
+        (180, None, (512, None)),
+        (22, None, (32, 256)),
+        (80, 0.3, (32, 256)),
+    ],
 )
 def test_a_small_gpu_gets_fewer_decode_graphs(monkeypatch, gib, share, limits):
     gpu = SimpleNamespace(is_cuda=lambda: True, get_device_total_memory=lambda: gib << 30)
+    own = 8192 if gib > 100 else None  # as on Blackwell
+    gpu.get_cudagraph_capture_defaults = lambda config: SimpleNamespace(max_prefill_tokens=own)
     monkeypatch.setattr(graphs, "current_platform", gpu)
     sizes = CompilationConfig()
     config = SimpleNamespace(
-        compilation_config=sizes, cache_config=CacheConfig(gpu_memory_utilization=share)
+        compilation_config=sizes,
+        cache_config=CacheConfig(gpu_memory_utilization=share),
+        parallel_config=SimpleNamespace(data_parallel_size=1),
     )
     graphs.limit_graphs(config, Shape.of(Settings(tree="best-first"), depth=15))
     most = (sizes.max_decode_cudagraph_capture_requests, sizes.max_decode_cudagraph_capture_tokens)
     assert most == limits
-    assert sizes.max_prefill_cudagraph_capture_tokens == (limits[1] or 2048)
+    assert sizes.max_prefill_cudagraph_capture_tokens == (limits[1] or own or 2048)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from vllm.sampling_params import StructuredOutputsParams
 
+from graft.experimental.tree.sizing.budget import Budget
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
 
 pytestmark = pytest.mark.emulated
@@ -88,10 +89,12 @@ def test_preemption(models):
     assert run.counts["preemptions"] > 0
 
 
-def test_two_tensor_parallel_ranks_with_a_grammar_and_without(models, forked_ranks):
+def test_two_tensor_parallel_ranks_with_a_grammar_and_without(models, forked_ranks, monkeypatch):
+    monkeypatch.setattr(Budget, "choose", lambda *unused: 7)
     grammar = StructuredOutputsParams(regex="([a-d][c-g]){9}")
     params = [greedy(12, logprobs=2, structured_outputs=grammar), greedy(12, logprobs=2)]
     run = run_unchanged(
-        models.dense, models.dflash, BEST_FIRST, params=params, tensor_parallel_size=2
+        models.dense, models.dflash, {"tree": "best-first"}, params=params, tensor_parallel_size=2
     )
     assert [rank["side_branch_requests"] for rank in run.ranks] == [{"0", "1"}] * 2
+    assert run.ranks[0]["ragged_steps"] == run.ranks[1]["ragged_steps"] > 0
