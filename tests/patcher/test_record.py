@@ -28,7 +28,9 @@ FOREIGN_TYPES = (
 FOREIGN_NAMES = {
     *("__dataclass_fields__", "__path__", "__wrapped__"),
     "model_tag",  # of parsed flags
-    *("deep_copy", "traverse_draft_tree"),  # llguidance, xgrammar
+    "deep_copy",  # llguidance
+    *("accept_string", "find_jump_forward_string", "fork", "rollback"),  # xgrammar
+    "traverse_draft_tree",  # xgrammar
     *("priority_range", "shared_memory_per_block_optin", "weight"),  # torch
     *("attr", "handle", "value", "warmup"),  # Triton
     *("attention_bias", "hidden_activation", "num_attention_heads", "rms_norm_eps"),  # config.json
