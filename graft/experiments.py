@@ -85,6 +85,8 @@ class Experiment:
     title: ClassVar[str] = ""  # its row in `graft check`; blank for none
     # The attention backends that it runs on, if not on all. One of them becomes vLLM's default.
     attention_backends: ClassVar[tuple[str, ...]] = ()
+    # Whether vLLM must keep a state for each draft, in layers that are recurrent.
+    needs_draft_states: ClassVar[bool] = True
     # Each one's help, by the name under which `StepHooks.report` gives its running total.
     counters: ClassVar[Mapping[str, str]] = {}
 

@@ -102,6 +102,10 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
     return graphs
 
 
+def draft_states(config: VllmConfig) -> bool:
+    return all(experiment.needs_draft_states for experiment in _turned_on(config))
+
+
 def mask_rows(rows: int) -> int:
     """`rows` is vLLM's own count: one for each request and each draft that it could have."""
     from vllm.config import get_current_vllm_config_or_none
@@ -202,6 +206,12 @@ def attend(
     """True if an experiment has filled `output`."""
     function = LayerState.of(layer).attend
     return function is not None and function(layer, query, key, value, metadata, output)
+
+
+def recur(layer: nn.Module, *tensors: Tensor) -> bool:
+    """For the patches recur_*. True if an experiment has filled the last tensor, the output."""
+    function = LayerState.of(layer).recur
+    return function is not None and function(layer, *tensors)
 
 
 def before_verify(sampler: Sampler, logits: Tensor, drafts: Tensor) -> None:

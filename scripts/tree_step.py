@@ -1,21 +1,30 @@
 """The cost of a decode step with trees, beside stock vLLM's DFlash chain. Needs a GPU.
 
-The models have Qwen3-8B's shape and random weights. Each engine takes 22 GiB. The scores are
-the drafter's; scripts.bench times the tuned ones.
+The models have a real one's shape and random weights. The engines take 66 GiB together. The scores
+are the drafter's; scripts.bench times the tuned ones.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from graft.launch.drafter import speculative_config
-from scripts.lib import rounds
-from scripts.lib.shapes import QWEN3_8B, QWEN3_8B_DFLASH, write_config
+from scripts.lib import rounds, shapes
+
+# The target and its drafter.
+_SHAPES = {
+    "qwen3": (shapes.QWEN3_8B, shapes.QWEN3_8B_DFLASH),
+    "qwen3.5": (shapes.QWEN3_5_9B, shapes.QWEN3_5_9B_DFLASH),
+    "nemotron-h": (shapes.NEMOTRON_H_8B, shapes.NEMOTRON_H_8B_DFLASH),
+}
+_HYBRID_CACHE = 12 << 30  # for the stock chain, which keeps a state for each draft
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=63)
+    parser.add_argument("--shape", choices=_SHAPES, default="qwen3")
     rounds.add_arguments(parser, context=[1024])
     args = parser.parse_args()
     variants = {
@@ -27,9 +36,15 @@ def main() -> None:
         },
     }
     with tempfile.TemporaryDirectory() as folder:
-        model = write_config(Path(folder, "target"), QWEN3_8B)
-        drafter = write_config(Path(folder, "drafter"), QWEN3_8B_DFLASH)
-        arguments = {"model": model, "speculative_config": speculative_config(model, drafter, None)}
+        model, drafter = (
+            shapes.write_config(Path(folder, name), config)
+            for name, config in zip(("target", "drafter"), _SHAPES[args.shape], strict=True)
+        )
+        arguments: dict[str, Any] = {"model": model}
+        arguments["speculative_config"] = speculative_config(model, drafter, None)
+        if args.shape != "qwen3":
+            arguments["kv_cache_memory_bytes"] = _HYBRID_CACHE
+            del variants["patched, nothing on"]  # there is room for two engines
         rounds.compare_with_stock(args, Path(folder), arguments, variants)
 
 

@@ -202,15 +202,18 @@ class Models:
         }
         return write_config(self.folder / "head", config)
 
-    def _save(self, name, config, noise=0.0, scale=None, kind=transformers.AutoModelForCausalLM):
+    def _save(
+        self, name, config, noise=0.0, scale=None, kind=transformers.AutoModelForCausalLM, **saving
+    ):
         torch.manual_seed(0)
         model = kind.from_config(config)
         if config.tie_word_embeddings:  # or the model would only repeat its last token
-            model.model.norm.weight.data = torch.randn(config.hidden_size) - 1
+            last_norm = getattr(model.model, "embedding_norm", None) or model.model.norm
+            last_norm.weight.data = torch.randn(config.hidden_size) - 1
         for path, weight in model.named_parameters():
             weight.data *= (scale or {}).get(path.split(".")[-2], 1)
             weight.data += noise * torch.randn_like(weight)
-        model.save_pretrained(self.folder / name)
+        model.save_pretrained(self.folder / name, **saving)
         _tokenizer().save_pretrained(self.folder / name)
         return str(self.folder / name)
 

@@ -45,7 +45,7 @@ class TruncationExperiment(Experiment):
         if reason := self.why_idle(config):
             logger.warning("graft: %s", reason)
         else:
-            check_config(config)
+            check_config(config, has_trees=bool(settings.given().get("tree")))
         if settings.trunc_log:
             require_writable(settings.trunc_log, "--trunc-log")
 

@@ -43,6 +43,7 @@ class TreeExperiment(Experiment):
     default = "best-first"
     title = "trees"
     attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
+    needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | _PAYOFF
     patches = (
         "admit",
@@ -55,9 +56,13 @@ class TreeExperiment(Experiment):
         "configure",
         "count_delivered",
         "decode_graphs",
+        "draft_states",
         "join_scheduler",
         "mask_rows",
         "may_pad",
+        "recur_convolution",
+        "recur_delta",
+        "recur_mamba",
         "stamp_step",
         *REPORT_PATCHES,
     )

@@ -31,6 +31,7 @@ from graft.settings import Settings
 
 from .drafters.fit import fit_drafter
 from .graphs import GRAPH_TOKENS, limit_graphs, ranks_step_together
+from .layers.recurrent.config import fit_blocks, is_recurrent
 from .shape import Shape
 
 if TYPE_CHECKING:
@@ -154,6 +155,8 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
+    if is_recurrent(config.model_config):
+        fit_blocks(config)
     limit_graphs(config, shape)
     logger.info(
         "graft: %s trees of %s nodes, depth %d, %s scores.",

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
@@ -18,6 +19,7 @@ from graft.errors import GraftError, refuse_any
 from .build.lookup import MAX_VOCABULARY
 from .layers import check_layer, kinds
 from .layers.attention.kind import KV_DTYPES
+from .layers.recurrent import config as recurrent
 
 if TYPE_CHECKING:
     from torch import nn
@@ -42,7 +44,6 @@ def check_config(config: VllmConfig) -> None:
     graphs, kv_dtype = config.compilation_config, cache.cache_dtype
     families = {
         "a model with MLA attention": model.use_mla and "mla" not in kinds(),
-        "a model with recurrent layers": _is_recurrent(config) and "recurrent" not in kinds(),
         "a model with Engram layers": model_has_engram_layers(model),
         "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
         "an encoder-decoder model": model.is_encoder_decoder,
@@ -81,6 +82,8 @@ def check_config(config: VllmConfig) -> None:
             ),
         }
     )
+    if recurrent.is_recurrent(model):
+        _refuse(recurrent.conflicts(config))
     if graphs.cudagraph_mode is not None:
         _check_graphs(config)
     _check_gpu(kv_dtype)
@@ -98,17 +101,13 @@ def _check_gpu(kv_dtype: str) -> None:
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:
-    """Refuse a target whose layers cannot run a tree. Runs before their weights load."""
+    """Refuse a target whose layers cannot run a tree, or prepare them. They have no weights yet."""
     for name, layer in model.named_modules():
         if isinstance(layer, AttentionLayerBase):
-            check_layer(name, layer)
+            check_layer(name, layer).prepare(layer, config)
     state = resolve_model_state_cls(config, model)
-    is_foreign = state is not DefaultModelState and not _is_recurrent(config)
+    is_foreign = state not in (DefaultModelState, MambaHybridModelState)
     _refuse({f"a model with a state of its own, {state.__name__}": is_foreign}, _CHAIN)
-
-
-def _is_recurrent(config: VllmConfig) -> bool:
-    return config.model_config.is_hybrid or config.model_config.is_attention_free
 
 
 def check_runner(runner: GPUModelRunner) -> None:

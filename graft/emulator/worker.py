@@ -24,6 +24,10 @@ class EmulatedWorker(gpu_worker.Worker):
             from graft.emulator import offloading  # which few engines need
 
             offloading.install()
+        if self.model_config.is_hybrid or self.model_config.is_attention_free:
+            from graft.emulator import recurrence
+
+            recurrence.install()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

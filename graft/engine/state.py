@@ -74,6 +74,9 @@ class RunnerState(_State):
 class LayerState(_State):
     # Takes the layer, query, key, value, metadata and output. True if it has filled the output.
     attend: Callable[..., bool] | None = None
+    # The same for a recurrent layer. Takes the layer, its inputs and its output.
+    recur: Callable[..., bool] | None = None
+    reserved: Any = None  # made with the model, so that vLLM counts its memory as the model's
 
 
 @dataclass

@@ -36,6 +36,36 @@ QWEN3_8B_EAGLE3 = QWEN3_8B | {
     "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
 }
 
+QWEN3_5_9B = QWEN3_8B | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",  # whose defaults give the recurrent layers
+    "vocab_size": 248320,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+}
+
+QWEN3_5_9B_DFLASH = QWEN3_8B_DFLASH | {
+    "vocab_size": 248320,
+    "num_target_layers": 32,
+    "dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 8, 15, 22, 29]},
+}
+
+NEMOTRON_H_8B = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",  # whose defaults give the layers' sizes
+    "dtype": "bfloat16",
+    "max_position_embeddings": 40960,
+    "hybrid_override_pattern": "M-M-M-M*-" + "M-M-M-M-M*-" * 3 + "M-M-M-M-M-",
+}
+
+NEMOTRON_H_8B_DFLASH = QWEN3_8B_DFLASH | {
+    "vocab_size": 131072,
+    "num_target_layers": 52,
+    "dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 13, 25, 37, 49]},
+}
+
 # The two layers of a small Gemma-4 whose KV its assistant reads.
 GEMMA4_STUB: dict[str, Any] = {
     "architectures": ["Gemma4ForCausalLM"],

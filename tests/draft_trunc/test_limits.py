@@ -34,13 +34,17 @@ def test_settings_are_refused(models, arguments, reason):
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("DeepseekV2", "MLA attention"), ("Qwen3Next", "recurrent layers")]
+    ("family", "reason"),
+    [
+        ("DeepseekV2", "Truncation does not work with a model with MLA attention"),
+        ("Qwen3Next", "On a model with recurrent layers, truncation needs a tree"),
+    ],
 )
 def test_models_are_refused_before_weights_load(models, tmp_path, family, reason):
     config = getattr(transformers, f"{family}Config")(vocab_size=VOCABULARY)
     config.architectures = [f"{family}ForCausalLM"]
     config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"Truncation does not work with a model with {reason}"):
+    with pytest.raises(ValueError, match=reason):
         boot(str(tmp_path), models.standalone, skip_tokenizer_init=True)
 
 

@@ -60,15 +60,21 @@ def test_every_kind_of_drafter_is_cut_by_its_own_predictions(models, drafter):
     assert 0 < run.verified_per_step < DEPTH
 
 
-@pytest.mark.parametrize("cut", [{"trunc": 0.06}, {"trunc": 0, "live": 9}])
-def test_trees_are_cut_too_with_a_grammar_and_without(models, cut):
+@pytest.mark.parametrize(
+    ("target", "cut"),
+    [
+        ("moe", {"trunc": 0.06}),
+        ("moe", {"trunc": 0, "live": 9}),
+        ("qwen3_5_moe", {"trunc": 0.06}),
+    ],
+)
+def test_trees_are_cut_too_with_a_grammar_and_without(models, target, cut):
+    target = getattr(models, target)
     grammar = StructuredOutputsParams(regex="([a-d][c-g]){9}")
     params = [greedy(16, logprobs=2, structured_outputs=grammar), greedy(16, logprobs=2)]
-    with engine(
-        models.moe, models.dflash, settings={"tree": "best-first", "nodes": 20} | cut
-    ) as tree:
+    with engine(target, models.dflash, settings={"tree": "best-first", "nodes": 20} | cut) as tree:
         run = tree.generate(PROMPTS, params)
-    assert_same_logprobs(run, unspeculated(models.moe, params))
+    assert_same_logprobs(run, unspeculated(target, params))
     assert run.counts["side_branch_requests"] == {"0", "1"}
     assert 2 < run.verified_per_step < 15 < run.drafts_per_step
 

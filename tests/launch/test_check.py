@@ -55,6 +55,7 @@ OTHERS = [
 ]
 ALLOWED = [
     "dense --tree best-first --kv-offloading-size 4",
+    *(f"{name} --tree best-first --drafter {name}-dflash" for name in ("delta", "mamba")),
     *(f"dense --tree best-first --drafter {name}" for name in ("dspark", "dspine", "eagle1")),
 ]
 
@@ -73,6 +74,10 @@ def family_config(architecture):
         text["layer_types"][3] = "full_attention"
         text["per_layer_config"] = {"3": next(iter(text["per_layer_config"].values()))}
         config["vision_config"] = transformers.Gemma4VisionConfig(num_hidden_layers=1).to_dict()
+    if "Granite" in architecture:
+        text["layer_types"][3] = "full_attention"
+    if "Lfm2" in architecture:
+        text |= {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 2560, "block_dim": 2560}
     glm = {"num_nextn_predict_layers": 1, "head_dim": 128}
     return config | (glm if "Glm4Moe" in architecture else {})
 
@@ -85,6 +90,10 @@ def found(tmp_path_factory):
         "8b": shapes.QWEN3_8B,
         "8b-dflash": shapes.QWEN3_8B_DFLASH,
         "dense": shapes.QWEN3_8B | TWO_LAYERS,
+        "delta": shapes.QWEN3_5_9B,
+        "delta-dflash": shapes.QWEN3_5_9B_DFLASH,
+        "mamba": shapes.NEMOTRON_H_8B,
+        "mamba-dflash": shapes.NEMOTRON_H_8B_DFLASH,
         "moe": shapes.QWEN3_30B_A3B | TWO_LAYERS,
         "moe-dflash": shapes.QWEN3_30B_A3B_DFLASH | TWO_LAYERS | reads_two,
         "sparse": shapes.SPARSE_MLA,
@@ -151,7 +160,7 @@ def test_the_table_of_families_is_true(found, name):
 
 
 @pytest.mark.parametrize("line", ALLOWED)
-def test_rarer_drafters_and_offloading_start(found, line):
+def test_rarer_drafters_offloading_and_hybrids_start(found, line):
     assert (found[line]["refusal"], found[line]["unchecked"], found[line]["code"]) == (
         None,
         None,

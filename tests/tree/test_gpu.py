@@ -74,6 +74,11 @@ SETUPS = {
     "fp8": ("dense", "standalone", BEST_FIRST, {}),
     "lora": ("dense", "standalone", BEST_FIRST, {}),
     "compiled": ("dense", "standalone", RAGGED, COMPILED),
+    "delta-mtp": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", BEST_FIRST, DECODE_GRAPHS),
+    "delta-auto": ("qwen3_5_moe", "dflash", {"tree": "best-first"}, DECODE_GRAPHS),
+    "delta-compiled": ("qwen3_next", "dflash", BEST_FIRST, COMPILED),
+    "mamba": ("nemotron_h", "standalone", BEST_FIRST, DECODE_GRAPHS),
+    "convolution": ("lfm2", "standalone", BEST_FIRST, DECODE_GRAPHS),
 }
 
 
@@ -118,6 +123,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     paths = ["side_branches", "mixed_steps", "graph_replays"]
     paths += ["ragged_steps"] if settings is RAGGED else []
     is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]
+    is_shared &= setup != "delta-compiled"
     for name in paths + (["mixed_replays"] if is_shared else []):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop

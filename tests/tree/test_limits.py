@@ -82,15 +82,25 @@ def test_a_star_needs_a_drafter(models):
         configure(models.dense, None)
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"), [("DeepseekV2", "MLA attention"), ("Qwen3Next", "recurrent layers")]
-)
-def test_models_are_refused_before_weights_load(models, tmp_path, family, reason):
-    config = getattr(transformers, f"{family}Config")(vocab_size=SHAPE["vocab_size"])
-    config.architectures = [f"{family}ForCausalLM"]
+def test_mla_is_refused_before_weights_load(models, tmp_path):
+    config = transformers.DeepseekV2Config(vocab_size=SHAPE["vocab_size"])
+    config.architectures = ["DeepseekV2ForCausalLM"]
     config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(ValueError, match="MLA attention"):
         configure(str(tmp_path), models.standalone, skip_tokenizer_init=True, max_model_len=64)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "arguments", "reason"),
+    [
+        ("nemotron_h", {}, "a standalone drafter that has recurrent layers"),
+        ("standalone", {"use_replayssm": True}, "replayssm"),
+        ("standalone", {"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+    ],
+)
+def test_settings_are_refused_beside_recurrent_layers(models, drafter, arguments, reason):
+    with pytest.raises(ValueError, match=f"Trees do not work with .*{reason}"):
+        configure(models.nemotron_h, getattr(models, drafter), **arguments)
 
 
 def test_alibi_is_refused_once_the_layers_exist_and_before_weights_load(models, tmp_path):

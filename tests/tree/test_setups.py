@@ -5,37 +5,10 @@ import torch
 from vllm.sampling_params import StructuredOutputsParams
 
 from graft.experimental.tree.sizing.budget import Budget
-from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
+from tests.engines import greedy, random_prompts
+from tests.tree.unchanged import BEST_FIRST, PROMPTS, run_unchanged
 
 pytestmark = pytest.mark.emulated
-
-PROMPTS = random_prompts(3, 21)
-BEST_FIRST = {"tree": "best-first", "nodes": 20}
-
-
-def run_unchanged(
-    model,
-    drafter,
-    settings,
-    tokens=12,
-    prompts=PROMPTS,
-    both=None,
-    first=None,
-    params=None,
-    **arguments,
-):
-    """`both` holds arguments for both engines, and `first` names a probe's method for both."""
-
-    def generate(*setup, **options):
-        with engine(model, *setup, **options, **both or {}) as started:
-            if first:
-                started.llm.collective_rpc(first)
-            return started.generate(prompts, params or greedy(tokens, logprobs=2))
-
-    expected, run = generate(), generate(drafter, settings=settings, **arguments)
-    assert_same_logprobs(run, expected)
-    assert run.counts["side_branches"] > 0
-    return run
 
 
 def test_sliding_windows_soft_caps_and_two_kv_groups(models):

@@ -25,10 +25,12 @@ SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how gramm
     "shared-kv": ("shared_kv", "standalone", "star", 24, "guidance", "Letters"),
     "eagle3": ("dense", "eagle3", "best-first", 12, "outlines", "Letters"),
     "moe": ("moe", "dflash2", "best-first", 12, "xgrammar", "Letters"),
+    "delta": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", "best-first", 20, "xgrammar", "Letters"),
+    "mamba": ("nemotron_h", "dflash", "best-first", 26, "xgrammar", "Letters"),
 }
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
-RAGGED = ("eagle3", "moe")
+RAGGED = ("eagle3", "moe", "delta")
 IN_SHARED_GRAPHS = ("shared-kv", "eagle3")  # attention runs as it does there
 
 

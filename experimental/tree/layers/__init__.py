@@ -17,6 +17,7 @@ from graft.errors import GraftError
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -63,6 +64,13 @@ class LayerKind(ABC):
     def check(layer: Any) -> None:
         """Raise GraftError if this layer cannot run a tree. It may have no weights yet."""
 
+    @staticmethod  # noqa: B027
+    def prepare(layer: Any, config: VllmConfig) -> None:
+        """Runs after `check`, before vLLM compiles the model and sizes its cache."""
+
+    def attach(self, runner: GPUModelRunner) -> None:  # noqa: B027
+        """Take what the kind needs from the model runner. Runs before `join`."""
+
     @abstractmethod
     def join(self, layers: list[tuple[Any, int]]) -> None:
         """Have these layers call `forward`. Each comes with its KV group, and has its cache."""
@@ -101,6 +109,7 @@ def join_layers(runner: GPUModelRunner, trees: Trees) -> list[LayerKind]:
     joined = [kind(trees) for kind in members]
     for kind in joined:
         kind.shares_graphs = runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL
+        kind.attach(runner)
         kind.join(members[type(kind)])
     return joined
 

@@ -1,0 +1,253 @@
+"""Gives each node the output that its own path would produce, from the request's one state.
+
+Unrolled, a node's state is the request's state, decayed along the node's path, plus each ancestor's
+update times that ancestor's key, decayed from there on. So the outputs are a masked product, like
+attention. Under the delta rule an update also depends on those of its ancestors, and they are
+solved one depth at a time. A series in powers of the mask takes fewer products, but its terms
+cancel catastrophically when keys repeat.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...trees import Trees
+from .tensors import Recurrence, TreeRows
+
+_MOST_TILE = 64  # nodes. A larger tree is solved a tile at a time.
+
+
+@triton.jit
+def inverse_length(vectors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    vectors = vectors.to(tl.float32)
+    return tl.rsqrt(tl.sum(vectors * vectors, AXIS) + 1e-6)
+
+
+@triton.jit
+def _sees(tree: tl.tuple, node: tl.tensor, other: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """[nodes, others]: whether the other is on the node's path."""
+    ancestors_ptr, _, rows = tree
+    exists = (node < rows)[:, None] & (other < rows)[None, :]
+    word = tl.load(ancestors_ptr + node[:, None] * WORDS + other[None, :] // 32, exists, 0)
+    return (word >> (other[None, :] % 32)) & 1 != 0
+
+
+@triton.jit
+def _gate(tree: tl.tuple, gate_ptr: tl.tensor, stride: tl.tensor, node: tl.tensor) -> tl.tensor:
+    _, tokens_ptr, rows = tree
+    is_live = (node == 0) | (tl.load(tokens_ptr + node, node < rows, -1) >= 0)
+    return tl.where(is_live, tl.load(gate_ptr + node * stride, node < rows, 0), 0).to(tl.float32)
+
+
+@triton.jit
+def _time_step(tree: tl.tuple, clock: tl.tuple, node: tl.tensor) -> tl.tensor:
+    times_ptr, stride, bias = clock
+    time = _gate(tree, times_ptr, stride, node) + bias
+    return tl.where(time > 20, time, tl.log(1 + tl.exp(time)))
+
+
+@triton.jit
+def _path_time(
+    tree: tl.tuple, clock: tl.tuple, node: tl.tensor, WORDS: tl.constexpr, NODES: tl.constexpr
+) -> tl.tensor:
+    other = tl.arange(0, NODES)
+    steps = _time_step(tree, clock, other)[None, :]
+    return tl.sum(tl.where(_sees(tree, node, other, WORDS), steps, 0), 1)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "times_ptr",
+        "times_stride",
+        "steps_ptr",
+        "steps_stride",
+        "table_stride",
+        "block_size",
+    ]
+)
+def _scan_kernel(
+    mixed_ptr: tl.tensor,
+    times_ptr: tl.tensor,
+    times_stride: tl.tensor,
+    steps_ptr: tl.tensor,
+    steps_stride: tl.tensor,
+    out_ptr: tl.tensor,
+    updates_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    states_stride: tl.tensor,
+    rates_ptr: tl.tensor,
+    time_bias_ptr: tl.tensor,
+    skip_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: tl.tensor,
+    block_size: tl.tensor,
+    slots_ptr: tl.tensor,
+    ancestors_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
+    IS_DELTA: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    STEP_SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    V: tl.constexpr,
+    K: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WORDS: tl.constexpr,
+    NODES: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    request, head = tl.program_id(0), tl.program_id(1)
+    start = tl.load(starts_ptr + request)
+    rows = tl.load(starts_ptr + request + 1) - start
+    if rows == 0:
+        return
+    start = start.to(tl.int64)
+    length, slot = tl.load(lengths_ptr + request), tl.load(slots_ptr + request)
+    block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(tl.int64)
+    tree = (ancestors_ptr + slot * SIZE * WORDS, tokens_ptr + slot * SIZE, rows)
+    time_bias = tl.load(time_bias_ptr + head).to(tl.float32)
+    clock = (times_ptr + start * times_stride + head, times_stride, time_bias)
+    rate = tl.load(rates_ptr + head).to(tl.float32)
+    if IS_DELTA:
+        rate = -tl.exp(rate)
+
+    k, v = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    has_k, has_v = (k < K)[None, :], (v < V)[None, :]
+    state_at = states_ptr + block * states_stride + (head * V + v[None, :]) * K + k[:, None]
+    has_state = (k < K)[:, None] & has_v & (length > rows) & (block > 0)
+    state = tl.load(state_at, has_state, 0).to(tl.float32)
+    mixed_ptr += start * CHANNELS
+    by_key = mixed_ptr + head // (HEADS // KEY_HEADS) * K + k[None, :]
+    by_value = (start * HEADS + head) * V + v[None, :]
+
+    for first in tl.range(0, tl.minimum(rows, NODES) if NODES > TILE else 1, TILE, num_stages=1):
+        node = first + tl.arange(0, TILE)
+        exists, row = (node < rows)[:, None], node[:, None]
+        queries = tl.load(by_key + QUERIES + row * CHANNELS, exists & has_k, 0)
+        keys = tl.load(by_key + KEYS + row * CHANNELS, exists & has_k, 0)
+        values_at = mixed_ptr + VALUES + head * V + row * CHANNELS + v[None, :]
+        values = tl.load(values_at, exists & has_v, 0).to(tl.float32)
+        time_step = _time_step(tree, clock, node)
+        step = time_step
+        if IS_DELTA:
+            step = _gate(tree, steps_ptr + start * steps_stride + head, steps_stride, node)
+            step = STEP_SCALE * tl.sigmoid(step)
+        gates = gates_ptr + ((start + node) * HEADS + head) * 2
+        tl.store(gates, rate * time_step, (node < rows) & (tl.program_id(2) == 0))
+        tl.store(gates + 1, step, (node < rows) & (tl.program_id(2) == 0))
+
+        # The lengths are applied after the products, whose inputs are then exact.
+        log_decay = rate * _path_time(tree, clock, node, WORDS, NODES)
+        decay = tl.exp(log_decay)[:, None]
+        out = decay * tl.dot(queries.to(tl.float32), state, input_precision=PRECISION)
+        if IS_DELTA:
+            held = decay * tl.dot(keys.to(tl.float32), state, input_precision=PRECISION)
+        if NODES > TILE:
+            for earlier in tl.range(0, first, TILE, num_stages=1):
+                other = earlier + tl.arange(0, TILE)
+                their_keys = tl.load(by_key + KEYS + other[:, None] * CHANNELS, has_k, 0)
+                theirs = tl.load(updates_ptr + by_value + other[:, None] * HEADS * V, has_v, 0)
+                since = log_decay[:, None] - rate * _path_time(tree, clock, other, WORDS, NODES)
+                left = tl.where(_sees(tree, node, other, WORDS), tl.exp(since), 0)
+                scores = tl.dot(queries, tl.trans(their_keys), input_precision=PRECISION)
+                out += tl.dot(left * scores, theirs, input_precision=PRECISION)
+                if IS_DELTA:
+                    scores = tl.dot(keys, tl.trans(their_keys), input_precision=PRECISION)
+                    held += tl.dot(left * scores, theirs, input_precision=PRECISION)
+
+        left = tl.exp(log_decay[:, None] - log_decay[None, :])
+        left = tl.where(_sees(tree, node, node, WORDS), left, 0)
+        updates = step[:, None] * values
+        if IS_DELTA:
+            # From here on an update includes the inverse length of its key.
+            unit = inverse_length(keys, 1)[:, None]
+            weight = step[:, None] * unit * unit
+            updates = updates * unit - weight * held
+            overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
+            overlaps = tl.where(row > node[None, :], weight * left * overlaps, 0)
+            depths = tl.load(depths_ptr + slot * SIZE + node, node < rows, 0)
+            for depth in tl.range(1, tl.max(depths, 0) + 1, num_stages=1):
+                taken = tl.dot(overlaps, updates, input_precision=PRECISION)
+                updates -= tl.where(depths[:, None] == depth, taken, 0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        out += tl.dot(left * scores, updates, input_precision=PRECISION)
+        if IS_DELTA:
+            out *= inverse_length(queries, 1)[:, None] * K**-0.5
+        if skip_ptr is not None:
+            out += tl.load(skip_ptr + head).to(tl.float32) * values
+        tl.store(out_ptr + by_value + row * HEADS * V, out, exists & has_v)
+        if NODES > TILE:
+            tl.store(updates_ptr + by_value + row * HEADS * V, updates, exists & has_v)
+            tl.debug_barrier()
+
+
+def kernel_sizes(trees: Trees) -> list[int]:
+    """The numbers of rows that the kernel is compiled for."""
+    most = max(16, triton.next_power_of_2(trees.size))
+    return [*(size for size in (16, 32, _MOST_TILE) if size < most), most]
+
+
+def scan(
+    mixed: Tensor,  # [rows, channels], from `convolve`
+    times: Tensor,  # [rows, heads]: before the bias and the softplus
+    steps: Tensor | None,  # [rows, heads]: before the sigmoid. Only the delta rule has these.
+    out: Tensor,  # [rows, heads, value size]
+    layer: Recurrence,
+    rows: TreeRows,
+    trees: Trees,
+) -> None:
+    """Records the gates, and leaves the states as they are."""
+    heads, value_size, key_size = layer.states.shape[1:]
+    assert out.is_contiguous() and layer.states[0].is_contiguous() and times.stride(1) == 1
+    nodes = next(size for size in kernel_sizes(trees) if size >= rows.most)
+    updates = None
+    if nodes > _MOST_TILE:
+        updates = mixed.new_empty(len(mixed), heads, value_size, dtype=torch.float32)
+    block_v = 32 if mixed.is_cuda else max(16, triton.next_power_of_2(value_size))
+    _scan_kernel[(len(rows.lengths), heads, triton.cdiv(value_size, block_v))](
+        mixed,
+        times,
+        times.stride(0),
+        steps,
+        0 if steps is None else steps.stride(0),
+        out,
+        updates,
+        layer.states,
+        layer.states.stride(0),
+        layer.rates,
+        layer.time_bias,
+        layer.skip,
+        layer.gates,
+        rows.starts,
+        rows.lengths,
+        rows.block_table,
+        rows.block_table.stride(0),
+        rows.block_size,
+        trees.slots,
+        trees.ancestors,
+        trees.tokens,
+        trees.depths,
+        *layer.rule,
+        heads,
+        value_size,
+        key_size,
+        CHANNELS=mixed.shape[1],
+        SIZE=trees.size,
+        WORDS=trees.ancestors.shape[2],
+        NODES=nodes,
+        TILE=min(nodes, _MOST_TILE),
+        BLOCK_V=block_v,
+        BLOCK_K=max(16, triton.next_power_of_2(key_size)),
+        PRECISION="ieee" if mixed.dtype == torch.float32 else "tf32",
+    )

@@ -1,0 +1,57 @@
+"""What the recurrent kernels need to know of a layer, and of a batch.
+
+Throughout, W is the width of the layer's convolution, and a channel is one column of its input.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Convolution(NamedTuple):
+    weight: Tensor  # [channels, W]
+    bias: Tensor | None
+    has_silu: bool
+    # [blocks, W - 1 + N, channels]: a request's last W - 1 inputs, then those of nodes 0 to N - 1
+    windows: Tensor
+    # [full trees, channels]: the input of node N, by the tree's first row // (N + 1)
+    spare: Tensor
+
+
+class Rule(NamedTuple):
+    """How a head's state S takes in a token, with a decay and a step size from the gates.
+
+    S = decay * S + update * key, and the output is S * query. The update is step * value. Under the
+    delta rule the keys and queries have unit length, and the value is first reduced by what the
+    decayed S already holds for that key.
+    """
+
+    is_delta: bool
+    key_heads: int
+    # The first channel of each:
+    queries: int
+    keys: int
+    values: int
+    step_scale: float = 1.0
+
+
+class Recurrence(NamedTuple):
+    rule: Rule
+    states: Tensor  # [blocks, heads, value size, key size]
+    rates: (
+        Tensor  # [heads], of decay: their logarithms under the delta rule, or else their negatives
+    )
+    time_bias: Tensor  # [heads]
+    skip: Tensor | None  # [heads]: the share of the value that goes straight to the output
+    gates: Tensor  # [rows, heads, 2]: each node's log-decay and step size, for the commit
+
+
+class TreeRows(NamedTuple):
+    """The requests that have trees, which come first in the batch. Padding has no rows."""
+
+    starts: Tensor  # [requests + 1]
+    lengths: Tensor  # [requests]: of the context and the tree together
+    # [requests, columns]: a state lies in the column of its request's last row. Block 0 is unused.
+    block_table: Tensor
+    block_size: int  # tokens for each column
+    most: int  # rows of the largest tree

@@ -1,0 +1,10 @@
+"""Let an experiment do without the recurrent state that vLLM keeps for each draft."""
+
+from graft.patcher import Patch
+
+PATCH = Patch(
+    file="model_executor/layers/mamba/abstract.py",
+    anchor="    return vllm_config.num_speculative_tokens\n",
+    where="before",
+    insert="if not graft_hooks.draft_states(vllm_config):\n    return 0",
+)

@@ -1,0 +1,112 @@
+"""Trees on models with recurrent layers, against no speculation. Exact, in float32."""
+
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+
+from graft.experimental.tree.layers.recurrent import kind
+from tests.engines import (
+    assert_same_logprobs,
+    engine,
+    engine_with,
+    greedy,
+    random_prompts,
+    thorough,
+)
+from tests.tree.unchanged import BEST_FIRST, PROMPTS, run_unchanged
+
+pytestmark = pytest.mark.emulated
+
+WITH_REPEATS = random_prompts(3, 90)  # for the lookup to find
+PARAMS = [
+    greedy(24, logprobs=2),
+    SamplingParams(seed=1, max_tokens=24, logprobs=2, ignore_eos=True),
+]
+FAMILIES = (
+    *("qwen3_5_with_mtp", "qwen3_next", "nemotron_h", "granite4", "lfm2"),
+    *map(thorough, ("qwen3_5_moe", "olmo_hybrid", "falcon_h1", "mamba2")),
+)
+
+
+@pytest.fixture
+def commits(monkeypatch):
+    monkeypatch.setattr(kind, "commit", mock.Mock(wraps=kind.commit))
+    return kind.commit
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tokens_are_those_without_speculation_and_in_transformers(models, commits, family):
+    target = getattr(models, family)
+    run = run_unchanged(target, models.standalone, BEST_FIRST)
+    assert commits.call_count >= run.counts["tree_steps"] > 0
+    model = AutoModelForCausalLM.from_pretrained(target)
+    for prompt, tokens in zip(PROMPTS, run.tokens, strict=True):
+        logits = model(torch.tensor([prompt["prompt_token_ids"] + tokens]), use_cache=False).logits
+        assert logits[0, -len(tokens) - 1 : -1].argmax(1).tolist() == tokens
+
+
+def unspeculated(model, prompts, params):
+    with engine(model, enable_prefix_caching=False) as plain:
+        return plain.generate(prompts, params)
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    return unspeculated(models.qwen3_5_with_mtp, WITH_REPEATS, PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "settings", "arguments"),
+    [
+        ("qwen3_5_with_mtp", {"tree": "star", "width": 4}, {"enable_prefix_caching": False}),
+        ("qwen3_5_with_mtp", {"tree": "best-first", "nodes": 15, "branches": 2}, {}),
+        ("dflash", {"tree": "best-first", "nodes": 70}, {}),
+        (None, {"tree": "best-first", "nodes": 15}, {}),
+    ],
+    ids=["mtp", "branches", "dflash", "lookup"],
+)
+def test_each_drafter_gives_the_same_samples(models, expected, drafter, settings, arguments):
+    with engine_with(models, drafter, settings, 4, models.qwen3_5_with_mtp, **arguments) as tree:
+        run = tree.generate(WITH_REPEATS, PARAMS)
+    assert_same_logprobs(run, expected)
+    assert run.counts["side_branches"] > 0
+
+
+def test_the_prefix_cache_gets_the_state_at_a_block_end_that_a_path_crossed(models):
+    settings = {"tree": "best-first", "nodes": 15}
+    with engine(models.qwen3_5_with_mtp, models.standalone, 4, settings) as tree:
+        block = tree.llm.llm_engine.vllm_config.cache_config.block_size
+        prompts = random_prompts(*range(block - 5, block - 1))
+        answers = tree.generate(prompts, greedy(10)).tokens
+        turns = [
+            {"prompt_token_ids": prompt["prompt_token_ids"] + answer}
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+        run = tree.generate(turns, greedy(2, logprobs=2))
+    assert run.counts["prefix_cache_hits"] >= len(prompts) * block
+    assert_same_logprobs(run, unspeculated(models.qwen3_5_with_mtp, turns, greedy(2, logprobs=2)))
+
+
+def test_a_request_holds_one_state_where_a_chain_holds_one_for_each_draft(models):
+    def blocks_in_use(settings):
+        setup = (models.qwen3_5_with_mtp, models.standalone, 4, settings)
+        with engine(*setup, enable_prefix_caching=False) as started:
+            core = started.llm.llm_engine
+            core.add_request("0", PROMPTS[0], greedy(8))
+            core.step()
+            cache = core.engine_core.engine_core.scheduler.kv_cache_manager
+            (name,) = cache.coordinator.single_type_managers[0].req_to_blocks
+            return sorted(map(len, cache.get_block_ids(name)))
+
+    assert max(blocks_in_use({"tree": "best-first", "nodes": 15})) <= 2
+    assert max(blocks_in_use(None)) == 5
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_with_mtp", thorough("nemotron_h"), thorough("lfm2")])
+def test_two_tensor_parallel_ranks(models, forked_ranks, family):
+    target = getattr(models, family)
+    run = run_unchanged(target, models.standalone, BEST_FIRST, tensor_parallel_size=2)
+    assert all(rank["side_branches"] for rank in run.ranks)
