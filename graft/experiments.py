@@ -115,6 +115,10 @@ class Experiment:
         """The most requests to capture for each number of rows a request; empty for vLLM's own."""
         return {}
 
+    def latent_rows(self, config: VllmConfig, rows: int) -> int:
+        """The most rows that vLLM's own MLA kernel has to decode at once."""
+        return rows
+
     def mask_rows(self, config: VllmConfig, rows: int) -> int:
         """How many grammar masks the GPU must have room for, given vLLM's own count."""
         return rows

@@ -106,6 +106,13 @@ def draft_states(config: VllmConfig) -> bool:
     return all(experiment.needs_draft_states for experiment in _turned_on(config))
 
 
+def latent_rows(config: VllmConfig, rows: int) -> int:
+    """`rows` is vLLM's own count: one for each request and each draft that it could have."""
+    for experiment in _turned_on(config):
+        rows = experiment.latent_rows(config, rows)
+    return rows
+
+
 def mask_rows(rows: int) -> int:
     """`rows` is vLLM's own count: one for each request and each draft that it could have."""
     from vllm.config import get_current_vllm_config_or_none
@@ -204,14 +211,25 @@ def attend(
     layer: Attention, query: Tensor, key: Tensor, value: Tensor, metadata: Any, output: Tensor
 ) -> bool:
     """True if an experiment has filled `output`."""
-    function = LayerState.of(layer).attend
-    return function is not None and function(layer, query, key, value, metadata, output)
+    state = LayerState.of(layer)
+    for function in (state.attend, state.attend_otherwise):
+        if function is not None and function(layer, query, key, value, metadata, output):
+            return True
+    return False
 
 
 def recur(layer: nn.Module, *tensors: Tensor) -> bool:
     """For the patches recur_*. True if an experiment has filled the last tensor, the output."""
     function = LayerState.of(layer).recur
     return function is not None and function(layer, *tensors)
+
+
+def select_keys(
+    layer: nn.Module, selector: SparseIndexerTopk, scores: Tensor, ends: Tensor, out: Tensor
+) -> bool:
+    """True if an experiment has filled `out`. The layer is the indexer's cache."""
+    function = LayerState.of(layer).select
+    return function is not None and function(layer, selector, scores, ends, out)
 
 
 def before_verify(sampler: Sampler, logits: Tensor, drafts: Tensor) -> None:

@@ -17,14 +17,16 @@ _SHAPES = {
     "qwen3": (shapes.QWEN3_8B, shapes.QWEN3_8B_DFLASH),
     "qwen3.5": (shapes.QWEN3_5_9B, shapes.QWEN3_5_9B_DFLASH),
     "nemotron-h": (shapes.NEMOTRON_H_8B, shapes.NEMOTRON_H_8B_DFLASH),
+    "deepseek-v3.2": (shapes.DEEPSEEK_V32_RANK, shapes.DEEPSEEK_V32_DFLASH),
 }
-_HYBRID_CACHE = 12 << 30  # for the stock chain, which keeps a state for each draft
+_LARGE_CACHE = 12 << 30  # on a hybrid, the stock chain keeps a state for each draft
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=63)
     parser.add_argument("--shape", choices=_SHAPES, default="qwen3")
+    parser.add_argument("--depth", type=int, help="the drafts of the stock chain; default: 15")
     rounds.add_arguments(parser, context=[1024])
     args = parser.parse_args()
     variants = {
@@ -41,9 +43,9 @@ def main() -> None:
             for name, config in zip(("target", "drafter"), _SHAPES[args.shape], strict=True)
         )
         arguments: dict[str, Any] = {"model": model}
-        arguments["speculative_config"] = speculative_config(model, drafter, None)
+        arguments["speculative_config"] = speculative_config(model, drafter, args.depth)
         if args.shape != "qwen3":
-            arguments["kv_cache_memory_bytes"] = _HYBRID_CACHE
+            arguments["kv_cache_memory_bytes"] = _LARGE_CACHE
             del variants["patched, nothing on"]  # there is room for two engines
         rounds.compare_with_stock(args, Path(folder), arguments, variants)
 

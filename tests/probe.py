@@ -51,6 +51,8 @@ class Probe:
     def scale_kv(self):
         """Scales other than 1, as a checkpoint made for an fp8 KV cache has."""
         for layer in self.model_runner.compilation_config.static_forward_context.values():
+            if not hasattr(layer, "_k_scale"):
+                continue
             for name, scale in (("_q_scale", 0.5), ("_k_scale", 0.25), ("_v_scale", 2.0)):
                 getattr(layer, name).fill_(scale)
                 setattr(layer, f"{name}_float", scale)

@@ -2,15 +2,16 @@
 
 Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
 Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
+Uses vllm.model_executor.layers.attention.mla_attention.MLACommonMetadata
 """
 
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 from graft.experimental.tree.interface.kernels import Trees
-from graft.experimental.tree.interface.speculators import attend
+from graft.experimental.tree.interface.speculators import attend, attend_latent
 
 
 class Pass(NamedTuple):
@@ -22,11 +23,11 @@ class Pass(NamedTuple):
 class BranchAttention:
     def __init__(self, drafted: Trees, width: int) -> None:
         self.drafted, self.width = drafted, width
-        self.current: Pass | None = None  # None in the first pass, which is a stock one
+        self.current: Pass | None = None  # None in the first pass, which has no branches
 
     def __call__(
         self,
-        layer: Attention,
+        layer: Attention | MLAAttention,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -36,6 +37,9 @@ class BranchAttention:
         if metadata is None or self.current is None:
             return False
         row_starts, lengths, first_node = self.current
-        batch = (metadata.block_table, row_starts, lengths, self.drafted)
-        attend(layer, query, out, *batch, max_rows=self.width, first_node=first_node)
+        kernel, blocks = attend, metadata
+        if isinstance(layer, MLAAttention):
+            kernel, blocks = attend_latent, metadata.decode
+        batch = (blocks.block_table, row_starts, lengths, self.drafted)
+        kernel(layer, query, out, *batch, max_rows=self.width, first_node=first_node)
         return True

@@ -3,6 +3,7 @@
 Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._decode
 Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._prepare_decode_inputs
 Mirrors vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator.StandaloneARSpeculator._decode
+Uses vllm.model_executor.layers.attention.MLAAttention
 """
 
 from math import inf
@@ -84,6 +85,8 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         layers = self.vllm_config.compilation_config.static_forward_context
         for name in self.draft_attn_layer_names:
             check_layer(name, layers[name])
+            if getattr(layers[name], "use_sparse", False):
+                raise GraftError("Branches do not work with a drafter that has sparse attention.")
         for name in self.draft_attn_layer_names:
             LayerState.of(layers[name]).attend = self.attention
 

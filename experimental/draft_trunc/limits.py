@@ -46,9 +46,10 @@ def check_config(config: VllmConfig, has_trees: bool = False) -> None:
     """Refuse what the configuration alone rules out. Runs before the weights load."""
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     # A dead row holds garbage. Plain attention and the trees' kernels keep it from the live ones.
-    layers = {"a model with MLA attention": model.use_mla}
-    refuse_any(layers, "Truncation does not work with {}. Leave out --trunc.")
-    layers = {"a model with recurrent layers": model.is_hybrid or model.is_attention_free}
+    layers = {
+        "a model with MLA attention": model.use_mla,
+        "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+    }
     if not has_trees:
         refuse_any(layers, "On {}, truncation needs a tree. Give --tree, or leave out --trunc.")
     if spec is None:

@@ -50,6 +50,7 @@ class TreeExperiment(Experiment):
         "after_sample",
         "attach",
         "attend",
+        "attend_latent",
         "before_forward",
         "check_model",
         "choose_attention",
@@ -58,11 +59,13 @@ class TreeExperiment(Experiment):
         "decode_graphs",
         "draft_states",
         "join_scheduler",
+        "latent_rows",
         "mask_rows",
         "may_pad",
         "recur_convolution",
         "recur_delta",
         "recur_mamba",
+        "select_keys",
         "stamp_step",
         *REPORT_PATCHES,
     )
@@ -96,6 +99,15 @@ class TreeExperiment(Experiment):
         from .config import decode_graphs
 
         return decode_graphs(config, widest)
+
+    def latent_rows(self, config: VllmConfig, rows: int) -> int:
+        """It never gets a tree. A drafter may give it a block of its own depth."""
+        from .config import shape_of
+
+        spec = config.speculative_config
+        if spec is None or not spec.speculator_options:  # a view of the config that has no trees
+            return rows
+        return min(rows, config.scheduler_config.max_num_seqs * (shape_of(spec).depth + 1))
 
     def mask_rows(self, config: VllmConfig, rows: int) -> int:
         limits = config.scheduler_config

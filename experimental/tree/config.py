@@ -7,6 +7,7 @@ The engine gets the nodes N there. The drafter gets a copy that still holds its 
 from __future__ import annotations
 
 import copy
+import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ from graft.errors import GraftError
 from graft.settings import Settings
 
 from .drafters.fit import fit_drafter
-from .graphs import GRAPH_TOKENS, limit_graphs, ranks_step_together
+from .graphs import GRAPH_TOKENS, has_only_plain_attention, limit_graphs, ranks_step_together
 from .layers.recurrent.config import fit_blocks, is_recurrent
 from .shape import Shape
 
@@ -138,7 +139,8 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     if not hasattr(spec.speculator_config, "builders"):  # unless it is one of ours already
         spec.custom_method = _method_for(spec)
     depth = 0 if spec.custom_method == "graft_tree_lookup" else spec.num_speculative_tokens
-    shape = Shape.of(settings, depth, can_branch="branches" in spec.speculator_config.builders)
+    model, can_branch = config.model_config, "branches" in spec.speculator_config.builders
+    shape = Shape.of(settings, depth, can_branch, model.use_mla)
     if shape.is_auto and (reason := _why_not_auto(config)):
         if settings.nodes == "auto":
             raise GraftError(f"--nodes auto does not work with {reason}. Give --nodes a number.")
@@ -151,12 +153,14 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
         )
     fit_drafter(spec, shape.depth)
     is_open = config.compilation_config.cudagraph_mode is None and not ranks_step_together(config)
-    shape = replace(shape, may_share_graphs=is_open)
+    shape = replace(shape, may_share_graphs=is_open and has_only_plain_attention(model))
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 
-    if is_recurrent(config.model_config):
+    if is_recurrent(model):
         fit_blocks(config)
+    if model.use_mla:  # on Blackwell, an indexer would take a tree's rows in parts
+        os.environ["VLLM_SPARSE_INDEXER_MAX_DECODE_LOGITS_MB"] = "0"  # before the workers start
     limit_graphs(config, shape)
     logger.info(
         "graft: %s trees of %s nodes, depth %d, %s scores.",

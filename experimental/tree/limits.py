@@ -17,7 +17,8 @@ from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
 from .build.lookup import MAX_VOCABULARY
-from .layers import check_layer, kinds
+from .graphs import has_only_plain_attention
+from .layers import check_layer
 from .layers.attention.kind import KV_DTYPES
 from .layers.recurrent import config as recurrent
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _CHAIN = "Leave out --tree to get a chain."
 _WITHOUT = "Serve without that, or leave out --tree to get a chain."
 _GEMMAS = ("gemma3", "gemma4", "gemma4_unified")
+_SPARSE = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")  # others compress or mix their tokens
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
@@ -42,8 +44,12 @@ def check_config(config: VllmConfig) -> None:
             "speculative config."
         )
     graphs, kv_dtype = config.compilation_config, cache.cache_dtype
+    kv_dtypes = (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
+    is_sparse = getattr(model.hf_text_config, "index_topk", None)
     families = {
-        "a model with MLA attention": model.use_mla and "mla" not in kinds(),
+        f"the sparse attention of {model.architecture}": (
+            is_sparse and model.architecture not in _SPARSE
+        ),
         "a model with Engram layers": model_has_engram_layers(model),
         "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
         "an encoder-decoder model": model.is_encoder_decoder,
@@ -62,10 +68,13 @@ def check_config(config: VllmConfig) -> None:
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
             "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-            f"a KV cache in {kv_dtype} (--kv-cache-dtype)": kv_dtype not in KV_DTYPES,
+            f"a KV cache in {kv_dtype} (--kv-cache-dtype)": kv_dtype not in kv_dtypes,
             "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
             # Fused, attention would have to write its output in the next layer's 8-bit scale.
             "fuse_attn_quant": graphs.pass_config.fuse_attn_quant,
+            "a standalone drafter with MLA": (
+                spec.method == "draft_model" and spec.draft_model_config.use_mla
+            ),
             "use_non_causal": config.attention_config.use_non_causal,
             # A node's sums are taken in another order than those of a token on its own.
             "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
@@ -115,6 +124,10 @@ def check_runner(runner: GPUModelRunner) -> None:
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
     _check_graphs(runner.vllm_config)
+    # Only now has vLLM given up that mode for the backends that lack it.
+    is_shared = runner.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+    is_plain = has_only_plain_attention(runner.model_config)
+    _refuse({"cudagraph_mode=FULL on MLA or recurrent layers": is_shared and not is_plain})
 
 
 def _check_graphs(config: VllmConfig) -> None:

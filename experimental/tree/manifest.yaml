@@ -14,7 +14,7 @@ settings:
     whole: [1, 255]
     needs: tree
     metavar: "N"
-    help: "the most nodes that auto picks (default: 63, or depth times width for a star)"
+    help: "the most nodes that auto picks (default: 63; 15 with MLA; depth times width for a star)"
   width:
     whole: [1, 255]
     needs: tree

@@ -6,6 +6,7 @@ from graft.errors import GraftError
 from graft.settings import MAX_NODES, NODE_SIZES, Settings
 
 DEFAULT_NODES = 63
+DEFAULT_LATENT_NODES = 15  # with MLA, a row costs far more attention than its keys take to read
 DEFAULT_WIDTH = 4
 _LOOKUP_DEPTH = 31  # that a path may reach by following the request's own text
 _TUNED_CHOICES = 32
@@ -25,7 +26,9 @@ class Shape:
     may_share_graphs: bool = False  # with prefills, since the user chose no cudagraph_mode
 
     @classmethod
-    def of(cls, settings: Settings, depth: int, can_branch: bool = False) -> "Shape":
+    def of(
+        cls, settings: Settings, depth: int, can_branch: bool = False, is_latent: bool = False
+    ) -> "Shape":
         assert settings.tree
         is_best_first = settings.tree == "best-first"
         _check_memory(settings)
@@ -47,7 +50,8 @@ class Shape:
             )
         modes = (settings.scores != "drafter", is_auto, width if can_branch else 1)
         if is_best_first:
-            return cls("best-first", depth, given or DEFAULT_NODES, *modes, settings.memory or 0)
+            nodes = given or (DEFAULT_LATENT_NODES if is_latent else DEFAULT_NODES)
+            return cls("best-first", depth, nodes, *modes, settings.memory or 0)
 
         nodes = given or depth * width
         if nodes > MAX_NODES:

@@ -15,6 +15,7 @@ from graft.errors import GraftError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 logger = init_logger("vllm.graft.emulator")
 
@@ -74,6 +75,11 @@ class EmulatedPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        layer: AttentionSelectorConfig | None = kwargs.get("attn_selector_config")
+        if layer and layer.use_sparse:
+            return "graft.emulator.sparse.EmulatedSparseBackend"
+        if layer and layer.use_mla:
+            return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
         return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
     @classmethod

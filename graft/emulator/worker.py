@@ -28,6 +28,14 @@ class EmulatedWorker(gpu_worker.Worker):
             from graft.emulator import recurrence
 
             recurrence.install()
+        if self.model_config.use_mla:
+            from graft.emulator import latent
+
+            latent.install()
+        if hasattr(self.model_config.hf_text_config, "index_topk"):
+            from graft.emulator import indexer
+
+            indexer.install()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

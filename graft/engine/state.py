@@ -74,8 +74,11 @@ class RunnerState(_State):
 class LayerState(_State):
     # Takes the layer, query, key, value, metadata and output. True if it has filled the output.
     attend: Callable[..., bool] | None = None
+    attend_otherwise: Callable[..., bool] | None = None  # is asked if `attend` has not
     # The same for a recurrent layer. Takes the layer, its inputs and its output.
     recur: Callable[..., bool] | None = None
+    # The same for an indexer's cache. Takes the layer, a top-k, the scores, their ends and the ids.
+    select: Callable[..., bool] | None = None
     reserved: Any = None  # made with the model, so that vLLM counts its memory as the model's
 
 

@@ -70,6 +70,7 @@ def _describe_to_torch(gpu: Gpu) -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *device, answer=answer: answer)
+    torch.accelerator.current_device_index = lambda: 0
     for name, first in _KERNELS.items():
         setattr(torch.ops._C, name, lambda capability, first=first: capability >= first)
 
@@ -120,6 +121,7 @@ def building(config: Any) -> Iterator[None]:
     from torch.overrides import TorchFunctionMode
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker import workspace
 
     class Nowhere(TorchFunctionMode):
         def __torch_function__(
@@ -133,6 +135,8 @@ def building(config: Any) -> Iterator[None]:
             return function(*args, **kwargs)
 
     _join_a_world_of_one()
+    if not workspace.is_workspace_manager_initialized():
+        workspace.init_workspace_manager(torch.device("meta"))
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(config.model_config.dtype),

@@ -161,6 +161,26 @@ SPARSE_MLA = {
     "tie_word_embeddings": False,
 }
 
+# What one of eight ranks holds of eight of its layers, with expert parallelism.
+DEEPSEEK_V32_RANK = SPARSE_MLA | {
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "intermediate_size": 2304,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 32,
+    "num_experts_per_tok": 1,
+}
+
+DEEPSEEK_V32_DFLASH = QWEN3_8B_DFLASH | {
+    "vocab_size": 32000,
+    "hidden_size": 7168,
+    "intermediate_size": 2304,
+    "num_hidden_layers": 1,
+    "num_target_layers": 8,
+    "dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 5]},
+}
+
 
 def write_config(folder: Path, config: dict[str, Any]) -> str:
     folder.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,7 @@ def test_settings_are_refused(models, arguments, reason):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("DeepseekV2", "Truncation does not work with a model with MLA attention"),
+        ("DeepseekV2", "On a model with MLA attention, truncation needs a tree"),
         ("Qwen3Next", "On a model with recurrent layers, truncation needs a tree"),
     ],
 )

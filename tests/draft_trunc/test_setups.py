@@ -66,6 +66,7 @@ def test_every_kind_of_drafter_is_cut_by_its_own_predictions(models, drafter):
         ("moe", {"trunc": 0.06}),
         ("moe", {"trunc": 0, "live": 9}),
         ("qwen3_5_moe", {"trunc": 0.06}),
+        ("deep_latent", {"trunc": 0.06}),
     ],
 )
 def test_trees_are_cut_too_with_a_grammar_and_without(models, target, cut):

@@ -44,6 +44,9 @@ REFUSED = {
     "moe --trunc 0.3": "Give --drafter",
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "--moe-backend triton",
     f"moe --tree best-first -dp 2 -ep {ELASTIC}": "--enable-elastic-ep",
+    "kda --tree best-first": "do not work with MultiHeadLatentAttention layers",
+    "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
+    "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
     "sparse --stable-topk --monokernel": "does not cover --monokernel",
 }
 OTHERS = [
@@ -55,7 +58,13 @@ OTHERS = [
 ]
 ALLOWED = [
     "dense --tree best-first --kv-offloading-size 4",
-    *(f"{name} --tree best-first --drafter {name}-dflash" for name in ("delta", "mamba")),
+    *(f"{name} --tree best-first --drafter {name}-dflash" for name in ("delta", "mamba", "rank")),
+    *(
+        f"{name} --tree best-first {flags}"
+        for name in ("latent", "sparse")
+        for flags in (FP8_KV, "--gpu B200")
+    ),
+    "latent --tree best-first --gpu A100",
     *(f"dense --tree best-first --drafter {name}" for name in ("dspark", "dspine", "eagle1")),
 ]
 
@@ -68,7 +77,8 @@ def family_config(architecture):
     config = kind().to_dict() | {"architectures": [architecture], "dtype": "bfloat16"}
     text = config.get("text_config", config)
     text["num_hidden_layers"] = 4
-    text |= {name: v[:4] for name, v in text.items() if "layer" in name and isinstance(v, list)}
+    by_layer = {name: v for name, v in text.items() if "layer" in name or name == "indexer_types"}
+    text |= {name: v[:4] for name, v in by_layer.items() if isinstance(v, list)}
     if "Gemma4" in architecture:  # as the larger ones are published
         text["use_bidirectional_attention"] = "vision"
         text["layer_types"][3] = "full_attention"
@@ -78,8 +88,10 @@ def family_config(architecture):
         text["layer_types"][3] = "full_attention"
     if "Lfm2" in architecture:
         text |= {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 2560, "block_dim": 2560}
+    if "Lite" in architecture:  # as it is published
+        text |= {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
     glm = {"num_nextn_predict_layers": 1, "head_dim": 128}
-    return config | (glm if "Glm4Moe" in architecture else {})
+    return config | (glm if architecture == "Glm4MoeForCausalLM" else {})
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +106,14 @@ def found(tmp_path_factory):
         "delta-dflash": shapes.QWEN3_5_9B_DFLASH,
         "mamba": shapes.NEMOTRON_H_8B,
         "mamba-dflash": shapes.NEMOTRON_H_8B_DFLASH,
+        "rank": shapes.DEEPSEEK_V32_RANK,
+        "rank-dflash": shapes.DEEPSEEK_V32_DFLASH,
         "moe": shapes.QWEN3_30B_A3B | TWO_LAYERS,
         "moe-dflash": shapes.QWEN3_30B_A3B_DFLASH | TWO_LAYERS | reads_two,
         "sparse": shapes.SPARSE_MLA,
+        "latent": family_config("DeepseekV3ForCausalLM"),
+        "kda": family_config("KimiLinearForCausalLM") | {"mla_use_nope": True},
+        "pooled": family_config("DeepseekV4ForCausalLM"),
     }
     spine = {"transfer_dim": 16, "message_dim": 16, "transition_top_k": 4, "block_size": 16}
     block = shapes.QWEN3_8B_DFLASH | TWO_LAYERS | reads_two
@@ -160,7 +177,7 @@ def test_the_table_of_families_is_true(found, name):
 
 
 @pytest.mark.parametrize("line", ALLOWED)
-def test_rarer_drafters_offloading_and_hybrids_start(found, line):
+def test_rarer_drafters_offloading_and_other_layers_start(found, line):
     assert (found[line]["refusal"], found[line]["unchecked"], found[line]["code"]) == (
         None,
         None,

@@ -38,3 +38,27 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
             assert "nan" not in next(iter(answers))
             assert (len(answers) == 1) == stable
             assert (runs[-1].counts["graph_replays"] == 0) == eager
+
+
+def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
+    model = write_config(tmp_path, SPARSE_MLA | {"num_nextn_predict_layers": 1})
+    settings = {"tree": "star", "nodes": 15, "scores": "drafter", "trunc": 0, "live": 11}
+    with engine(
+        model,
+        model,
+        settings=settings | {"stable_topk": True},
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        max_model_len=7000,
+        max_num_seqs=2,
+        kv_cache_memory_bytes=1 << 30,
+        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+    ) as sparse:
+        sparse.llm.collective_rpc("spread_weights")
+        prompt = {"prompt_token_ids": [i * 7919 % 32000 for i in range(6000)]}
+        runs = [sparse.generate([prompt], greedy(32, logprobs=5)) for _ in range(20)]
+    (answer,) = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
+    assert "nan" not in answer and runs[-1].counts["graph_replays"] > 0
+    assert any(map(any, runs[-1].counts["dead_rows"]))

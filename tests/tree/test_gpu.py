@@ -36,6 +36,8 @@ TRITON = {"attention_backend": "TRITON_ATTN"}
 BOTH = {
     "m-rope": {"language_model_only": True},
     "fp8": {"kv_cache_dtype": "fp8"},
+    "latent-fp8": {"kv_cache_dtype": "fp8"},
+    "latent-triton": {"attention_backend": "TRITON_MLA"},
     "lora": {"enable_lora": True},
     "shared-kv": TRITON,
     "assistant": TRITON,
@@ -78,6 +80,10 @@ SETUPS = {
     "delta-auto": ("qwen3_5_moe", "dflash", {"tree": "best-first"}, DECODE_GRAPHS),
     "delta-compiled": ("qwen3_next", "dflash", BEST_FIRST, COMPILED),
     "mamba": ("nemotron_h", "standalone", BEST_FIRST, DECODE_GRAPHS),
+    "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
+    "latent-triton": ("latent_with_mtp", "standalone", {"tree": "star"}, DECODE_GRAPHS),
+    "latent-fp8": ("latent_with_mtp", "standalone", {"tree": "star"}, DECODE_GRAPHS),
+    "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "convolution": ("lfm2", "standalone", BEST_FIRST, DECODE_GRAPHS),
 }
 
@@ -99,7 +105,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
         ]
 
     def generate(started, sampled):
-        if setup == "fp8":
+        if setup.endswith("fp8"):
             started.llm.collective_rpc("scale_kv")
         return started.generate(prompts, params, **adapter), started.generate(short, sampled)
 
@@ -117,7 +123,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     sampled_gaps = seeded_gaps(seeded_run, seeded_reference, short, seeded(), device)
     print(f"FIGURE {setup}: greedy gaps {gaps}, seeded gaps {sampled_gaps}")
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
-    tolerance = NEAR_TIE * (3 if setup == "fp8" else 1)
+    tolerance = NEAR_TIE * (3 if setup.endswith("fp8") else 1)
     assert all(gap <= tolerance for gap in gaps)
     assert all(gap <= tolerance for gap in sampled_gaps)
     paths = ["side_branches", "mixed_steps", "graph_replays"]

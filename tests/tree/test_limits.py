@@ -82,12 +82,14 @@ def test_a_star_needs_a_drafter(models):
         configure(models.dense, None)
 
 
-def test_mla_is_refused_before_weights_load(models, tmp_path):
-    config = transformers.DeepseekV2Config(vocab_size=SHAPE["vocab_size"])
-    config.architectures = ["DeepseekV2ForCausalLM"]
-    config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="MLA attention"):
-        configure(str(tmp_path), models.standalone, skip_tokenizer_init=True, max_model_len=64)
+def test_a_standalone_drafter_with_mla_is_refused(models):
+    with pytest.raises(ValueError, match="a standalone drafter with MLA"):
+        configure(models.latent_with_mtp, models.glm_lite)
+
+
+def test_mla_gets_smaller_trees_by_default(models):
+    config = configure(models.latent_with_mtp, models.standalone, "best-first")
+    assert config.additional_config["graft"]["max_nodes"] == 15
 
 
 @pytest.mark.parametrize(

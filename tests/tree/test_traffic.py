@@ -27,10 +27,11 @@ SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how gramm
     "moe": ("moe", "dflash2", "best-first", 12, "xgrammar", "Letters"),
     "delta": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", "best-first", 20, "xgrammar", "Letters"),
     "mamba": ("nemotron_h", "dflash", "best-first", 26, "xgrammar", "Letters"),
+    "latent": ("latent_with_mtp", "latent_with_mtp", "best-first", 12, "xgrammar", "Letters"),
 }
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
-RAGGED = ("eagle3", "moe", "delta")
+RAGGED = ("eagle3", "moe", "delta", "latent")
 IN_SHARED_GRAPHS = ("shared-kv", "eagle3")  # attention runs as it does there
 
 

@@ -1,5 +1,8 @@
 """Compares an engine that has trees with one that has no speculation. Exact, in float32."""
 
+import torch
+from transformers import AutoModelForCausalLM
+
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
 
 PROMPTS = random_prompts(3, 21)
@@ -29,3 +32,12 @@ def run_unchanged(
     assert_same_logprobs(run, expected)
     assert run.counts["side_branches"] > 0
     return run
+
+
+def assert_greedy_in_transformers(model, run, prompts=PROMPTS):
+    reference = AutoModelForCausalLM.from_pretrained(model)
+    for prompt, tokens in zip(prompts, run.tokens, strict=True):
+        logits = reference(
+            torch.tensor([prompt["prompt_token_ids"] + tokens]), use_cache=False
+        ).logits
+        assert logits[0, -len(tokens) - 1 : -1].argmax(1).tolist() == tokens

@@ -4,6 +4,7 @@ from ..drafters.eagle import EagleTreeSpeculator, Gemma4TreeSpeculator, MTPTreeS
 from ..drafters.speculator import ChainTreeSpeculator, StandaloneTreeSpeculator
 from ..layers import check_layer
 from ..layers.attention.kind import attend
+from ..layers.mla.kind import attend_latent
 
 __all__ = [
     "ChainTreeSpeculator",
@@ -12,5 +13,6 @@ __all__ = [
     "MTPTreeSpeculator",
     "StandaloneTreeSpeculator",
     "attend",
+    "attend_latent",
     "check_layer",
 ]

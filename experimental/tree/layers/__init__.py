@@ -85,7 +85,7 @@ class LayerKind(ABC):
 
 
 def kinds() -> dict[str, type[LayerKind]]:
-    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
     return {name: importlib.import_module(f"{__name__}.{name}.kind").KIND for name in names}
 
 

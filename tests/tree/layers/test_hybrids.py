@@ -3,8 +3,6 @@
 from unittest import mock
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
 from graft.experimental.tree.layers.recurrent import kind
@@ -16,7 +14,7 @@ from tests.engines import (
     random_prompts,
     thorough,
 )
-from tests.tree.unchanged import BEST_FIRST, PROMPTS, run_unchanged
+from tests.tree.unchanged import BEST_FIRST, PROMPTS, assert_greedy_in_transformers, run_unchanged
 
 pytestmark = pytest.mark.emulated
 
@@ -42,10 +40,7 @@ def test_the_tokens_are_those_without_speculation_and_in_transformers(models, co
     target = getattr(models, family)
     run = run_unchanged(target, models.standalone, BEST_FIRST)
     assert commits.call_count >= run.counts["tree_steps"] > 0
-    model = AutoModelForCausalLM.from_pretrained(target)
-    for prompt, tokens in zip(PROMPTS, run.tokens, strict=True):
-        logits = model(torch.tensor([prompt["prompt_token_ids"] + tokens]), use_cache=False).logits
-        assert logits[0, -len(tokens) - 1 : -1].argmax(1).tolist() == tokens
+    assert_greedy_in_transformers(target, run)
 
 
 def unspeculated(model, prompts, params):
@@ -62,7 +57,7 @@ def expected(models):
     ("drafter", "settings", "arguments"),
     [
         ("qwen3_5_with_mtp", {"tree": "star", "width": 4}, {"enable_prefix_caching": False}),
-        ("qwen3_5_with_mtp", {"tree": "best-first", "nodes": 15, "branches": 2}, {}),
+        ("qwen3_5_with_mtp", {"tree": "branches", "width": 3}, {}),
         ("dflash", {"tree": "best-first", "nodes": 70}, {}),
         (None, {"tree": "best-first", "nodes": 15}, {}),
     ],

@@ -8,7 +8,7 @@ import torch
 from graft.experimental.tree.layers.recurrent.commit import Stack, commit
 from graft.experimental.tree.layers.recurrent.convolve import convolve
 from graft.experimental.tree.layers.recurrent.scan import scan
-from graft.experimental.tree.layers.recurrent.tensors import TreeRows
+from graft.experimental.tree.layers.rows import TreeRows
 from tests.tree.layers.recurrent_reference import Layer
 from tests.tree.random_trees import path_to, random_batch
 

@@ -2,6 +2,8 @@
 
 A program takes a tile of one request's queries, with the heads that share a KV head packed
 together, and one split of the keys.
+
+In a latent cache a token's value is also the start of its key, and a short tail ends the key.
 """
 
 import functools
@@ -23,19 +25,30 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _attend_tile(
-    query: tl.tensor,  # [BLOCK_Q, PADDED_HEAD]
-    keys_at: tl.tensor,  # [BLOCK_K, PADDED_HEAD] pointers; the values follow HEAD later
-    load_mask: tl.tensor,
+    queries: tl.tuple,  # [BLOCK_Q, PADDED_HEAD], and for a latent cache [BLOCK_Q, TAIL]
+    paged: tl.tuple,
+    key: tl.tensor,  # [BLOCK_K]
+    exists: tl.tensor,  # [BLOCK_K], or None for all
     visible: tl.tensor,  # [BLOCK_Q, BLOCK_K], or None for all
     state: tl.tuple,
     scale: tl.tensor,
     SOFT_CAP: tl.constexpr,
     HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
 ) -> tl.tuple:
     """One step of the online softmax, in base 2."""
     maximum, total, weighted = state
+    head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride = paged
+    block = tl.load(table_ptr + key // PAGE, exists, None if exists is None else 0).to(tl.int64)
+    offsets = (block * block_stride + key % PAGE * token_stride)[:, None]
+    query, keys_at = queries[0], columns_ptr + offsets
+    load_mask = in_head if exists is None else exists[:, None] & in_head
     keys = tl.load(keys_at, load_mask, 0.0).to(query.dtype)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    if len(queries) > 1:
+        tails_at = head_ptr + offsets + HEAD + tl.arange(0, queries[1].shape[1])[None, :]
+        tails = tl.load(tails_at) if exists is None else tl.load(tails_at, exists[:, None], 0.0)
+        scores = tl.dot(queries[1], tl.trans(tails.to(query.dtype)), scores, input_precision="ieee")
     factor = scale * _LOG2_E  # applied last, where it fuses with the subtraction
     if SOFT_CAP > 0:
         scores, factor = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1, SOFT_CAP * _LOG2_E
@@ -44,18 +57,11 @@ def _attend_tile(
     new_maximum = tl.maximum(maximum, tl.max(scores, 1) * factor)
     weights = tl.exp2(scores * factor - new_maximum[:, None])
     decay = tl.exp2(maximum - new_maximum)
-    values = tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
+    values = keys if len(queries) > 1 else tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
     weighted = tl.dot(
         weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
     )
     return new_maximum, total * decay + tl.sum(weights, 1), weighted
-
-
-@triton.jit
-def _keys_at(paged: tl.tuple, key: tl.tensor, exists: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    columns_ptr, table_ptr, block_stride, token_stride = paged
-    block = tl.load(table_ptr + key // PAGE, exists, None if exists is None else 0).to(tl.int64)
-    return columns_ptr + (block * block_stride + key % PAGE * token_stride)[:, None]
 
 
 @triton.jit(do_not_specialize=["splits", "first_node"])
@@ -64,6 +70,7 @@ def _attention_kernel(
     partial_ptr: tl.tensor,
     log_totals_ptr: tl.tensor,
     query_ptr: tl.tensor,
+    tail: tl.tuple,  # the pointer and two strides, or nothing
     cache_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     scales: tl.tuple,
@@ -92,6 +99,7 @@ def _attention_kernel(
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -126,6 +134,10 @@ def _attention_kernel(
     in_head = column < HEAD
     query_at = query_ptr + ((start + row) * query_stride + head * query_head_stride)[:, None]
     query = tl.load(query_at + column, in_head, 0.0).to(output_ptr.dtype.element_ty)
+    queries: tl.tuple = (query,)
+    if TAIL > 0:
+        tail_at = tail[0] + ((start + row) * tail[1] + head * tail[2])[:, None]
+        queries = (query, tl.load(tail_at + tl.arange(0, TAIL)[None, :]).to(query.dtype))
     scale, value_scale = SCALE, 1.0
     for index in tl.static_range(len(scales)):
         factor = tl.load(scales[index] + kv_head * scale_strides[index]).to(tl.float32)
@@ -160,22 +172,25 @@ def _attention_kernel(
         maximum = tl.where(split == 0, tl.maximum(sink, maximum), maximum)
         total = tl.where(split == 0, tl.exp2(sink - maximum), total)
     state = (maximum, total, tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32))
-    columns_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride + column
-    paged = (columns_ptr, block_table_ptr + request * table_stride, block_stride, token_stride)
+    head_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride
+    columns_ptr, table_ptr = head_ptr + column, block_table_ptr + request * table_stride
+    paged = (head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride)
 
     for first in range(low, middle, BLOCK_K):  # tiles of context alone
         key = first + tl.arange(0, BLOCK_K)
-        keys_at = _keys_at(paged, key, None, PAGE)
         if WINDOW > 0:
             visible = key[None, :] > horizon
-            state = _attend_tile(query, keys_at, in_head, visible, state, scale, SOFT_CAP, HEAD)
+            state = _attend_tile(
+                queries, paged, key, None, visible, state, scale, SOFT_CAP, HEAD, PAGE
+            )
         else:
-            state = _attend_tile(query, keys_at, in_head, None, state, scale, SOFT_CAP, HEAD)
+            state = _attend_tile(
+                queries, paged, key, None, None, state, scale, SOFT_CAP, HEAD, PAGE
+            )
 
     for first in tl.range(middle, high, BLOCK_K, num_stages=1):  # tiles that reach into the tree
         key = first + tl.arange(0, BLOCK_K)
         exists = key < high
-        keys_at = _keys_at(paged, key, exists, PAGE)
         # Context counts as the root, which every node sees.
         other = tl.where(exists, tl.maximum(key - context, 0), 0)
         words = tl.zeros([BLOCK_Q, BLOCK_K], tl.int32)
@@ -186,8 +201,9 @@ def _attention_kernel(
         if WINDOW > 0:
             position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
             visible &= position[None, :] > horizon
-        mask = exists[:, None] & in_head
-        state = _attend_tile(query, keys_at, mask, visible, state, scale, SOFT_CAP, HEAD)
+        state = _attend_tile(
+            queries, paged, key, exists, visible, state, scale, SOFT_CAP, HEAD, PAGE
+        )
 
     maximum, total, weighted = state
     result = weighted * (value_scale / tl.where(total > 0, total, 1.0))[:, None]
@@ -208,12 +224,16 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _tiling(device: torch.device, head_bytes: int, packed: int, is_wide: bool) -> Tiling:
+def _tiling(
+    device: torch.device, head_bytes: int, packed: int, is_wide: bool, is_latent: bool = False
+) -> Tiling:
     if device.type != "cuda":
         return Tiling(min(512, max(16, triton.next_power_of_2(packed))), 128, 1, processors=0)
     properties: Any = torch.cuda.get_device_properties(device)
     is_roomy = properties.shared_memory_per_block_optin > 200_000
     processors = processors_of(device)
+    if is_latent and is_roomy and head_bytes <= 1024:
+        return Tiling(32, 32, 5, processors, warps=8)
     if is_wide:
         return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, processors, warps=8)
     keys = 64 if head_bytes <= 256 else 32
@@ -238,6 +258,7 @@ def tree_attention(
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,  # [heads]
     scales: tuple[Tensor, ...] = (),  # each [KV heads]: of the values, keys and query in fp8
+    tail: Tensor | None = None,  # [rows, heads, a power of 2]: the query's end, for a latent cache
     splits: int | None = None,  # default: enough to fill the GPU
     # Leaves the number of trees to `trees.count`. Holds the plans that the step's layers share.
     plans: dict[tuple[int, ...], Plan] | None = None,
@@ -247,14 +268,19 @@ def tree_attention(
     _, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], pad_head(head_size)
     packed = (max_rows or trees.size) * heads // kv_heads
-    is_plain = first_node is None and sinks is None and not (window or soft_cap or scales)
+    is_plain = first_node is None and sinks is None and tail is None
+    is_plain &= not (window or soft_cap or scales)
     if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, packed)):
         batch = (block_table, row_starts, lengths, trees)
         hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
         return
 
     block_q, block_k, stages, processors, warps = _tiling(
-        query.device, padded_head * output.element_size(), packed, is_wide=padded_head > 256
+        query.device,
+        padded_head * output.element_size(),
+        packed,
+        padded_head > 256,
+        tail is not None,
     )
     if plans is None:
         tiles, plan = triton.cdiv(packed, block_q), None
@@ -270,6 +296,7 @@ def tree_attention(
         output,
         *partials,
         query,
+        () if tail is None else (tail, *tail.stride()[:2]),
         cache,
         sinks,
         scales,
@@ -295,6 +322,7 @@ def tree_attention(
         GROUP=heads // kv_heads,
         HEAD=head_size,
         PADDED_HEAD=padded_head,
+        TAIL=0 if tail is None else tail.shape[2],
         PAGE=cache.shape[2],
         BLOCK_Q=block_q,
         BLOCK_K=block_k,

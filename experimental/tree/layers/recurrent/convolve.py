@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...trees import Trees
-from .tensors import Convolution, TreeRows
+from ..rows import TreeRows
+from .tensors import Convolution
 
 
 @triton.jit(do_not_specialize=["table_stride", "block_size"])

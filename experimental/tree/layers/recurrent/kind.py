@@ -19,8 +19,9 @@ from graft.errors import GraftError
 
 from ...trees import Trees
 from .. import Accepted, LayerKind
+from ..metadata import TreeMetadata, groups_of
 from .commit import Stack, commit
-from .metadata import TreeMetadata, TreeMetadataBuilder
+from .metadata import RecurrentMetadataBuilder
 from .mixers import MIXERS, Mixer, ShortConvolution
 from .scan import kernel_sizes
 
@@ -70,13 +71,9 @@ class TreeRecurrence(LayerKind):
         self.block_tables = runner.block_tables.input_block_tables
         self.lengths = runner.input_buffers.seq_lens
         runner.model_state.recoverssm = _AlreadyCommitted()
-        layers = runner.compilation_config.static_forward_context
-        for groups in runner.attn_groups:
-            for group in groups:
-                if self.handles(layers[group.layer_names[0]]):
-                    self.block_size = group.kv_cache_spec.block_size
-                    stock = group.get_metadata_builder()
-                    group.metadata_builders = [TreeMetadataBuilder(stock, self)]
+        for group in groups_of(self, runner):
+            self.block_size = group.kv_cache_spec.block_size
+            group.metadata_builders = [RecurrentMetadataBuilder(group, self)]
 
     def join(self, layers: list[tuple[MambaBase, int]]) -> None:
         members = []

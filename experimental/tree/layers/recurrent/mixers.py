@@ -20,9 +20,10 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
 from ...trees import Trees
+from ..rows import TreeRows
 from .convolve import convolve
 from .scan import scan
-from .tensors import Convolution, Recurrence, Rule, TreeRows
+from .tensors import Convolution, Recurrence, Rule
 
 _SILU = ("silu", "swish")
 

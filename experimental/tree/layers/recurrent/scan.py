@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...trees import Trees
-from .tensors import Recurrence, TreeRows
+from ..rows import TreeRows
+from .tensors import Recurrence
 
 _MOST_TILE = 64  # nodes. A larger tree is solved a tile at a time.
 

@@ -1,4 +1,4 @@
-"""What the recurrent kernels need to know of a layer, and of a batch.
+"""What the recurrent kernels need to know of a layer.
 
 Throughout, W is the width of the layer's convolution, and a channel is one column of its input.
 """
@@ -44,14 +44,3 @@ class Recurrence(NamedTuple):
     time_bias: Tensor  # [heads]
     skip: Tensor | None  # [heads]: the share of the value that goes straight to the output
     gates: Tensor  # [rows, heads, 2]: each node's log-decay and step size, for the commit
-
-
-class TreeRows(NamedTuple):
-    """The requests that have trees, which come first in the batch. Padding has no rows."""
-
-    starts: Tensor  # [requests + 1]
-    lengths: Tensor  # [requests]: of the context and the tree together
-    # [requests, columns]: a state lies in the column of its request's last row. Block 0 is unused.
-    block_table: Tensor
-    block_size: int  # tokens for each column
-    most: int  # rows of the largest tree

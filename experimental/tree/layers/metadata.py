@@ -1,0 +1,81 @@
+"""Describes a batch to layers whose stock backend must never see a tree.
+
+That backend's builder is made for a server with no speculation, and gets only the other requests.
+A step with no trees then runs as it does on such a server.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.utils import AttentionGroup
+
+from . import LayerKind
+from .rows import TreeRows
+
+
+class TreeMetadata(NamedTuple):
+    rows: TreeRows
+    num_decode_tokens: int  # of all the trees, under the name by which vLLM's layers ask for it
+    rest: Any  # vLLM's metadata for the requests that follow, or None
+
+
+class TreeMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, group: AttentionGroup, kind: LayerKind) -> None:
+        stock = group.get_metadata_builder()
+        config = copy.copy(stock.vllm_config)
+        config.speculative_config = None
+        arguments = (stock.kv_cache_spec, group.layer_names, config, stock.device)
+        super().__init__(*arguments)
+        self.plain, self.kind = type(stock)(*arguments), kind
+        self._cudagraph_support = stock._cudagraph_support
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> Any:
+        batch, split = common_attn_metadata, self.kind.split
+        requests, tokens, most = batch.num_reqs, batch.num_actual_tokens, batch.max_query_len
+        if split:
+            requests, tokens, most = split.requests, split.tokens, split.rows or most
+        elif not 1 < most <= self.kind.trees.size:  # a dummy run has only trees, or none
+            requests = 0
+        if not requests:
+            return self.plain_from(0).build(0, batch)
+        rest = None
+        if split and split.is_mixed:
+            rest = self.plain_from(requests).build(0, _after(batch, requests, tokens))
+        places = (batch.query_start_loc, batch.seq_lens[:requests], batch.block_table_tensor)
+        return TreeMetadata(TreeRows(*places, self.kv_cache_spec.block_size, most), tokens, rest)
+
+    def plain_from(self, request: int) -> AttentionMetadataBuilder:
+        """vLLM's builder, ready for the batch's requests from that one on."""
+        return self.plain
+
+
+def groups_of(kind: LayerKind, runner: GPUModelRunner) -> list[AttentionGroup]:
+    """The sets of that kind's layers that share a builder. They may hold a drafter's layers too."""
+    layers = runner.compilation_config.static_forward_context
+    groups = (group for each in runner.attn_groups for group in each)
+    return [group for group in groups if kind.handles(layers[group.layer_names[0]])]
+
+
+def _after(batch: CommonAttentionMetadata, requests: int, tokens: int) -> CommonAttentionMetadata:
+    starts, prefilling = batch.query_start_loc_cpu[requests:] - tokens, batch.is_prefilling
+    return CommonAttentionMetadata(
+        query_start_loc=batch.query_start_loc[requests:] - tokens,
+        query_start_loc_cpu=starts,
+        # Copied, since a slice's alignment would make Triton compile the stock kernels again.
+        seq_lens=batch.seq_lens[requests:].clone(),
+        block_table_tensor=batch.block_table_tensor[requests:].clone(),
+        seq_lens_cpu_upper_bound=batch.seq_lens_cpu_upper_bound[requests:],
+        is_prefilling=None if prefilling is None else prefilling[requests:],
+        num_reqs=batch.num_reqs - requests,
+        num_actual_tokens=batch.num_actual_tokens - tokens,
+        max_query_len=int(starts.diff().max()),
+        max_seq_len=batch.max_seq_len,
+        slot_mapping=batch.slot_mapping[tokens:],
+    )
