@@ -26,7 +26,7 @@ class BranchExperiment(Experiment):
     switch = "tree"
     default = "best-first"
     counters = PATH_COUNTERS
-    patches = ("attach", "attend", "configure", *REPORT_PATCHES)
+    patches = ("attach", "attend", "attend_latent", "configure", "select_keys", *REPORT_PATCHES)
 
     def register(self) -> None:
         from .config import register_methods

@@ -4,6 +4,7 @@ Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._decode
 Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._prepare_decode_inputs
 Mirrors vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator.StandaloneARSpeculator._decode
 Uses vllm.model_executor.layers.attention.MLAAttention
+Uses vllm.models.deepseek_v32.nvidia.mtp.DeepseekV32MultiTokenPredictor
 """
 
 from math import inf
@@ -30,6 +31,7 @@ from graft.settings import Settings
 from .attention import BranchAttention, Pass
 from .config import is_required, logger
 from .fork import fork, list_of
+from .sparse import SparseBranches
 
 _FREE_ROWS = 64  # up to this many rows cost a drafter's pass little more than one row
 
@@ -38,6 +40,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
     """Drafts W branches at once. Its defaults suit drafters that read the target's states."""
 
     most_branching: float  # requests in a batch; more draft only the chain
+    sparse: SparseBranches | None = None
 
     def allocate_choices(self) -> tuple[Choices, Tensor]:
         depth, width, requests = self.shape.depth, self.shape.width, self.max_num_reqs
@@ -85,10 +88,14 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         layers = self.vllm_config.compilation_config.static_forward_context
         for name in self.draft_attn_layer_names:
             check_layer(name, layers[name])
-            if getattr(layers[name], "use_sparse", False):
-                raise GraftError("Branches do not work with a drafter that has sparse attention.")
+        if any(getattr(layers[name], "use_sparse", False) for name in self.draft_attn_layer_names):
+            groups = [group for each in self.attn_groups for group in each]
+            self.sparse = SparseBranches(groups, self.attention)
         for name in self.draft_attn_layer_names:
-            LayerState.of(layers[name]).attend = self.attention
+            if self.sparse:
+                LayerState.of(layers[name]).select = self.sparse.select
+            else:
+                LayerState.of(layers[name]).attend = self.attention
 
     def attach(self, settings: Settings) -> None:
         try:
@@ -159,7 +166,10 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
                 slot_mappings = build_slot_mappings_by_layer(mappings, self.kv_cache_config)
             self.attention.current = Pass(row_starts, lengths[step], writes * (1 + step * width))
             self._prepare_eplb_forward(rows)
-            context = (attn_metadata, slot_mappings, across_dp, cudagraph_runtime_mode)
+            metadata = attn_metadata
+            if self.sparse and attn_metadata and slot_mappings:
+                metadata = self.sparse.describe(attn_metadata, slot_mappings)
+            context = (metadata, slot_mappings, across_dp, cudagraph_runtime_mode)
             output, hidden = self.run_pass(num_tokens_padded * width, rows, hidden, *context)
             self.attention.current = None
 
@@ -183,7 +193,12 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
 class EagleBranchSpeculator(BranchSpeculator, EagleTreeSpeculator): ...
 
 
-class MTPBranchSpeculator(BranchSpeculator, MTPTreeSpeculator): ...
+class MTPBranchSpeculator(BranchSpeculator, MTPTreeSpeculator):
+    def _draft_branches(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+        if self.share_mtp_topk_indices:  # every pass reuses the first one's selection
+            requests = torch.arange(num_reqs * self.shape.width, device=self.device)
+            self.model.model.compact_topk_indices(requests // self.shape.width)
+        super()._draft_branches(num_reqs, *args, **kwargs)
 
 
 class Gemma4BranchSpeculator(BranchSpeculator, Gemma4TreeSpeculator): ...

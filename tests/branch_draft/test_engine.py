@@ -14,6 +14,7 @@ from tests.engines import (
     random_prompts,
     thorough,
 )
+from tests.latent_models import SELECTED
 
 pytestmark = pytest.mark.emulated
 
@@ -28,7 +29,7 @@ TARGETS = {
 
 
 def start(models, drafter, settings, **arguments):
-    target = getattr(models, TARGETS[drafter])
+    target = getattr(models, TARGETS.get(drafter, drafter))
     return engine_with(models, drafter, settings, DEPTH, target, **arguments)
 
 
@@ -42,19 +43,23 @@ def start_from_choice(speculator, rank):
     speculator.sample_draft = sample_draft
 
 
-@pytest.mark.parametrize("drafter", TARGETS)
+@pytest.mark.parametrize(
+    "drafter",
+    [*TARGETS, "latent_with_mtp", thorough("sparse_with_mtp"), thorough("reusing_with_mtp")],
+)
 def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
     params, chains = greedy(7, logprobs=2), []
+    prompts = random_prompts(3, SELECTED + 5) if drafter == "sparse_with_mtp" else PROMPTS
     with start(models, drafter, {}) as stock:
         speculator = stock.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
         for rank in range(WIDTH):
             start_from_choice(speculator, rank)
-            expected, found = proposals(stock, PROMPTS, params)
+            expected, found = proposals(stock, prompts, params)
             chains.append(found)
     settings = {"tree": "branches", "width": WIDTH}
     settings |= {"draft_path": "kernel"} if drafter == "assistant" else {}
     with start(models, drafter, settings) as tree:
-        run, trees = proposals(tree, PROMPTS, params)
+        run, trees = proposals(tree, prompts, params)
 
     assert_same_logprobs(run, expected)
     if drafter == "assistant":

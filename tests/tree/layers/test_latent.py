@@ -13,7 +13,6 @@ from tests.engines import (
     engine,
     engine_with,
     greedy,
-    proposals,
     random_prompts,
     thorough,
 )
@@ -89,26 +88,15 @@ class TestEngine:
         ("drafter", "settings"),
         [
             ("latent_with_mtp", {"tree": "star", "width": 4}),
-            ("latent_with_mtp", {"tree": "branches", "width": 3}),
             (None, {"tree": "best-first", "nodes": 15}),
         ],
-        ids=["star", "branches", "lookup"],
+        ids=["star", "lookup"],
     )
     def test_each_drafter_gives_the_same_samples(self, models, expected, drafter, settings):
         with engine_with(models, drafter, settings, 4, models.latent_with_mtp) as tree:
             run = tree.generate(PROMPTS, PARAMS)
         assert_same_logprobs(run, expected)
         assert run.counts["side_branches"] > 0
-
-    def test_the_heads_first_branch_is_the_chain_that_vllm_drafts(self, models):
-        def chains(settings):
-            with engine_with(models, "latent_with_mtp", settings, 3) as started:
-                _, found = proposals(started, PROMPTS, greedy(8))
-            return {state: drafts[:3] for state, drafts in found.items()}
-
-        stock, ours = chains(None), chains({"tree": "branches", "width": 2, "scores": "drafter"})
-        shared = stock.keys() & ours.keys()
-        assert len(shared) > 6 and all(stock[state] == ours[state] for state in shared)
 
     def test_an_fp8_cache_with_scales(self, models):
         fp8 = {"both": {"kv_cache_dtype": "fp8"}, "first": "scale_kv"}

@@ -6,7 +6,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from graft.engine.state import RunnerState
-from graft.experimental.tree.layers.sparse.paths import map_back, straighten
+from graft.experimental.tree.layers.sparse.paths import select_on_paths
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experiments import StepHooks
 from graft.topk import stable_topk
@@ -53,10 +53,11 @@ def test_a_node_selects_among_the_context_and_its_ancestors_with_the_same_ties(
             expected.append(best(start + node, seen if node == 0 or tokens[node] >= 0 else []))
     expected.append(best(-1, list(range(plain_end))))
 
+    def top_k(scores, ends, rows_each, ids, *unused):
+        stable_topk(scores.float(), None, ends[:, 0], ids)
+
     ids = ends.new_empty(len(ends), k)
-    new_ends, paths = straighten(scores, ends[:, None], batch.row_starts, batch.trees)
-    stable_topk(scores.float(), None, new_ends[:, 0], ids)
-    map_back(ids, paths)
+    select_on_paths(top_k, scores, ends[:, None], ids, 96, batch.row_starts, batch.trees)
     assert ids.tolist() == expected
 
 

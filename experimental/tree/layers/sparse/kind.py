@@ -27,7 +27,7 @@ from graft.errors import refuse_any
 from .. import Accepted, LayerKind
 from ..attention.cache import CacheTable, compact_cache
 from ..metadata import groups_of
-from .paths import map_back, straighten
+from .paths import select_on_paths
 
 _SCALE_BYTES = 4  # of each token in the indexer's cache
 _REFUSAL = "Trees do not work with {}. Serve without that, or leave out --tree to get a chain."
@@ -78,7 +78,7 @@ class TreeSparseAttention(LayerKind):
     def forward(
         self,
         layer: Any,  # the indexer's cache
-        select: Callable[..., None],  # vLLM's top-k, or the stable one
+        top_k: Callable[..., None],  # vLLM's, or the stable one
         scores: Tensor,  # [rows that decode, columns]
         ends: Tensor,  # [rows that decode, 1]
         ids: Tensor,  # [rows that decode, k], written
@@ -89,9 +89,7 @@ class TreeSparseAttention(LayerKind):
             starts = starts[: self.split.requests + 1]
         if len(starts) == 1 or metadata.decode.write_max_decode_len == 1:
             return False
-        ends, paths = straighten(scores, ends, starts, self.trees)
-        select(scores, ends, 1, ids, ids.shape[1], metadata.max_seq_len)
-        map_back(ids, paths)
+        select_on_paths(top_k, scores, ends, ids, metadata.max_seq_len, starts, self.trees)
         return True
 
     def commit(self, accepted: Accepted, kv_slots: Tensor) -> None:

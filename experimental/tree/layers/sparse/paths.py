@@ -5,6 +5,8 @@ top-k then sees the very row that it would see on a plain sequence, so ties fall
 ids that it picks are mapped back to the nodes' places in the cache.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +16,7 @@ from ...trees import Trees
 _NO_TREE = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["requests"])
+@triton.jit(do_not_specialize=["requests", "first_node"])
 def _straighten_kernel(
     scores_ptr: tl.tensor,
     scores_stride: tl.tensor,
@@ -23,6 +25,7 @@ def _straighten_kernel(
     paths_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     requests: tl.tensor,
+    first_node: tl.tensor,
     slots_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
@@ -39,7 +42,8 @@ def _straighten_kernel(
     end, paths_ptr = tl.load(ends_ptr + row), paths_ptr + row * PATH
     tl.store(paths_ptr, _NO_TREE)
     if request < requests:
-        node, tree = row - tl.load(starts_ptr + request), tl.load(slots_ptr + request) * SIZE
+        node = first_node + row - tl.load(starts_ptr + request)
+        tree = tl.load(slots_ptr + request) * SIZE
         context, other = end - node - 1, tl.arange(0, NODES)
         # A dead row's scores may be anything, so it selects nothing. Dummy runs can be too short.
         is_live = ((node == 0) | (tl.load(tokens_ptr + tree + node) >= 0)) & (context >= 0)
@@ -71,13 +75,16 @@ def _map_back_kernel(
     tl.store(ids_ptr, tl.load(paths_ptr + row * PATH + (ids - root), ids > root), ids > root)
 
 
-def straighten(
+def select_on_paths(
+    top_k: Callable[..., None],  # as vLLM's indexer calls it in a decode step
     scores: Tensor,  # [rows, columns], of the context and then of every node up to the row's own
     ends: Tensor,  # [rows, 1]: the columns that hold scores
+    ids: Tensor,  # [rows, k], written; -1 for none
+    longest: int,  # a bound on the ends
     starts: Tensor,  # [requests + 1], of those with trees, which come first
     trees: Trees,
-) -> tuple[Tensor, Tensor]:
-    """Returns the new ends, and for `map_back` each row's path, as ids."""
+    first_node: int = 0,  # of each request's first row. A drafter's earlier nodes are in the cache.
+) -> None:
     assert scores.stride(1) == 1 and ends.is_contiguous() and ends.numel() == len(scores)
     new_ends, paths = ends.new_empty(ends.shape), ends.new_empty(len(scores), trees.max_depth + 1)
     _straighten_kernel[(len(scores),)](
@@ -88,6 +95,7 @@ def straighten(
         paths,
         starts,
         len(starts) - 1,
+        first_node,
         trees.slots,
         trees.tokens,
         trees.ancestors,
@@ -98,11 +106,7 @@ def straighten(
         REQUESTS=triton.next_power_of_2(len(trees.slots)),
         num_warps=1,
     )
-    return new_ends, paths
-
-
-def map_back(ids: Tensor, paths: Tensor) -> None:
-    """`ids` is [rows, k], with -1 for none."""
     k = ids.shape[1]
+    top_k(scores, new_ends, 1, ids, k, longest)
     block = triton.next_power_of_2(k)
-    _map_back_kernel[(len(paths),)](ids, ids.stride(0), paths, k, paths.shape[1], block)
+    _map_back_kernel[(len(scores),)](ids, ids.stride(0), paths, k, paths.shape[1], block)
