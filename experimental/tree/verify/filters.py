@@ -2,7 +2,7 @@
 
 vLLM's kernel for these filters takes half a millisecond over a row, and a tree has many rows that
 the walk never reaches. The best few tokens nearly always settle what vLLM would sample. They do not
-where the filter keeps more tokens than that, or where the winner ties at the filter's edge. Such a
+where the filter keeps more tokens than that, or where the winner lies at the filter's edge. Such a
 node and its descendants are left to vLLM's kernel, so the token is always the one that it gives.
 
 Mirrors vllm.v1.sample.ops.topk_topp_triton._topk_topp_kernel
@@ -64,6 +64,10 @@ def _settle(
     might &= ahead < share * most * (1 + _EDGE)
     ahead = tl.sum(tl.where(is_other & (lead >= -margin), weight[None, :], 0.0), 1)
     will &= ahead < share * least * (1 - _EDGE)
+    # vLLM's top-p may drop the last token that a grammar or top-k leaves, whatever its chance.
+    is_left = (weight > 0) & (place < top_k)
+    behind = tl.sum((is_left[None, :] & (lead < -margin)).to(tl.int32), 1)
+    will &= behind >= tl.where((top_p < 1) & (tl.sum(is_left.to(tl.int32), 0) > 1), 1, 0)
 
     best = tl.max(tl.where(might, noised, float("-inf")), 0)
     wins = might & (noised == best)

@@ -16,7 +16,7 @@ def rows_of(batch, by_slot):
     return by_slot[batch.slots].repeat_interleave(batch.row_starts.diff())
 
 
-def sample_both_ways(device, seed, vocabulary, requests, step, filters=FILTERS, far=0):
+def sample_both_ways(device, seed, vocabulary, requests, step, filters=FILTERS, far=0, allowed=None):
     """Logits are multiples of `step`, and the tokens of the nodes are likely."""
     torch.manual_seed(seed)
     batch = random_batch(device, seed, 7, [*range(3, 3 + requests)], vocabulary=2)
@@ -25,6 +25,9 @@ def sample_both_ways(device, seed, vocabulary, requests, step, filters=FILTERS, 
     logits[:, :2] = logits.amax(1, keepdim=True) + 2 * torch.randn(rows, 2, device=device) + 2
     logits[::5, 9:] = -torch.inf  # as under a grammar
     logits[:, 2:6] -= far
+    if allowed:
+        logits[:, :allowed] = torch.randn(rows, allowed, device=device)
+        logits[:, allowed:] = -torch.inf
     logits = (logits / step).round() * step / 0.7
     top_k, top_p = zip(*(filters[slot % len(filters)] for slot in range(slots)), strict=True)
     top_k = [min(k or vocabulary, vocabulary) for k in top_k]
@@ -49,6 +52,12 @@ def test_the_tokens_are_those_of_vllms_kernel(device, vocabulary, step):
 
 def test_so_they_are_where_its_sums_underflow_and_it_keeps_every_token(device):
     assert sample_both_ways(device, 2, 10, 8, 1e-4, [(20, 0.3), (0, 0.3)], far=30) > 0.9
+
+
+@pytest.mark.parametrize("allowed", [2, 3, 6])
+def test_so_they_are_where_top_p_reaches_the_last_token_that_is_left(device, allowed):
+    filters = [(0, 0.9), (20, 0.95), (2, 0.9), (3, 0.99)]
+    sample_both_ways(device, allowed, 10, 12, 1e-4, filters, allowed=allowed)
 
 
 def test_the_usual_filters_leave_vllms_kernel_few_rows(device):
