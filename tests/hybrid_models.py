@@ -35,6 +35,16 @@ class HybridModels(Models):
         return self._save("qwen3-5", config)
 
     @functools.cached_property
+    def seeing_with_mtp(self):
+        """Qwen3.5 as it is published: with a vision tower, and M-RoPE."""
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+        rope |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+        text = DELTA | {"rope_parameters": rope, "mtp_num_hidden_layers": 1}
+        vision = {"depth": 1, "hidden_size": 32, "out_hidden_size": 64, "num_heads": 1}
+        config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+        return self._save("seeing", config, kind=transformers.AutoModelForImageTextToText)
+
+    @functools.cached_property
     def qwen3_5_moe(self):
         return self._save("qwen3-5-moe", transformers.Qwen3_5MoeTextConfig(**DELTA, **EXPERTS))
 

@@ -45,7 +45,7 @@ def start_from_choice(speculator, rank):
 
 @pytest.mark.parametrize(
     "drafter",
-    [*TARGETS, "latent_with_mtp", thorough("sparse_with_mtp"), thorough("reusing_with_mtp")],
+    [*TARGETS, "latent_with_mtp", "sparse_with_mtp", thorough("reusing_with_mtp")],
 )
 def test_each_branch_is_the_stock_chain_from_its_first_token(models, drafter):
     params, chains = greedy(7, logprobs=2), []

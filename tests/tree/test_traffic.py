@@ -12,7 +12,7 @@ from graft.experimental.tree.drafters.proposer import Proposer
 from graft.experimental.tree.layers import Split
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experimental.tree.verify.verifier import TreeVerifier
-from tests.engines import engine, engine_with
+from tests.engines import engine, engine_with, thorough
 from tests.models import VOCABULARY
 from tests.tree.recalls import Recalls
 from tests.tree.traffic import MAX_MODEL_LEN, constrained, random_request, serve
@@ -28,10 +28,13 @@ SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how gramm
     "delta": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", "best-first", 20, "xgrammar", "Letters"),
     "mamba": ("nemotron_h", "dflash", "best-first", 26, "xgrammar", "Letters"),
     "latent": ("latent_with_mtp", "latent_with_mtp", "best-first", 12, "xgrammar", "Letters"),
+    "sparse": ("sparse_with_mtp", "sparse_with_mtp", "best-first", 5, "xgrammar", "Letters"),
+    "convolution": ("lfm2", "standalone", "star", 30, "guidance", "Letters"),
 }
+THOROUGH = ("sparse", "convolution")
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
-RAGGED = ("eagle3", "moe", "delta", "latent")
+RAGGED = ("eagle3", "moe", "delta", "latent", "sparse")
 IN_SHARED_GRAPHS = ("shared-kv", "eagle3")  # attention runs as it does there
 
 
@@ -67,7 +70,7 @@ def split_on_the_device(verifier, batch, kv_slots, before_forward=TreeVerifier.b
         kind.split = Split(batch.num_reqs, batch.num_tokens, is_mixed=True, plans={})
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", [thorough(each) if each in THOROUGH else each for each in SETUPS])
 def test_every_response_is_the_one_without_speculation(models, monkeypatch, pytestconfig, setup):
     target, drafter, builder, blocks, backend, reasoner = SETUPS[setup]
     target, generator = getattr(models, target), random.Random(setup)
@@ -86,6 +89,7 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     with engine(target, **common) as plain:
         expected = serve(plain.llm.llm_engine, requests)
     cramped = {"block_size": 16, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": 96}
+    cramped["block_size"] *= 4 if setup == "sparse" else 1
     cramped["async_scheduling"] = setup != SYNCHRONOUS
     settings = {"tree": builder, "nodes": NODES} | ({"memory": 256} if setup in WITH_MEMORY else {})
     if setup in RAGGED:

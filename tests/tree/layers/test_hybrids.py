@@ -70,6 +70,16 @@ def test_each_drafter_gives_the_same_samples(models, expected, drafter, settings
     assert run.counts["side_branches"] > 0
 
 
+@pytest.mark.thorough
+def test_qwen3_5_in_its_published_form_with_its_own_head(models):
+    with engine(models.seeing_with_mtp, language_model_only=True) as plain:
+        expected = plain.generate(PROMPTS, PARAMS)
+    with engine_with(models, "seeing_with_mtp", BEST_FIRST, language_model_only=True) as tree:
+        run = tree.generate(PROMPTS, PARAMS)
+    assert_same_logprobs(run, expected)
+    assert run.counts["side_branches"] > 0
+
+
 def test_the_prefix_cache_gets_the_state_at_a_block_end_that_a_path_crossed(models):
     settings = {"tree": "best-first", "nodes": 15}
     with engine(models.qwen3_5_with_mtp, models.standalone, 4, settings) as tree:
