@@ -16,7 +16,9 @@ def rows_of(batch, by_slot):
     return by_slot[batch.slots].repeat_interleave(batch.row_starts.diff())
 
 
-def sample_both_ways(device, seed, vocabulary, requests, step, filters=FILTERS, far=0, allowed=None):
+def sample_both_ways(
+    device, seed, vocabulary, requests, step, filters=FILTERS, far=0, allowed=None
+):
     """Logits are multiples of `step`, and the tokens of the nodes are likely."""
     torch.manual_seed(seed)
     batch = random_batch(device, seed, 7, [*range(3, 3 + requests)], vocabulary=2)
