@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from vllm import SamplingParams
     from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -44,6 +45,9 @@ class StepHooks:
 
     Every experiment finishes one method before any starts the next, so their order is no matter.
     """
+
+    def begin_step(self, scheduled: SchedulerOutput) -> None:
+        """Runs while the KV blocks that were freed since the last step still have no new owner."""
 
     def receive(self, notes: dict[str, Any]) -> None:
         """See what `SchedulerState.stampers` sent with this step, if anything."""

@@ -194,6 +194,12 @@ def attach(runner: GPUModelRunner) -> None:
     RunnerState.of(runner).steps = steps
 
 
+def begin_step(runner: GPUModelRunner, scheduled: SchedulerOutput) -> None:
+    if scheduled.total_num_scheduled_tokens:  # an engine that sleeps may get an empty one
+        for step in RunnerState.of(runner).steps:
+            step.begin_step(scheduled)
+
+
 def before_forward(
     runner: GPUModelRunner, scheduled: SchedulerOutput, batch: InputBatch, slot_mappings: Tensor
 ) -> None:

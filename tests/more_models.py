@@ -24,6 +24,21 @@ class MoreModels(LatentModels):
         return write_config(self.folder / "first", config | {"architectures": ["LlamaForCausalLM"]})
 
     @functools.cached_property
+    def windowed_dflash(self):
+        return self._windowed_dflash(512)
+
+    @functools.cached_property
+    def short_windowed_dflash(self):
+        return self._windowed_dflash(8)
+
+    def _windowed_dflash(self, window):
+        """A sliding and a full layer, so two KV groups."""
+        config = json.loads(Path(self.dflash, "config.json").read_text())
+        config |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        config["dflash_config"]["swa_window_size"] = window
+        return write_config(self.folder / f"window-{window}", config)
+
+    @functools.cached_property
     def dspark(self):
         return self._dspark("markov")
 

@@ -52,6 +52,7 @@ class TreeExperiment(Experiment):
         "attend",
         "attend_latent",
         "before_forward",
+        "begin_step",
         "check_model",
         "choose_attention",
         "configure",

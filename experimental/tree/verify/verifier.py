@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 from vllm import envs
 from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
@@ -16,6 +17,7 @@ from graft.experiments import StepHooks
 from graft.settings import CHAIN, Settings
 
 from .. import OUTCOMES
+from ..drafters.backlog import BackloggedDFlash
 from ..graphs import is_small_gpu
 from ..layers import Accepted, Split, join_layers
 from ..sizing import IS_RAGGED, MEAN_NODES
@@ -53,6 +55,10 @@ class TreeVerifier(StepHooks):
         self.masks = follow_grammars(runner, self.trees)
         self.ragged = _ragged_trees(runner)
         self.next_mean: int | None = None  # nodes, of the trees that this step drafts
+
+    def begin_step(self, scheduled: SchedulerOutput) -> None:
+        if isinstance(self.speculator, BackloggedDFlash):
+            self.speculator.begin_step(scheduled)
 
     def receive(self, notes: dict[str, Any]) -> None:
         if news := notes.get("memory"):
