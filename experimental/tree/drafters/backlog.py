@@ -4,6 +4,7 @@ The drafter must process every new token, even while it drafts nothing. One step
 many weight reads as hundreds do, so they are collected and processed together.
 
 Uses vllm.model_executor.models.qwen3_dflash.DFlashQwen3ForCausalLM
+Uses vllm.model_executor.layers.attention.Attention
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._store_hidden_states
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._precompute_context_kv
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator._prepare_dflash_inputs_kernel
@@ -103,7 +104,7 @@ class BackloggedDFlash(DFlashSpeculator):
         super().reset_state()
         self.backlog.rows = 0
 
-    def begin_step(self, step: SchedulerOutput) -> None:
+    def catch_up_before(self, step: SchedulerOutput) -> None:
         """Catch up if a request has left, since another KV group may be about to get its blocks."""
         if step.scheduled_new_reqs or step.num_scheduled_tokens.keys() != self.backlog_requests:
             self.backlog.catch_up(self.model)

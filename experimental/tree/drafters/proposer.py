@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
@@ -61,6 +61,9 @@ class Proposer(BaseSpeculator):
 
     def _set_temperature(self, slot: int) -> None:
         self.temperatures[slot].fill_(0 if self.drafts_chains else self.own_temperatures[slot])
+
+    def begin_step(self, step: SchedulerOutput) -> None:
+        """Runs before the step reuses any KV block."""
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
@@ -109,6 +110,9 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
 
 
 class DFlashTreeSpeculator(TreeSpeculator, BackloggedDFlash):
+    def begin_step(self, step: SchedulerOutput) -> None:
+        self.catch_up_before(step)
+
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # The drafter takes in the target's rows, of which a tree has N + 1.
         rows = min(num_reqs * (self.shape.nodes + 1), self.max_num_tokens)

@@ -17,7 +17,6 @@ from graft.experiments import StepHooks
 from graft.settings import CHAIN, Settings
 
 from .. import OUTCOMES
-from ..drafters.backlog import BackloggedDFlash
 from ..graphs import is_small_gpu
 from ..layers import Accepted, Split, join_layers
 from ..sizing import IS_RAGGED, MEAN_NODES
@@ -57,8 +56,7 @@ class TreeVerifier(StepHooks):
         self.next_mean: int | None = None  # nodes, of the trees that this step drafts
 
     def begin_step(self, scheduled: SchedulerOutput) -> None:
-        if isinstance(self.speculator, BackloggedDFlash):
-            self.speculator.begin_step(scheduled)
+        self.speculator.begin_step(scheduled)
 
     def receive(self, notes: dict[str, Any]) -> None:
         if news := notes.get("memory"):
