@@ -14,6 +14,7 @@ from scripts.lib.shapes import write_config
 
 # On a GPU, vLLM warms up with token ids as high as the number of drafts.
 VOCABULARY = 8 if emulator.requested() else 320
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -227,5 +228,5 @@ def _tokenizer(letters="abcdefg"):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="<end>",
-        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+        chat_template=CHAT_TEMPLATE,
     )

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.models import CHAT_TEMPLATE
 from tests.servers import server
 
 pytestmark = [pytest.mark.emulated, pytest.mark.thorough]
 
 PAIR = Path(__file__).parents[1] / "pairs" / "dense"
-TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 FIELDS = {"path": {"enum": ["setup.py", "self.name"]}, "is_new": {"type": "boolean"}}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
 
@@ -34,7 +34,7 @@ def test_strict_tool_calls_get_trees(tmp_path):
     choices = ["required", {"type": "function", "function": {"name": "write"}}]
     bodies = [common | {"tool_choice": choice} for choice in choices]
     bodies.append(common | {"tool_choice": "auto", "logit_bias": {}, "max_tokens": 16})
-    flags = [str(PAIR / "target"), "--chat-template", TEMPLATE]
+    flags = [str(PAIR / "target"), "--chat-template", CHAT_TEMPLATE]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with server(tmp_path, *flags) as plain:
         expected = answers(plain, bodies)

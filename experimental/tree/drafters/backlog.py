@@ -105,7 +105,10 @@ class BackloggedDFlash(DFlashSpeculator):
         self.backlog.rows = 0
 
     def catch_up_before(self, step: SchedulerOutput) -> None:
-        """Catch up if a request has left, since another KV group may be about to get its blocks."""
+        """Catch up if a request joins or leaves, before any freed block gets a new owner.
+
+        So a late write spares other KV groups, and no two rows of the backlog share a KV slot.
+        """
         if step.scheduled_new_reqs or step.num_scheduled_tokens.keys() != self.backlog_requests:
             self.backlog.catch_up(self.model)
 
