@@ -24,7 +24,9 @@ def test_vllms_own_memory_sizing_serves_600_requests_with_trees_and_truncation(m
         ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "gpu_memory_utilization")
     )
     settings = BEST_FIRST | {"nodes": 7, "trunc": 0.05}
-    with engine(models.moe, models.dflash, None, settings, compilation_config={}, **unset) as tree:
+    # As on a server: a step has fewer tokens than the drafter needs for the most requests.
+    options = unset | {"compilation_config": {}, "max_num_batched_tokens": 4096}
+    with engine(models.moe, models.dflash, None, settings, **options) as tree:
         run = tree.generate(random_prompts(*[9, 40, 200] * 200), greedy(24))
     assert [len(tokens) for tokens in run.tokens] == [24] * 600
     assert run.counts["side_branches"] > 0 and run.verified_per_step < run.drafts_per_step

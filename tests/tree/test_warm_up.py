@@ -1,5 +1,6 @@
 """On a GPU, vLLM warms up with made-up requests, which say nothing about the traffic."""
 
+import dataclasses
 import importlib
 import math
 from unittest import mock
@@ -36,3 +37,24 @@ def test_its_steps_reach_neither_the_metrics_nor_the_budget(models, monkeypatch)
     assert steps > 0
     assert [new - old for old, new in zip(before, after, strict=True)] == [steps, 3 * steps]
     assert [rung.trees for rung in budget.gains.rungs] == [steps] * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("drafter", ["dflash", "standalone"])
+def test_a_dummy_run_may_have_more_requests_than_the_drafter_takes(models, monkeypatch, drafter):
+    """A graph for any batch has a request for each token, and a dummy run fills them all."""
+    settings = {"tree": "best-first", "nodes": 3}
+    with engine_with(models, drafter, settings, max_num_seqs=16, max_num_batched_tokens=24) as tree:
+        runner = tree.llm.llm_engine.model_executor.driver_worker.model_runner
+        manager, dispatch = runner.cudagraph_manager, runner.cudagraph_manager.dispatch
+        monkeypatch.setattr(runner.speculator, "draft", mock.Mock(wraps=runner.speculator.draft))
+        runner._dummy_run(16)
+        assert runner.speculator.draft.call_count == 1
+
+        def as_a_graph(*args, **kwargs):
+            return dataclasses.replace(dispatch(*args, **kwargs), num_tokens=16, num_reqs=16)
+
+        with mock.patch.object(manager, "dispatch", as_a_graph):
+            _, last_rows = runner._dummy_run(16)
+        assert len(last_rows) == 16 and runner.speculator.draft.call_count == 1
+        assert tree.generate(random_prompts(5), greedy(6)).counts["tree_steps"] > 0

@@ -98,6 +98,10 @@ class Proposer(BaseSpeculator):
     def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
         """Fill `choices` and `follows`. Takes the arguments of `propose`."""
 
+    def has_room_for(self, batch: InputBatch) -> bool:
+        """Whether the drafter's buffers hold the batch, as they do any that the scheduler makes."""
+        return True
+
     def propose(
         self,
         input_batch: InputBatch,
@@ -107,12 +111,15 @@ class Proposer(BaseSpeculator):
     ) -> Tensor:
         """Run the drafter and build the trees: [requests, N] tokens, with -1 for a dead node."""
         nodes = self.shape.nodes if num_speculative_tokens is None else num_speculative_tokens
+        is_dummy = kwargs.get("dummy_run")
         if nodes:
             self._set_up_arrivals()
-        self.draft(input_batch, *args, nodes=nodes, **kwargs)
+        # A dummy run has all the requests that its CUDA graph takes, unless ranks agree on fewer.
+        if not is_dummy or kwargs.get("dp_sync_state") or self.has_room_for(input_batch):
+            self.draft(input_batch, *args, nodes=nodes, **kwargs)
         slots = input_batch.idx_mapping
         # An idle data-parallel rank makes dummy runs, on slots that may be in use.
-        if nodes == 0 or kwargs.get("dummy_run"):
+        if nodes == 0 or is_dummy:
             return slots.new_zeros(len(slots), self.shape.nodes)
         _, _, _, _, num_sampled, *_ = args
         return self.build(slots, num_sampled, nodes)

@@ -53,6 +53,11 @@ class TreeSpeculator(Proposer, DraftModelSpeculator):
         self.vllm_config = own
         return model
 
+    def has_room_for(self, batch: InputBatch) -> bool:
+        added = batch.num_reqs * self.vllm_config.speculative_config.max_num_new_slots_for_drafting
+        rows = max(batch.num_tokens, batch.num_reqs * self.num_query_per_req)
+        return bool(rows + added <= self.max_num_tokens)
+
     def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
         depth = self.shape.depth if nodes else 0
         super(Proposer, self).propose(batch, *args, num_speculative_tokens=depth, **kwargs)
