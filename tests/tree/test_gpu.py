@@ -81,7 +81,7 @@ SETUPS = {
     "delta-compiled": ("qwen3_next", "dflash", BEST_FIRST, COMPILED),
     "mamba": ("nemotron_h", "standalone", BEST_FIRST, DECODE_GRAPHS),
     "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
-    "latent-triton": ("latent_with_mtp", "standalone", {"tree": "star"}, DECODE_GRAPHS),
+    "latent-triton": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "latent-fp8": ("latent_with_mtp", "standalone", {"tree": "star"}, DECODE_GRAPHS),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "convolution": ("lfm2", "standalone", BEST_FIRST, DECODE_GRAPHS),

@@ -146,11 +146,11 @@ def test_with_no_time_left_only_the_root_gets_a_mask(config, backend, reasoner):
     assert (engine.masks([request], [chain]).of_node != NO_MASK).all()
 
 
-def test_the_allowance_is_half_a_usual_step_whatever_the_idle_spells_and_empty_steps():
+def test_the_allowance_is_a_quarter_of_a_usual_step_whatever_the_idle_spells_and_empty_steps():
     ends = np.cumsum([0.01] * 10 + [60] + [0.01] * 4 + [60]).tolist()
     allowance = Allowance(iter(ends).__next__)
     for _ in ends:
         assert allowance.seconds() == math.inf
         for tokens in (1, 0, 0):
             allowance.see_result(SimpleNamespace(total_num_scheduled_tokens=tokens), {})
-    assert allowance.seconds() == pytest.approx(0.005)
+    assert allowance.seconds() == pytest.approx(0.0025)

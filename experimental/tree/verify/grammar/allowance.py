@@ -10,7 +10,9 @@ from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-_SHARE = 0.5  # of a step. The masks are built during the target's pass, which takes most of it.
+# Of a step. The CPU spends most of one on other work, and masks that delay it lengthen the steps
+# from which their next allowance is taken.
+_SHARE = 0.25
 _STEPS = 15
 
 

@@ -25,7 +25,7 @@ from .messages import NO_MASK, Masks, Tree
 from .outlook import stretches
 from .traversal import CopyingTraversal, Traversal
 
-_MOST_THREADS = 4
+_MOST_THREADS = 8
 _ROWS_FOR_A_THREAD = 32
 _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
