@@ -21,6 +21,7 @@ from ...trees import Trees
 from .. import Accepted, LayerKind
 from ..metadata import TreeMetadata, groups_of
 from .commit import Stack, commit
+from .config import check_warm_up
 from .metadata import RecurrentMetadataBuilder
 from .mixers import MIXERS, Mixer, ShortConvolution
 from .scan import kernel_sizes
@@ -74,6 +75,8 @@ class TreeRecurrence(LayerKind):
         for group in groups_of(self, runner):
             self.block_size = group.kv_cache_spec.block_size
             group.metadata_builders = [RecurrentMetadataBuilder(group, self)]
+        if runner.device.type == "cuda":
+            check_warm_up(runner.vllm_config, self.block_size)
 
     def join(self, layers: list[tuple[MambaBase, int]]) -> None:
         members = []
