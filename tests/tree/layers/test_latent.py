@@ -7,7 +7,8 @@ import torch
 from vllm import SamplingParams
 
 from graft.experimental.tree.layers.attention.kernel import tree_attention
-from graft.experimental.tree.layers.mla import kind
+from graft.experimental.tree.layers.mla import flash, kind
+from graft.experimental.tree.layers.rows import TreeRows
 from tests.engines import (
     assert_same_logprobs,
     engine,
@@ -25,6 +26,41 @@ PARAMS = [
     greedy(20, logprobs=2),
     SamplingParams(seed=1, max_tokens=20, logprobs=2, ignore_eos=True),
 ]
+SCALE = 0.1
+
+
+class Case:
+    """A batch of random trees on a latent cache, whose values fp8 can hold."""
+
+    def __init__(self, device, nodes, heads, latent, tail, key_scale=1, contexts=(150, 0, 29)):
+        torch.manual_seed(nodes)
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.batch = batch = random_batch(device, nodes, nodes, contexts)
+        pages, width = (max(contexts) + nodes) // 16 + 1, latent + tail
+        self.table = torch.randperm(3 * pages, device=device).view(3, pages).int()
+        self.cache = torch.full((3 * pages, 1, 16, width), torch.nan, dtype=dtype, device=device)
+        query = torch.randn(len(batch.positions), heads, width, device=device).to(dtype)
+        self.query, self.tail = query.split([latent, tail], 2)
+        self.lengths = batch.row_starts.diff() + torch.tensor(contexts, device=device).int()
+        self.output = query.new_empty(self.query.shape)
+        self.expected, self.before_nodes = [], []
+        for request, start, parents in batch.requests():
+            position = torch.arange(contexts[request] + len(parents), device=device)
+            keys = torch.randn(len(position), width, device=device).to(FP8).to(dtype)
+            self.cache[self.table[request, position // 16], 0, position % 16] = keys
+            keys = keys[:, None].float().cpu() * key_scale
+            own = query[start : start + len(parents)].float().cpu()
+            self.expected.append(reference(own, keys, keys[..., :latent], parents, SCALE))
+            seen = keys[: contexts[request] + 1, 0]
+            scores = SCALE * own @ seen.T
+            self.before_nodes.append((scores.softmax(2) @ seen[:, :latent], scores.logsumexp(2)))
+
+    def check(self, cache, **options):
+        batch = (self.table, self.batch.row_starts, self.lengths, self.batch.trees)
+        options |= {"scale": SCALE, "tail": self.tail}
+        tree_attention(self.query, cache, self.output, *batch, **options)
+        output, limit = self.output.float().cpu(), TOLERANCE[self.output.dtype]
+        torch.testing.assert_close(output, torch.cat(self.expected), atol=limit, rtol=limit)
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])
@@ -35,38 +71,30 @@ PARAMS = [
 def test_each_node_attends_to_the_latents_of_its_own_path(
     device, nodes, heads, latent, tail, splits, is_fp8
 ):
-    torch.manual_seed(nodes)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    batch, scale = random_batch(device, nodes, nodes, [150, 1, 29]), 0.5 if is_fp8 else 1
-    table = torch.randperm(3 * 12, device=device).view(3, 12).int()
-    cache = torch.full((table.numel(), 1, 16, latent + tail), torch.nan, dtype=dtype, device=device)
-    query = torch.randn(len(batch.positions), heads, latent + tail, device=device).to(dtype)
-    expected, lengths = [], []
-    for request, start, parents in batch.requests():
-        lengths.append(batch.contexts[request] + len(parents))
-        position = torch.arange(lengths[-1], device=device)
-        keys = torch.randn(lengths[-1], latent + tail, device=device).to(FP8).to(dtype)
-        cache[table[request, position // 16], 0, position % 16] = keys
-        keys = keys[:, None].float().cpu() * scale
-        own = query[start:].float().cpu()
-        expected.append(reference(own, keys, keys[..., :latent], parents, 0.1))
+    case = Case(device, nodes, heads, latent, tail, 0.5 if is_fp8 else 1)
+    scales = (torch.tensor([0.5], device=device),) * 2 if is_fp8 else ()
+    case.check(case.cache.to(FP8) if is_fp8 else case.cache, scales=scales, splits=splits)
 
-    output = query.new_empty(len(query), heads, latent)
-    tree_attention(
-        query[..., :latent],
-        cache.to(FP8) if is_fp8 else cache,
-        output,
-        table,
-        batch.row_starts,
-        torch.tensor(lengths, dtype=torch.int32, device=device),
-        batch.trees,
-        scale=0.1,
-        tail=query[..., latent:],
-        scales=(torch.tensor([scale], device=device),) * 2 if is_fp8 else (),
-        splits=splits,
-    )
-    limit = TOLERANCE[dtype]
-    torch.testing.assert_close(output.float().cpu(), torch.cat(expected), atol=limit, rtol=limit)
+
+@pytest.mark.parametrize(("nodes", "heads"), [(1, 2), (7, 20), (40, 3)])
+def test_the_nodes_can_be_added_to_a_result_for_the_context(device, nodes, heads):
+    case = Case(device, nodes, heads, 96, 32)
+    results, log_totals = map(torch.cat, zip(*case.before_nodes, strict=True))
+    case.output.copy_(results)
+    case.check(case.cache, prior=log_totals.T.contiguous().to(device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("nodes", "heads"), [(1, 16), (7, 20), (15, 16), (63, 128)])
+def test_flash_attention_can_give_that_result(device, nodes, heads):
+    if not flash.fa_utils.flash_attn_supports_mla():
+        pytest.skip("FlashAttention takes MLA only on Hopper")
+    case = Case(device, nodes, heads, 512, 64, contexts=(3000, 0, 29))
+    case.cache.nan_to_num_()  # it reads whole pages
+    rows = TreeRows(case.batch.row_starts, case.lengths, case.table, 16, nodes + 1)
+    inputs = (case.query, case.tail, case.cache[:, 0])
+    prior = flash.FlashContexts(rows, *inputs).attend(*inputs, case.output, SCALE)
+    case.check(case.cache, prior=prior)
 
 
 @pytest.mark.emulated

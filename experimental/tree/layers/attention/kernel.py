@@ -64,7 +64,7 @@ def _attend_tile(
     return new_maximum, total * decay + tl.sum(weights, 1), weighted
 
 
-@triton.jit(do_not_specialize=["splits", "first_node"])
+@triton.jit(do_not_specialize=["splits", "first_node", "prior_stride"])
 def _attention_kernel(
     output_ptr: tl.tensor,
     partial_ptr: tl.tensor,
@@ -90,6 +90,8 @@ def _attention_kernel(
     splits: tl.tensor,
     first_node: tl.tensor,
     work_ptr: tl.tensor,
+    prior_ptr: tl.tensor,
+    prior_stride: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -151,6 +153,8 @@ def _attention_kernel(
     if WINDOW > 0:
         low = tl.maximum(context - WINDOW + 1, 0)
         horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
+    if prior_ptr is not None:
+        low = context + 1
     high = context + reach
     # A short context uses only half of the splits, which halves the work of merging them.
     tiles = tl.cdiv(high - low, BLOCK_K)
@@ -160,7 +164,7 @@ def _attention_kernel(
     high = tl.minimum(high, low + share)
     entry = (start + row).to(tl.int64) * (KV_HEADS * GROUP) + head
     if low >= high:
-        tl.store(log_totals_ptr + entry * splits + split, float("-inf"), is_real)
+        tl.store(log_totals_ptr + entry * splits + split, float("-inf"), is_real & (splits > 1))
         return
     middle = low + tl.maximum(tl.minimum(context, high) - low, 0) // BLOCK_K * BLOCK_K
 
@@ -171,7 +175,12 @@ def _attention_kernel(
         sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
         maximum = tl.where(split == 0, tl.maximum(sink, maximum), maximum)
         total = tl.where(split == 0, tl.exp2(sink - maximum), total)
-    state = (maximum, total, tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32))
+    weighted = tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32)
+    if prior_ptr is not None:
+        maximum = tl.load(prior_ptr + head * prior_stride + start + row) * _LOG2_E
+        total += 1
+        weighted += tl.load(output_ptr + entry[:, None] * HEAD + column, in_head, 0.0)
+    state = (maximum, total, weighted)
     head_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride
     columns_ptr, table_ptr = head_ptr + column, block_table_ptr + request * table_stride
     paged = (head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride)
@@ -223,6 +232,9 @@ class Tiling(NamedTuple):
     warps: int = 4
 
 
+_FOR_NODES_ALONE = Tiling(16, 16, 1, processors=0)
+
+
 @functools.cache
 def _tiling(
     device: torch.device, head_bytes: int, packed: int, is_wide: bool, is_latent: bool = False
@@ -262,13 +274,16 @@ def tree_attention(
     splits: int | None = None,  # default: enough to fill the GPU
     # Leaves the number of trees to `trees.count`. Holds the plans that the step's layers share.
     plans: dict[tuple[int, ...], Plan] | None = None,
+    # [heads, rows]: the log-sum-exp of attention to the context and the root, whose result `output`
+    # holds. Only the other nodes are then added.
+    prior: Tensor | None = None,
 ) -> None:
     assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
     assert output.is_contiguous()
     _, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], pad_head(head_size)
     packed = (max_rows or trees.size) * heads // kv_heads
-    is_plain = first_node is None and sinks is None and tail is None
+    is_plain = first_node is None and sinks is None and tail is None and prior is None
     is_plain &= not (window or soft_cap or scales)
     if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, packed)):
         batch = (block_table, row_starts, lengths, trees)
@@ -282,6 +297,8 @@ def tree_attention(
         padded_head > 256,
         tail is not None,
     )
+    if prior is not None:
+        (block_q, block_k, stages, _, warps), splits = _FOR_NODES_ALONE, 1
     if plans is None:
         tiles, plan = triton.cdiv(packed, block_q), None
         splits = splits or splits_to_fill(2 * processors, tiles * kv_heads * len(lengths))
@@ -313,6 +330,8 @@ def tree_attention(
         splits,
         first_node,
         plan and plan.work,
+        prior,
+        0 if prior is None else prior.stride(0),
         SCALE=scale,
         SOFT_CAP=float(soft_cap),
         WINDOW=window or 0,

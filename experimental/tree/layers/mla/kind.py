@@ -5,11 +5,14 @@ Mirrors vllm.model_executor.layers.attention.mla_attention.MLAAttention.forward_
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -22,11 +25,15 @@ from ..attention.cache import CacheTable, compact_cache
 from ..attention.kernel import tree_attention
 from ..attention.kind import KV_DTYPES
 from ..metadata import TreeMetadata, TreeMetadataBuilder, groups_of
+from ..rows import TreeRows
+from .flash import FlashContexts
 
 _REFUSAL = "Trees do not work with {}. Leave out --tree to get a chain."
 
 
 class TreeLatentAttention(LayerKind):
+    last: tuple[object, TreeRows, FlashContexts] | None = None  # with its forward pass
+
     @staticmethod
     def handles(layer: Any) -> bool:
         return type(layer) is MLAAttention and not layer.use_sparse
@@ -77,7 +84,9 @@ class TreeLatentAttention(LayerKind):
         rows, tokens, rest = metadata
         trees = self.chains if layer.layer_name in self.drafter_layers else self.trees
         batch = (rows.block_table, rows.starts, rows.lengths, trees)
-        attend_latent(layer, query[:tokens], output, *batch, max_rows=rows.most)
+        has_flash = layer.attn_backend.get_name() == "FLASH_ATTN_MLA"
+        contexts = functools.partial(self._contexts, rows) if has_flash else None
+        attend_latent(layer, query[:tokens], output, *batch, contexts=contexts, max_rows=rows.most)
         if rest is not None:
             inputs = (each[tokens:] for each in (query, latent, tail))
             layer.forward_impl(*inputs, layer.kv_cache, rest, output[tokens:])
@@ -86,9 +95,20 @@ class TreeLatentAttention(LayerKind):
     def commit(self, accepted: Accepted, kv_slots: Tensor) -> None:
         compact_cache(self.caches, kv_slots, *accepted, self.trees)
 
+    def _contexts(self, rows: TreeRows, *tensors: Tensor) -> FlashContexts:
+        run = get_forward_context()
+        if self.last is None or self.last[0] is not run or self.last[1] is not rows:
+            self.last = run, rows, FlashContexts(rows, *tensors)
+        return self.last[2]
+
 
 def attend_latent(
-    layer: MLAAttention, query: Tensor, output: Tensor, *batch: Any, **options: Any
+    layer: MLAAttention,
+    query: Tensor,
+    output: Tensor,
+    *batch: Any,
+    contexts: Callable[..., FlashContexts] | None = None,
+    **options: Any,
 ) -> None:
     """`tree_attention` on the layer's cache, between its projections to and from the latent."""
     parts = layer._prepare_mqa_query(query, qrep_decode=False)
@@ -100,6 +120,9 @@ def attend_latent(
         scales += [layer._q_scale] if parts[0].dtype == cache.dtype else []
     options |= {"tail": parts[1], "scales": tuple(scale.expand(1) for scale in scales)}
     latents = query.new_empty(parts[0].shape)
+    if contexts:
+        inputs = (parts[0], parts[1], layer.kv_cache)
+        options["prior"] = contexts(*inputs).attend(*inputs, latents, layer.scale)
     tree_attention(parts[0], cache, latents, *batch, scale=layer.scale, **options)
     layer._v_up_proj(latents, output[: len(query)])
 
