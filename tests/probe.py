@@ -117,7 +117,7 @@ class Recorder(StepHooks):
             "mixed_steps": sum(has_prefill for *_, has_prefill in self.steps),
             "dead_rows": [dead.tolist() for _, dead in self.cuts],
             "controls": [settings and values_of(settings) for settings, _ in self.cuts],
-            "compiled_after_boot": self.compiled,
+            "compiled_after_boot": [*self.compiled],
             "graph_replays": self.graph_replays,
             "mixed_replays": self.mixed_replays,
             "ragged_steps": sum(int(rows.max() - rows.min()) > 1 for rows in self.shares),

@@ -57,7 +57,7 @@ SETUPS = {
     "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
     "assistant": ("assisted", "assistant", BEST_FIRST, {}),
     "one-launch": ("assisted", "assistant", ONE_LAUNCH, {}),
-    "hopper": ("heads_of_128", None, BEST_FIRST, {}),
+    "hopper": ("heads_of_128", None, BEST_FIRST, DECODE_GRAPHS),
     "lookup": ("dense", None, RAGGED, {}),
     "dflash2": ("dense", "dflash2", BEST_FIRST, {}),
     "dspark": ("dense", "dspark", RAGGED, {"depth": None}),
@@ -78,13 +78,13 @@ SETUPS = {
     "compiled": ("dense", "standalone", RAGGED, COMPILED),
     "delta-mtp": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", BEST_FIRST, DECODE_GRAPHS),
     "delta-auto": ("qwen3_5_moe", "dflash", {"tree": "best-first"}, DECODE_GRAPHS),
-    "delta-compiled": ("qwen3_next", "dflash", BEST_FIRST, COMPILED),
-    "mamba": ("nemotron_h", "standalone", BEST_FIRST, DECODE_GRAPHS),
+    "delta-compiled": ("qwen3_5_with_mtp", "dflash", BEST_FIRST, COMPILED),
+    "mamba": ("nemotron_h", "standalone", BEST_FIRST | {"nodes": 63}, DECODE_GRAPHS),
     "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
     "latent-triton": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
-    "latent-fp8": ("latent_with_mtp", "standalone", {"tree": "star"}, DECODE_GRAPHS),
+    "latent-fp8": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
-    "convolution": ("lfm2", "standalone", BEST_FIRST, DECODE_GRAPHS),
+    "convolution": ("lfm2", "standalone", BEST_FIRST | {"nodes": 63}, DECODE_GRAPHS),
 }
 
 

@@ -16,6 +16,11 @@ from tests.engines import (
 SETTINGS = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
 
 
+def start_idle(core, steps):
+    sizes = iter([0] * steps)
+    core.scheduler.dynamic_sd_lookup.budget.choose = lambda batch, cap: next(sizes, 7)
+
+
 @contextlib.contextmanager
 def idle_at_first(steps, models, drafter, target, **arguments):
     """An engine whose first steps have no nodes, its backlog, and the rows of each catch-up."""
@@ -26,8 +31,7 @@ def idle_at_first(steps, models, drafter, target, **arguments):
             backlog = core.model_executor.driver_worker.model_runner.speculator.backlog
             catch_up, rows = backlog.catch_up, []
             backlog.catch_up = lambda drafter: (rows.append(backlog.rows), catch_up(drafter))
-            budget, sizes = core.scheduler.dynamic_sd_lookup.budget, iter([0] * steps)
-            budget.choose = lambda batch, cap: next(sizes, 7)
+            start_idle(core, steps)
             yield tree, backlog, rows
 
 
@@ -39,6 +43,10 @@ def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter
     prompts, params = random_prompts(3, 12), [greedy(4), greedy(13)]
     with idle_at_first(9, models, drafter, getattr(models, target)) as (tree, backlog, rows):
         late_run, late = proposals(tree, prompts, params)
+        # The same steps, since a tree would round the target's sums in another way.
+        core = tree.llm.llm_engine.engine_core.engine_core
+        core.model_executor.driver_worker.model_runner.speculator.can_defer = False
+        start_idle(core, 9)
         run, always = proposals(tree, prompts, params)
 
     # The prompts, both requests' steps, and the longer one's.
