@@ -131,13 +131,12 @@ def _can_chat(model: str) -> bool:
 
 async def _run(server: Server, requests: list[Request], load: Load) -> dict[str, Any]:
     async with Api(server.url) as api:
-        before, start, busy = await api.metrics(), time.monotonic(), time.process_time()
+        start, busy = time.monotonic(), time.process_time()
         figures = await measure(api, requests, load)
         busy = (time.process_time() - busy) / (time.monotonic() - start)
-        estimate = (await api.metrics()).speed_up(before)
     if figures["errors"] or not figures["tokens_a_second"]:
         cause = next(iter(figures["errors"]), "No token arrived in time. Raise --seconds.")
         raise GraftError(f"A run on the {server.name} server failed; see {server.log}. {cause}")
     if busy > _BUSY_CLIENT:
         print("The client kept a core busy, and may have held the server back.", file=sys.stderr)
-    return figures | {"estimated_speed_up": estimate, "client_cpu": busy}
+    return figures | {"client_cpu": busy}

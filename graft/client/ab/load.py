@@ -45,7 +45,7 @@ class Load:
 
 
 async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str, Any]:
-    """The figures of `figures.of`, with `tokens_a_step`, `cache_hits`, `requests` and `errors`.
+    """The figures of `figures.of`, with those from the server's metrics, `requests` and `errors`.
 
     Requests that are under way when the window closes run to their end, so the server is left idle.
     """
@@ -71,6 +71,7 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     has_metrics = before.samples and after.samples
     return figures.of([each for each in results if isinstance(each, Timing)], start, end) | {
         "tokens_a_step": after.tokens_a_step(before) if has_metrics else None,
+        "estimated_speed_up": after.speed_up(before) if has_metrics else None,
         "cache_hits": hits / queries if has_metrics and queries else None,  # of the prompts' tokens
         "requests": len(results),
         "errors": [str(each) for each in results if isinstance(each, GraftError)],
