@@ -1,4 +1,4 @@
-"""Truncation beside stock vLLM and its adaptive verification. Needs a GPU with 70 GiB.
+"""Truncation and `--nodes auto` beside stock vLLM and its adaptive verification. Needs 70 GiB.
 
 The models have Qwen3-30B-A3B's shape and random weights. Their acceptance is replayed from a
 --trunc-log of a real pair, at depth 15. One engine fits at a time.
@@ -9,6 +9,7 @@ import statistics
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from graft import cli
 from graft.launch.drafter import speculative_config
@@ -20,6 +21,7 @@ from scripts.lib.timed_engine import TimedEngine
 
 # With `off` first, the estimator has learnt before the first cut.
 CUTS = ["off", "live 7", "tau 0.1", "tau 0.2", "tau 0.3", "tau 0.5"]
+_RIVALS = ("trunc", "auto", "adaptive")
 
 
 class Table:
@@ -48,6 +50,7 @@ class Table:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path, help="a --trunc-log, recorded with --trunc 0")
+    parser.add_argument("--engines", nargs="+", choices=_RIVALS, default=_RIVALS, help="but stock")
     rounds.add_arguments(parser, context=[1024])
     args = parser.parse_args()
     if read_log(args.log)[1].shape[1] != 15:
@@ -65,14 +68,23 @@ def main() -> None:
             "worker_extension_cls": "scripts.lib.replay.Replay",
         }
         stock, control = stock_environment(folder), str(folder / "control.yaml")
-        setups = {
-            "stock": (chain, stock),
-            "trunc": (chain, {"GRAFT_TRUNC": "0", "GRAFT_CONTROL": control}),
-            "adaptive": (chain | {"enable_adaptive_verification": True}, stock),
+        # Trees of unequal sizes need graphs that take any batch.
+        graphs = {"mode": 0, "cudagraph_mode": "FULL"}
+        graphs["max_prefill_cudagraph_capture_tokens"] = 16 * max(args.batch)
+        adaptive = chain | {"enable_adaptive_verification": True}
+        setups: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
+            "stock": ({}, stock),
+            "trunc": ({}, {"GRAFT_TRUNC": "0", "GRAFT_CONTROL": control}),
+            "auto": (
+                {"compilation_config": graphs},
+                {"GRAFT_TREE": "best-first", "GRAFT_MAX_NODES": "15"},
+            ),
+            "adaptive": ({"speculative_config": adaptive}, stock),
         }
         engines = {}
-        for name, (speculation, variables) in setups.items():
-            arguments = common | {"speculative_config": speculation}
+        for name in ("stock", *args.engines):
+            changes, variables = setups[name]
+            arguments = common | {"speculative_config": chain} | changes
             engine = TimedEngine(
                 arguments, variables | {LOG_VARIABLE: str(args.log)}, folder / name
             )

@@ -20,16 +20,29 @@ _SHARED = 0.55
 _GOLDEN_RATIO = 0.6180339887
 
 
+def _records(path: Path, kind: str) -> list[dict[str, Any]]:
+    records = map(json.loads, filter(str.strip, path.read_text("utf-8-sig").splitlines()))
+    return [each for each in records if each["kind"] == kind]
+
+
 def read_log(path: Path) -> tuple[Tensor, Tensor]:
     """Accepted drafts [steps] and features [steps, depth], ordered so any run is a fair mix."""
-    records = map(json.loads, filter(str.strip, path.read_text("utf-8-sig").splitlines()))
-    steps = [each for each in records if each["kind"] == "step" and not each["cut"]]
+    steps = [each for each in _records(path, "step") if not each["cut"]]
     if not steps:
         raise ValueError(f"{path} has no uncut step. Record it with --trunc 0.")
     steps.sort(key=lambda step: step["sampled"])
     order = (torch.arange(len(steps)) * _GOLDEN_RATIO).frac().argsort().argsort()
     accepted = torch.tensor([step["sampled"] - 1 for step in steps])
     return accepted[order], torch.tensor([step["features"] for step in steps])[order]
+
+
+def read_survival(path: Path) -> Tensor:
+    """[steps, depth], in the order of `read_log`, by what the log's estimator had learned last."""
+    fits = _records(path, "estimator")
+    if not fits:
+        raise ValueError(f"{path} is too short to hold the estimator. Record over 100 steps.")
+    logits = torch.tensor(fits[-1]["intercepts"]) + fits[-1]["slope"] * read_log(path)[1]
+    return logits.sigmoid().cumprod(1)
 
 
 class Replay:
@@ -47,7 +60,7 @@ class Replay:
         embedding = model.model.embed_tokens.weight.normal_()
         model.lm_head.weight.copy_(0.01 * embedding.roll(1, 0))
         embedding += _SHARED * torch.randn_like(embedding[0])
-        self._replace_drafts(*read_log(Path(os.environ[LOG_VARIABLE])))
+        self._replace_drafts(Path(os.environ[LOG_VARIABLE]))
 
     @torch.inference_mode()
     def experts_touched(self) -> dict[int, float]:
@@ -61,14 +74,17 @@ class Replay:
         groups = {rows: routes.view(-1, rows * top_k).sort().values for rows in (8, 16)}
         return {rows: 1 + ids.diff().bool().sum().item() / len(ids) for rows, ids in groups.items()}
 
-    def _replace_drafts(self, accepted: Tensor, features: Tensor) -> None:
-        runner = self.model_runner
+    def _replace_drafts(self, log: Path) -> None:
+        runner, (accepted, features) = self.model_runner, read_log(log)
         speculator, propose = runner.speculator, runner.speculator.propose
         estimator, depth = speculator.acceptance_estimator, speculator.num_speculative_steps
         ahead = torch.arange(1, depth + 1)
         offsets = ahead + (ahead > accepted[:, None]) * (runner.vocab_size // 2)
         # Twice over, so that a batch's steps are one slice.
         offsets, features = (each.repeat(2, 1).to(runner.device) for each in (offsets, features))
+        if tuned := getattr(speculator, "tuned", None):  # its trees become the log's chains
+            survival = read_survival(log).repeat(2, 1).to(runner.device)
+            parents = torch.arange(depth, dtype=torch.int32, device=runner.device)
         position = 0
 
         def replay(batch: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -76,6 +92,9 @@ class Replay:
             propose(batch, *args, **kwargs)
             steps, slots = slice(position, position + batch.num_reqs), batch.idx_mapping
             position = steps.stop % len(accepted)
+            if tuned:
+                tuned.trees.parents[slots, 1:] = parents
+                tuned.scratch.survival[slots, 1:] = survival[steps]
             if estimator is not None:
                 chances = speculator.draft_token_confidence_probs[: batch.num_reqs]
                 logits = torch.addcmul(estimator.intercepts, estimator.slope, features[steps])

@@ -71,6 +71,10 @@ def _serve(arguments: dict[str, Any]) -> None:
     def totals() -> tuple[float, int, int]:
         counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
         steps = counts.get("vllm:spec_decode_num_drafts", counts["vllm:generation_tokens"])
+        if os.getenv("GRAFT_TREE"):  # whose steps may have no drafts
+            steps = (
+                counts["vllm:generation_tokens"] - counts["vllm:spec_decode_num_accepted_tokens"]
+            )
         return time.perf_counter(), steps, counts.get("vllm:spec_decode_num_verified_tokens", 0)
 
     def generate(prompts: list[Any], tokens: int) -> tuple[list[float], list[list[int]]]:
