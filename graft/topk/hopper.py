@@ -41,10 +41,11 @@ def _kernels(
 
 
 def _blocks_and_threads(rows: int, columns: int, processors: int) -> tuple[int, int]:
-    # Short rows cannot feed a wide block. With many rows, two narrow blocks share a processor, and
-    # one reads while the other selects.
-    if columns <= _SOLO_LENGTH or rows > processors:
+    # With many rows, two narrow blocks share a processor, and one reads while the other selects.
+    if rows > processors:
         return 1, _NARROW
+    if columns <= _SOLO_LENGTH:
+        return 1, _WIDE
     blocks = _MAX_CLUSTER
     # A cluster must fit within one group of processors, so large ones cannot use them all.
     while blocks * rows > (processors if blocks <= 2 else processors * 3 // 4):

@@ -65,6 +65,17 @@ def test_random_rows_match_a_stable_sort(topk, device, name, dtype):
         topk(DISTRIBUTIONS[name]((rows, columns)).to(dtype), starts, ends, k)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("copies", [1, 16], ids=["wide blocks", "narrow blocks"])
+def test_rows_that_fit_in_registers_match_it_too(topk, copies, dtype):
+    torch.manual_seed(copies)
+    ends = [2049, 2050, 2051, 2052, 4099, 8189, 8191, 8192, 8193] * copies
+    for make in DISTRIBUTIONS.values():
+        for k in (1, 2048):
+            topk(make((len(ends), 8200)).to(dtype), None, ends, k)
+
+
 @pytest.mark.parametrize("name", ["normal", "one value"])
 def test_a_row_of_a_million(topk, name):
     torch.manual_seed(0)
