@@ -67,8 +67,8 @@ class Budget:
         """Finds the best size, and returns the one to run now, which may be a trial."""
         tokens = self.gains.tokens()[: len(sizes)]
         terms = self._mean_steps(batch, sizes, tokens)
-        # More nodes never cost less, whatever a disturbed measurement says.
-        speeds = np.log(tokens / np.maximum.accumulate(self.costs.times(terms)))
+        # Fewer nodes never cost more, whatever a stall in one of their few steps suggests.
+        speeds = np.log(tokens / np.minimum.accumulate(self.costs.times(terms)[::-1])[::-1])
         best = int(speeds.argmax())
         self.plan = _Plan(batch, sizes[-1], sizes[best], self.trials.steps)
         if self.trials.are_due() and len(sizes) > 1 and self.costs.is_ready:

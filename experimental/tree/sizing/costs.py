@@ -20,7 +20,9 @@ _LONGEST_WINDOW = 8  # steps
 # How far times wander in a step, as a share: all together, and each term against its first spread.
 _COMMON_DRIFT, _TERM_DRIFT = 2e-3, 1e-3
 _LEAST_NOISE, _FIRST_NOISE, _NOISE_WINDOWS = 0.01, 0.05, 30
-_FORGETTING = 0.1  # of the first guess's variance, which a change brings back
+_FORGETTING = 0.15  # the share of the way back to the first guess, at a change
+_SLOW_WINDOWS = 3  # in a row, that are a change and no stall
+_AFTER_A_STALL = 3  # windows
 _SURPRISE = 3.0  # standard deviations, beyond which one measurement moves the fit no further
 
 
@@ -92,11 +94,13 @@ class Costs:
         _, self.weights, spreads = np.array(_terms(Step(0, 0, 0), True), dtype=float).T.copy()
         if not has_drafter:
             self.weights[[1, 3]] = 0.02
-        self.first_covariance = np.diag(spreads**2)
+        self.first_weights, self.first_covariance = self.weights.copy(), np.diag(spreads**2)
         self.covariance = self.first_covariance.copy()
         self.units: list[float] = []  # seconds for a weight of 1, by the first windows
         self.noise = [_FIRST_NOISE**2] * 2  # as a share, squared: without a prefill, and with one
-        self.surprises = 0  # in a row, signed
+        self.surprises = 0  # slow windows in a row
+        self.since_stall = _AFTER_A_STALL  # windows
+        self.last_kinds: set[tuple[int, bool, bool, bool]] = set()  # in the last window
         self.load = 0.0  # in doublings of the requests
         self.changes = 0  # times that the steps were found to have changed
         self.window: list[tuple[Step, float]] = []
@@ -141,41 +145,57 @@ class Costs:
         if not self.is_ready:
             self.units.append(seconds / float(predicted.sum()))
             return
+        took, is_mixed = seconds / statistics.median(self.units), any(s.prefill for s in steps)
         self.covariance += len(steps) * (
             _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
-            + _TERM_DRIFT**2 * self.first_covariance
+            + (_TERM_DRIFT * self._pace(terms)) ** 2 * self.first_covariance
         )
-        error = seconds / statistics.median(self.units) - float(terms @ self.weights)
-        is_mixed = any(step.prefill for step in steps)
         load = math.log2(max(1, steps[-1].requests))
         if abs(load - self.load) >= 1:  # the fit was made for other steps
             self.load = load
-            self._forget()
-        leverage = self.covariance @ terms
-        noise = (self.noise[is_mixed] + _LEAST_NOISE**2) * float(predicted @ predicted)
-        variance = float(terms @ leverage) + noise
-        size = abs(error) / math.sqrt(variance)
-        if size > _SURPRISE and error < 0:  # no stall makes a step faster
-            self._forget()
+            self._forget(terms)
+        error, variance = self._miss(each, took, is_mixed)
+        kinds, before = {self._kind(step) for step in steps}, self.last_kinds
+        self.last_kinds = kinds
+        if self._have_changed(error / math.sqrt(variance)):
+            if kinds == before:  # so it is the machine that has changed its pace
+                took = float(predicted.sum())
+                self.units = [max(seconds, 1e-9) / took] * _FIRST_WINDOWS
+            self._forget(terms)
             self.changes += 1
-            leverage = self.covariance @ terms
-            variance = float(terms @ leverage) + noise
-            size = abs(error) / math.sqrt(variance)
+            error, variance = self._miss(each, took, is_mixed)
+        size, leverage = abs(error) / math.sqrt(variance), self.covariance @ terms
         self.noise[is_mixed] *= 1 + (min(size, _SURPRISE) ** 2 - 1) / _NOISE_WINDOWS
         if size > _SURPRISE:
             variance *= (size / _SURPRISE) ** 2
         self.weights += leverage * (error / variance)
         self.covariance -= np.outer(leverage, leverage) / variance
-        self._count_surprise(int(math.copysign(size > _SURPRISE, error)))
 
-    def _forget(self) -> None:
-        smallest = float(self.times(self.terms([Step(1, 0, 0)]))[0])
-        self.covariance += _FORGETTING * smallest**2 * self.first_covariance
+    def _miss(self, each: np.ndarray, took: float, is_mixed: bool) -> tuple[float, float]:
+        """How much longer than predicted the steps took, and the variance of that."""
+        terms, predicted = each.sum(0), self.times(each)
+        noise = (self.noise[is_mixed] + _LEAST_NOISE**2) * float(predicted @ predicted)
+        return took - float(terms @ self.weights), float(terms @ self.covariance @ terms) + noise
 
-    def _count_surprise(self, sign: int) -> None:
-        """One surprise is a stall. Several in a row mean that the steps have changed."""
-        self.surprises = self.surprises + sign if sign * self.surprises > 0 else sign
-        if abs(self.surprises) >= 3:
-            self.covariance += 0.25 * np.outer(self.weights, self.weights)
-            self.covariance += 0.1 * self.first_covariance
-            self.surprises, self.changes = 0, self.changes + 1
+    def _have_changed(self, deviations: float) -> bool:
+        """One slow window is a stall, and the steps that were queued behind it then come early."""
+        is_slow = deviations > _SURPRISE
+        self.surprises = self.surprises + 1 if is_slow else 0
+        self.since_stall = 0 if is_slow else self.since_stall + 1
+        if self.surprises == _SLOW_WINDOWS:
+            self.surprises = 0
+            return True
+        return deviations < -_SURPRISE and self.since_stall > _AFTER_A_STALL
+
+    def _pace(self, terms: np.ndarray) -> float:
+        """Those steps' time against the first guess, whose unit may stem from a slow start."""
+        return float(self.times(terms) / (terms @ self.first_weights))
+
+    def _forget(self, terms: np.ndarray) -> None:
+        """Moves toward the first guess, at the pace of those steps.
+
+        So what no recent step bears on stays plausible, and never gets less sure than at first.
+        """
+        pace = self._pace(terms)
+        self.weights += _FORGETTING * (pace * self.first_weights - self.weights)
+        self.covariance += _FORGETTING * (pace**2 * self.first_covariance - self.covariance)

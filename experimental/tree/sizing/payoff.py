@@ -17,6 +17,7 @@ Steps = Sequence[Step]
 
 _STEPS = 8  # that are estimated together
 _TIMINGS = 3  # kept for each doubling of the load: one trial's
+_STEADY_STEPS, _STEADY_SPREAD = 24, 1
 _FRESH_STEPS = 10_000
 _FRESH_AFTER_A_CHANGE = 300
 
@@ -37,9 +38,12 @@ class Payoff:
         self.recent: deque[tuple[Step, float]] = deque(maxlen=3)
         self.timings: dict[int, deque[tuple[Step, float]]] = {}  # of plain steps, by load
         self.timed_at: dict[int, tuple[int, int]] = {}  # by load: `steps`, and `Costs.changes`
+        self.loads: deque[float] = deque(maxlen=_STEADY_STEPS)  # in doublings of the requests
         self.steps = 0
 
     def wants_timing(self, requests: int) -> bool:
+        if max(self.loads, default=0) - min(self.loads, default=0) > _STEADY_SPREAD:
+            return False  # a load that only passes by is not worth a trial
         if _load(requests) not in self.timed_at:
             return True
         steps, changes = self.timed_at[_load(requests)]
@@ -48,6 +52,7 @@ class Payoff:
 
     def observe(self, step: Step, seconds: float, tokens: float) -> None:
         self.steps += 1
+        self.loads.append(math.log2(max(step.requests + (step.prefill > 0), 1)))
         self._keep_timing(step, seconds)
         self.waiting.append((step, seconds, tokens))
         if len(self.waiting) == _STEPS:

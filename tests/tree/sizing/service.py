@@ -43,8 +43,16 @@ def slow_cpu(step):
     return whole_graphs(step, slowness=1.7)
 
 
+def h100(step):
+    """Fitted to the steps of an 8B model with DFlash, from 1 to 256 requests."""
+    target = (6.4**3 + (step.rows / 52) ** 3) ** (1 / 3) + step.rows / 170 + step.requests / 70
+    drafter = (1.45 + max(0, step.requests - 12) / 18) * (step.nodes > 0)
+    cpu = 3 + step.requests / 30 + 2 * (step.nodes > 0) + 40 * (step.rows > GRAPHS.decode)
+    return target + drafter, cpu
+
+
 MACHINES = {"dense": dense, "moe": moe, "slow GPU": slow_gpu}
-WITH_WHOLE_GRAPHS = {"whole graphs": whole_graphs, "slow CPU": slow_cpu}
+WITH_WHOLE_GRAPHS = {"whole graphs": whole_graphs, "slow CPU": slow_cpu, "H100": h100}
 TRAFFIC = {  # the acceptance length at each size
     "copying": [1, 1.9, 3.4, 5.2, 7.0, 8.3, 9.0],
     "chat": [1, 1.65, 2.3, 2.9, 3.4, 3.8, 4.1],
@@ -59,6 +67,7 @@ class Service:
         graphs = GRAPHS._replace(mixed=GRAPHS.decode) if machine in WITH_WHOLE_GRAPHS else GRAPHS
         self.budget, self.random = Budget(SIZES, graphs.decode, graphs=graphs), random.Random(seed)
         self.rivals = 0  # other processes that take turns on the GPU
+        self.stalls = 0.001  # the share of steps that the CPU holds up
         self.verified, self.accepted = [0] * 64, [0] * 64
         self.left, self.nodes = [], 0  # each request's tokens to come, and the drafts that it has
         self.in_flight = deque()
@@ -81,6 +90,12 @@ class Service:
             self.result - start
         ), payoff.seconds and payoff.plain_seconds / payoff.seconds
 
+    def ramp(self, seconds, users, traffic):
+        """From an idle server, the users join one after another."""
+        self.left = []
+        for part in range(1, 33):
+            self.run(seconds / 32, math.ceil(users * part / 32), traffic)
+
     def _launch(self, users, lengths, prompt):
         requests, rung, gained = len(self.left), SIZES.index(self.nodes), 0
         for index, left in enumerate(self.left):
@@ -100,7 +115,7 @@ class Service:
         step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
         gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
         gpu *= 1 + self.rivals * self.random.uniform(0.5, 1.5)
-        cpu += 0.05 * (self.random.random() < 0.001)  # a stall
+        cpu += 0.05 * (self.random.random() < self.stalls)
         self.gpu = max(max(self.gpu, self.cpu) + gpu, self.cpu + cpu)
         self.cpu, self.nodes = self.cpu + cpu, nodes
         counts = (self.verified.copy(), self.accepted.copy())

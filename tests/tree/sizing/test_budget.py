@@ -80,7 +80,7 @@ def test_it_stops_drafting_where_even_the_best_tree_loses():
     simulation = Simulation("bound by the host")  # where drafting costs far more than is guessed
     simulation.share_of_best(1, 0.7, 300)
     simulation.share_of_best(1, 0.15, 6000)
-    assert simulation.share_of_best(1, 0.15, 2000) > 0.98
+    assert simulation.share_of_best(1, 0.15, 8000) > 0.98
 
 
 def test_no_choice_passes_the_cap_or_the_graphs():

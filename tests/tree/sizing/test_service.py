@@ -1,9 +1,12 @@
 """The budget on a simulated server with arrivals, against the best size that can be pinned."""
 
 import functools
+import random
+import statistics
 
 import pytest
 
+from graft.experimental.tree.sizing.costs import Costs, Graphs, Step
 from tests.tree.sizing.service import SIZES, Service
 
 QUIET, BUSY, CHATTING = (1, "copying"), (64, "guessing"), (8, "chat")
@@ -64,6 +67,45 @@ def test_the_estimate_outlasts_a_start_on_a_gpu_that_others_were_using(machine):
         service.run(2, users, "guessing")
         speed, estimate = service.run(4, users, "guessing")
         assert estimate == pytest.approx(speed / pinned(machine, users, "guessing")[0], rel=0.1)
+
+
+def test_it_follows_loads_that_ramp_up_after_a_slow_start_and_through_stalls():
+    services = [Service("H100", seed) for seed in range(4)]
+    for service in services:
+        service.rivals = 7
+        service.run(1.5, 4, "guessing")
+        service.rivals = 0
+    for users, traffic in ((1, "chat"), (32, "guessing"), (64, "copying"), (256, "guessing")):
+        for service in services:
+            service.stalls = 0.003
+            service.ramp(0.75, users, traffic)
+            service.run(1.25, users, traffic)
+        speeds, estimates = zip(*(each.run(3, users, traffic) for each in services), strict=True)
+        assert statistics.mean(speeds) > 0.96 * max(pinned("H100", users, traffic))
+        assert min(estimates) > 0
+
+
+def test_what_it_has_not_seen_stays_plausible_however_often_the_steps_change():
+    costs, generator = Costs(Graphs(2048, 2048)), random.Random(0)
+    for turn in range(200):
+        for _ in range(20):
+            seconds = (0.05 if turn == 0 else 0.008 + 0.003 * (turn % 2)) * generator.gauss(1, 0.01)
+            costs.observe(Step.steady(1, 63), seconds)
+    terms = costs.terms([Step.steady(32, nodes) for nodes in SIZES])
+    times = costs.times(terms)
+    assert costs.changes > 10 and costs.doubts(terms, 2).max() < 1
+    assert list(times) == sorted(times) and times[-1] > 2 * times[2]
+
+
+@pytest.mark.parametrize(
+    "spell", [[1e-5] * 2, [1e-4] * 50, [0.5] * 50], ids=["once", "fast", "slow"]
+)
+def test_it_recovers_soon_from_a_spell_of_absurd_times(spell):
+    costs, step = Costs(Graphs(2048, 2048)), Step.steady(8, 15)
+    for seconds in [0.01] * 100 + spell + [0.01] * 30:
+        costs.observe(step, seconds)
+    times = costs.times(costs.terms([step, Step.steady(8, 0)])) * statistics.median(costs.units)
+    assert times[0] == pytest.approx(0.01, rel=0.05) and 0.4 < times[1] / times[0] < 0.9
 
 
 def test_a_pinned_size_gives_no_estimate_until_no_speculation_has_been_timed():
