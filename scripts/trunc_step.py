@@ -70,7 +70,6 @@ def main() -> None:
         stock, control = stock_environment(folder), str(folder / "control.yaml")
         # Trees of unequal sizes need graphs that take any batch.
         graphs = {"mode": 0, "cudagraph_mode": "FULL"}
-        graphs["max_prefill_cudagraph_capture_tokens"] = 16 * max(args.batch)
         adaptive = chain | {"enable_adaptive_verification": True}
         setups: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
             "stock": ({}, stock),

@@ -105,7 +105,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
         ]
 
     def generate(started, sampled):
-        if setup.endswith("fp8"):
+        if setup == "fp8":  # an MLA layer's graph was captured for a scale of 1
             started.llm.collective_rpc("scale_kv")
         return started.generate(prompts, params, **adapter), started.generate(short, sampled)
 
