@@ -48,6 +48,8 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     """The figures of `figures.of`, with those from the server's metrics, `requests` and `errors`.
 
     Requests that are under way when the window closes run to their end, so the server is left idle.
+    With no window and two requests for each user, the throughput and the server's figures end when
+    the first user has no more to send. The slowest answers would otherwise stand for a lower load.
     """
     results: list[Timing | GraftError] = []
 
@@ -57,19 +59,31 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     before, begin = await _metrics(api), time.perf_counter()
     start = begin + load.ramp
     end = start + (load.seconds or math.inf)
-    queue = itertools.cycle(requests) if load.seconds else iter(requests)
+    queue: Iterator[Request] = itertools.cycle(requests) if load.seconds else iter(requests)
+    ran_out, busy_until = asyncio.Event(), math.inf
+    queue = itertools.chain(queue, iter(ran_out.set, None))
     sending = (_arrivals if load.rate else _users)(send, queue, load, begin, end)
+
+    async def when_a_user_idles() -> tuple[float, Metrics]:
+        await ran_out.wait()
+        return time.perf_counter(), await _metrics(api)
+
     if load.seconds:
         _, before, after = await asyncio.gather(sending, _metrics(api, start), _metrics(api, end))
+    elif len(requests) >= 2 * (load.concurrency or math.inf):
+        _, (busy_until, after) = await asyncio.gather(sending, when_a_user_idles())
+        end = time.perf_counter()
     else:
         await sending
         end, after = time.perf_counter(), await _metrics(api)
+    timings = [each for each in results if isinstance(each, Timing)]
     hits, queries = (
         after.total(name) - before.total(name)
         for name in ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total")
     )
     has_metrics = before.samples and after.samples
-    return figures.of([each for each in results if isinstance(each, Timing)], start, end) | {
+    return figures.of(timings, start, end) | {
+        "tokens_a_second": figures.of(timings, start, min(end, busy_until))["tokens_a_second"],
         "tokens_a_step": after.tokens_a_step(before) if has_metrics else None,
         "estimated_speed_up": after.speed_up(before) if has_metrics else None,
         "cache_hits": hits / queries if has_metrics and queries else None,  # of the prompts' tokens

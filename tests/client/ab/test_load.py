@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,6 +53,24 @@ def test_every_token_of_a_stream_is_counted(path, body, tokens, later):
 def test_a_stream_with_an_unfinished_choice_fails(path, cut, end, cause):
     with pytest.raises(GraftError, match=cause):
         call(timed, Request(path, {"n": 2}), 0, events=lambda *sent: [*events(*sent)][:cut] + end)
+
+
+@pytest.mark.parametrize(("requests", "speed"), [(4, 3 / 3), (3, 3 / 100)])
+def test_the_throughput_leaves_out_a_last_answer_that_runs_alone(monkeypatch, requests, speed):
+    """Each has one token. The first takes 100 s, and the other user's take 1 s each."""
+    clock, lengths = [0], iter([100, 1, 1, 1])
+
+    async def answer(api, request, due):
+        took = next(lengths)
+        await asyncio.sleep(0.2 if took == 100 else 0)
+        clock[0] = due + took
+        return Timing(1, took, took, due, 0, [(took, 1)])
+
+    monkeypatch.setattr(load, "timed", answer)
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    result, _ = call(load.measure, [TEXT] * requests, Load(concurrency=2))
+    assert result["tokens_a_second"] == speed
+    assert result["first_token_p99_ms"] > 90_000
 
 
 def test_arrivals_do_not_wait_for_answers():
