@@ -1,0 +1,118 @@
+"""Steps with trees on hybrid and sparse MLA models, beside stock vLLM's. Needs a GPU with 70 GiB.
+
+The models have a real one's shape and random weights, and no draft is accepted. A ratio is also how
+many times the stock chain's tokens a step a tree needs, in order to break even.
+"""
+
+import argparse
+import itertools
+import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graft import cli
+from graft.launch.drafter import speculative_config
+from scripts.lib import rounds, shapes
+from scripts.lib.stock import stock_environment
+from scripts.lib.timed_engine import TimedEngine
+
+
+class Case(NamedTuple):
+    drafts: int  # of the stock chain, or 0 for no speculation
+    control: str  # for `graft ctl`
+    batch: int
+    context: int = 1000
+
+
+class Suite(NamedTuple):
+    target: dict[str, Any]
+    drafter: dict[str, Any] | None  # None for the target's own MTP head
+    depth: int
+    nodes: int  # at most
+    cases: list[Case]  # grouped by `drafts`
+
+
+_HYBRID = [
+    *(Case(15, f"nodes {nodes}", batch) for nodes, batch in ((31, 1), (63, 1), (15, 8))),
+    *(Case(0, "nodes 0", batch) for batch in (1, 8, 64)),
+]
+_LOADS = list(itertools.product((1, 8), (1000, 32000)))
+_SPARSE = [Case(n, f"nodes {n}", *load) for n in (7, 15) for load in _LOADS]
+_BESIDE_MTP = [
+    Case(3, f"nodes {n} {cut}", *load)
+    for n in (7, 15)
+    for cut in ("tau 0", f"live {n // 2}")
+    for load in _LOADS
+]
+_WITH_HEAD = shapes.DEEPSEEK_V32_RANK | {"num_nextn_predict_layers": 1}
+SUITES = {
+    "qwen3.5": Suite(shapes.QWEN3_5_9B, shapes.QWEN3_5_9B_DFLASH, 15, 63, _HYBRID),
+    "nemotron-h": Suite(shapes.NEMOTRON_H_8B, shapes.NEMOTRON_H_8B_DFLASH, 15, 63, _HYBRID),
+    "deepseek-v3.2": Suite(shapes.DEEPSEEK_V32_RANK, shapes.DEEPSEEK_V32_DFLASH, 15, 15, _SPARSE),
+    "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP),
+}
+_KV_BYTES = 12 << 30  # on a hybrid, the stock chain keeps a state for each draft
+_TOKENS = 48
+
+
+def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, float, float, float]]:
+    """Stock's ms, graft's, and their ratio. Stock's engines come one at a time."""
+    model = shapes.write_config(folder / "target", suite.target)
+    drafter = shapes.write_config(folder / "drafter", suite.drafter) if suite.drafter else model
+    stock, control = stock_environment(folder), str(folder / "control.yaml")
+
+    def start(name: str, drafts: int, cases: list[Case], variables: dict[str, str]) -> TimedEngine:
+        _, _, batches, contexts = zip(*cases, strict=True)
+        arguments = rounds.common_arguments(argparse.Namespace(batch=batches, context=contexts))
+        arguments |= {"model": model, "kv_cache_memory_bytes": _KV_BYTES}
+        arguments["worker_extension_cls"] = "scripts.lib.bench_worker.BenchWorker"
+        if drafts:
+            arguments["speculative_config"] = speculative_config(model, drafter, drafts)
+        engine = TimedEngine(arguments, variables, folder / name)
+        engine.boot()
+        return engine
+
+    settings = {"GRAFT_TREE": "best-first", "GRAFT_MAX_NODES": str(suite.nodes)}
+    settings |= {"GRAFT_CONTROL": control} | ({} if suite.drafter else {"GRAFT_TRUNC": "0"})
+    with closing(start("graft", suite.depth, suite.cases, settings)) as ours:
+        for drafts, group in itertools.groupby(suite.cases, lambda case: case.drafts):
+            cases = list(group)
+            with closing(start("stock", drafts, cases, stock)) as theirs:
+                for engine in (theirs, ours):
+                    engine.call_worker("scramble")
+                for case in cases:
+                    with redirect_stdout(None):
+                        assert cli.main(["ctl", "--control", control, *case.control.split()]) == 0
+                    yield case, *_take_turns((theirs, ours), case, repeats)
+
+
+def _take_turns(
+    engines: tuple[TimedEngine, TimedEngine], case: Case, repeats: int
+) -> tuple[float, float, float]:
+    times = [
+        [engine.measure(case.batch, case.context, _TOKENS)["ms"] for engine in engines]
+        for _ in range(1 + repeats)
+    ][1:]
+    theirs, ours = map(statistics.median, zip(*times, strict=True))
+    return theirs, ours, statistics.median(own / other for other, own in times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds is at least 1")
+    print(f"{'graft':<18}stock drafts  batch  context  stock ms  graft ms   ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        for case, theirs, ours, ratio in measure(SUITES[args.suite], Path(folder), args.rounds):
+            load = f"{case.drafts:>12}{case.batch:>7}{case.context:>9}"
+            print(f"{case.control:<18}{load}{theirs:>10.2f}{ours:>10.2f}{ratio:>8.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
