@@ -9,11 +9,10 @@ import itertools
 import statistics
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graft import cli
 from graft.launch.drafter import speculative_config
 from scripts.lib import rounds, shapes
 from scripts.lib.stock import stock_environment
@@ -49,12 +48,11 @@ _BESIDE_MTP = [
 ]
 _WITH_HEAD = shapes.DEEPSEEK_V32_RANK | {"num_nextn_predict_layers": 1}
 SUITES = {
-    "qwen3.5": Suite(shapes.QWEN3_5_9B, shapes.QWEN3_5_9B_DFLASH, 15, 63, _HYBRID),
-    "nemotron-h": Suite(shapes.NEMOTRON_H_8B, shapes.NEMOTRON_H_8B_DFLASH, 15, 63, _HYBRID),
-    "deepseek-v3.2": Suite(shapes.DEEPSEEK_V32_RANK, shapes.DEEPSEEK_V32_DFLASH, 15, 15, _SPARSE),
+    "qwen3.5": Suite(*shapes.PAIRS["qwen3.5"], 15, 63, _HYBRID),
+    "nemotron-h": Suite(*shapes.PAIRS["nemotron-h"], 15, 63, _HYBRID),
+    "deepseek-v3.2": Suite(*shapes.PAIRS["deepseek-v3.2"], 15, 15, _SPARSE),
     "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP),
 }
-_KV_BYTES = 12 << 30  # on a hybrid, the stock chain keeps a state for each draft
 _TOKENS = 48
 
 
@@ -62,12 +60,12 @@ def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, fl
     """Stock's ms, graft's, and their ratio. Stock's engines come one at a time."""
     model = shapes.write_config(folder / "target", suite.target)
     drafter = shapes.write_config(folder / "drafter", suite.drafter) if suite.drafter else model
-    stock, control = stock_environment(folder), str(folder / "control.yaml")
+    stock, control = stock_environment(folder), folder / "control.yaml"
 
     def start(name: str, drafts: int, cases: list[Case], variables: dict[str, str]) -> TimedEngine:
         _, _, batches, contexts = zip(*cases, strict=True)
         arguments = rounds.common_arguments(argparse.Namespace(batch=batches, context=contexts))
-        arguments |= {"model": model, "kv_cache_memory_bytes": _KV_BYTES}
+        arguments |= {"model": model, "kv_cache_memory_bytes": shapes.LARGE_CACHE}
         arguments["worker_extension_cls"] = "scripts.lib.bench_worker.BenchWorker"
         if drafts:
             arguments["speculative_config"] = speculative_config(model, drafter, drafts)
@@ -76,28 +74,21 @@ def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, fl
         return engine
 
     settings = {"GRAFT_TREE": "best-first", "GRAFT_MAX_NODES": str(suite.nodes)}
-    settings |= {"GRAFT_CONTROL": control} | ({} if suite.drafter else {"GRAFT_TRUNC": "0"})
+    settings |= {"GRAFT_CONTROL": str(control)} | ({} if suite.drafter else {"GRAFT_TRUNC": "0"})
     with closing(start("graft", suite.depth, suite.cases, settings)) as ours:
         for drafts, group in itertools.groupby(suite.cases, lambda case: case.drafts):
             cases = list(group)
             with closing(start("stock", drafts, cases, stock)) as theirs:
-                for engine in (theirs, ours):
+                engines = {rounds.STOCK: theirs, "graft": ours}
+                for engine in engines.values():
                     engine.call_worker("scramble")
                 for case in cases:
-                    with redirect_stdout(None):
-                        assert cli.main(["ctl", "--control", control, *case.control.split()]) == 0
-                    yield case, *_take_turns((theirs, ours), case, repeats)
-
-
-def _take_turns(
-    engines: tuple[TimedEngine, TimedEngine], case: Case, repeats: int
-) -> tuple[float, float, float]:
-    times = [
-        [engine.measure(case.batch, case.context, _TOKENS)["ms"] for engine in engines]
-        for _ in range(1 + repeats)
-    ][1:]
-    theirs, ours = map(statistics.median, zip(*times, strict=True))
-    return theirs, ours, statistics.median(own / other for other, own in times)
+                    rounds.set_control(control, case.control)
+                    runs = rounds.take_turns(engines, repeats, case.batch, case.context, _TOKENS)
+                    other, own = (
+                        statistics.median(r[name]["ms"] for r in runs) for name in engines
+                    )
+                    yield case, other, own, rounds.ratio_to_stock(runs, "graft")
 
 
 def main() -> None:

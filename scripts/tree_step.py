@@ -12,20 +12,11 @@ from typing import Any
 from graft.launch.drafter import speculative_config
 from scripts.lib import rounds, shapes
 
-# The target and its drafter.
-_SHAPES = {
-    "qwen3": (shapes.QWEN3_8B, shapes.QWEN3_8B_DFLASH),
-    "qwen3.5": (shapes.QWEN3_5_9B, shapes.QWEN3_5_9B_DFLASH),
-    "nemotron-h": (shapes.NEMOTRON_H_8B, shapes.NEMOTRON_H_8B_DFLASH),
-    "deepseek-v3.2": (shapes.DEEPSEEK_V32_RANK, shapes.DEEPSEEK_V32_DFLASH),
-}
-_LARGE_CACHE = 12 << 30  # on a hybrid, the stock chain keeps a state for each draft
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=63)
-    parser.add_argument("--shape", choices=_SHAPES, default="qwen3")
+    parser.add_argument("--shape", choices=shapes.PAIRS, default="qwen3")
     parser.add_argument("--depth", type=int, help="the drafts of the stock chain; default: 15")
     rounds.add_arguments(parser, context=[1024])
     args = parser.parse_args()
@@ -40,12 +31,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, drafter = (
             shapes.write_config(Path(folder, name), config)
-            for name, config in zip(("target", "drafter"), _SHAPES[args.shape], strict=True)
+            for name, config in zip(("target", "drafter"), shapes.PAIRS[args.shape], strict=True)
         )
         arguments: dict[str, Any] = {"model": model}
         arguments["speculative_config"] = speculative_config(model, drafter, args.depth)
         if args.shape != "qwen3":
-            arguments["kv_cache_memory_bytes"] = _LARGE_CACHE
+            arguments["kv_cache_memory_bytes"] = shapes.LARGE_CACHE
             del variants["patched, nothing on"]  # there is room for two engines
         rounds.compare_with_stock(args, Path(folder), arguments, variants)
 

@@ -5,16 +5,16 @@ import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graft import emulator
-from graft.cli import main as graft
 from graft.client.prompts import Prompt
 from graft.errors import GraftError
 from graft.launch.drafter import speculative_config
+from scripts.lib.rounds import set_control
 from scripts.lib.stock import stock_environment
 from scripts.lib.timed_engine import TimedEngine
 
@@ -126,15 +126,11 @@ class Fleet:
             for round in range(-1, self.args.rounds) if is_timed else [0]:
                 for job in (job for job in jobs if job.key[:2] == case):
                     if job.control:
-                        self._set(job.control)
+                        set_control(self.control, job.control)
                     figure = job.measure()
                     print(*job.key, f"{figure:.5g}", file=sys.stderr, flush=True)
                     if round >= 0:
                         samples[job.key].append(figure)
-
-    def _set(self, words: str) -> None:
-        with redirect_stdout(None):
-            assert graft(["ctl", "--control", str(self.control), *words.split()]) == 0
 
     def _start(self, variant: Variant) -> TimedEngine:
         is_loaded = variant.sections != {"steps"}
