@@ -11,19 +11,13 @@ def of(timings: list[Timing], start: float, end: float) -> dict[str, float | Non
     Throughput counts the tokens that arrive in the window. The time to the first token is of the
     requests due in it, however late their answers, and the time a token of those that end in it.
     """
-    tokens = sum(
-        count
-        for each in timings
-        for seconds, count in each.arrivals
-        if start <= each.due + seconds <= end
-    )
     due = [each for each in timings if start <= each.due <= end]
     ended = [each for each in timings if start <= each.due + each.last <= end]
     paced = [each for each in ended if each.later_tokens and each.last > each.first]
     firsts = _percentiles([1e3 * each.first for each in due if each.is_streamed])
     paces = _percentiles([1e3 * (each.last - each.first) / each.later_tokens for each in paced])
     return {
-        "tokens_a_second": _ratio(tokens, end - start),
+        "tokens_a_second": throughput(timings, start, end),
         "user_tokens_a_second": _ratio(
             sum(each.tokens for each in due), sum(each.last for each in due)
         ),
@@ -35,6 +29,16 @@ def of(timings: list[Timing], start: float, end: float) -> dict[str, float | Non
         **{f"first_token_p{rank}_ms": value for rank, value in firsts.items()},
         **{f"token_p{rank}_ms": value for rank, value in paces.items()},
     }
+
+
+def throughput(timings: list[Timing], start: float, end: float) -> float | None:
+    tokens = sum(
+        count
+        for each in timings
+        for seconds, count in each.arrivals
+        if start <= each.due + seconds <= end
+    )
+    return _ratio(tokens, end - start)
 
 
 def _ratio(top: float, bottom: float) -> float | None:

@@ -61,7 +61,7 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     end = start + (load.seconds or math.inf)
     queue: Iterator[Request] = itertools.cycle(requests) if load.seconds else iter(requests)
     ran_out, busy_until = asyncio.Event(), math.inf
-    queue = itertools.chain(queue, iter(ran_out.set, None))
+    queue = itertools.chain(queue, iter(ran_out.set, None))  # sets it when asked for one more
     sending = (_arrivals if load.rate else _users)(send, queue, load, begin, end)
 
     async def when_a_user_idles() -> tuple[float, Metrics]:
@@ -83,7 +83,7 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     )
     has_metrics = before.samples and after.samples
     return figures.of(timings, start, end) | {
-        "tokens_a_second": figures.of(timings, start, min(end, busy_until))["tokens_a_second"],
+        "tokens_a_second": figures.throughput(timings, start, min(end, busy_until)),
         "tokens_a_step": after.tokens_a_step(before) if has_metrics else None,
         "estimated_speed_up": after.speed_up(before) if has_metrics else None,
         "cache_hits": hits / queries if has_metrics and queries else None,  # of the prompts' tokens
