@@ -71,7 +71,7 @@ class Case:
 def test_each_node_attends_to_the_latents_of_its_own_path(
     device, nodes, heads, latent, tail, splits, is_fp8
 ):
-    case = Case(device, nodes, heads, latent, tail, 0.5 if is_fp8 else 1)
+    case = Case(device, nodes, heads, latent, tail, 0.5 if is_fp8 else 1, contexts=(150, 1, 29))
     scales = (torch.tensor([0.5], device=device),) * 2 if is_fp8 else ()
     case.check(case.cache.to(FP8) if is_fp8 else case.cache, scales=scales, splits=splits)
 
