@@ -64,17 +64,22 @@ class Probe:
             return self.recorder.take_counts()
 
 
+def _count_unequal(shares):
+    return sum(int(rows.max() - rows.min()) > 1 for rows in shares)
+
+
 class Recorder(StepHooks):
     def __init__(self, runner):
         self.speculator, self.trees = runner.speculator, getattr(runner.speculator, "trees", None)
         self.steps, self.cuts, self.sizes, self.is_mixed = [], [], set(), False
         self.graph_replays = self.mixed_replays = 0
-        self.shares = []
+        self.shares, self.replayed_shares, self.is_ragged = [], [], False
         replay = runner.cudagraph_manager.run_fullgraph
 
         def counted_replay(descriptor):
             self.graph_replays += 1
             self.mixed_replays += self.is_mixed
+            self.replayed_shares += self.shares[-1:] * self.is_ragged
             return replay(descriptor)
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
@@ -93,8 +98,10 @@ class Recorder(StepHooks):
 
     def see_batch(self, batch, slot_mappings, settings):
         self.is_mixed = batch.has_prefill and batch.num_draft_tokens > 0
+        self.is_ragged = False
         if batch.num_draft_tokens:
             if batch.num_draft_tokens < (offered := batch.num_draft_tokens_per_req).sum():
+                self.is_ragged = True
                 self.shares.append(batch.cu_num_logits.diff()[: (offered > 0).sum()])
             self.sizes.add(int(batch.num_draft_tokens_per_req.max()))
             self.cuts.append((settings, batch.is_padding[: batch.num_tokens].clone()))
@@ -120,7 +127,8 @@ class Recorder(StepHooks):
             "compiled_after_boot": [*self.compiled],
             "graph_replays": self.graph_replays,
             "mixed_replays": self.mixed_replays,
-            "ragged_steps": sum(int(rows.max() - rows.min()) > 1 for rows in self.shares),
+            "ragged_steps": _count_unequal(self.shares),
+            "ragged_replays": _count_unequal(self.replayed_shares),
             "hopper_launches": self.hopper_launches,
             "draft_paths": dict(getattr(self.speculator, "steps", {})),
             "side_branches": len(on_side_branches),
@@ -128,5 +136,5 @@ class Recorder(StepHooks):
             "side_branch_requests": {name.split("-")[0] for name in on_side_branches},
         }
         self.steps, self.cuts, self.sizes, self.graph_replays = [], [], set(), 0
-        self.hopper_launches, self.mixed_replays, self.shares = 0, 0, []
+        self.hopper_launches, self.mixed_replays, self.shares, self.replayed_shares = 0, 0, [], []
         return counts

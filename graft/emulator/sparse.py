@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import sparse_mla_attention as common
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
 
 from graft.emulator.latent import attend
@@ -14,6 +15,7 @@ _MOST_DECODE_ROWS = 8  # of a request, or as many as its drafts need. More make 
 
 class _Builder(common.SparseMLACommonMetadataBuilder):
     metadata_cls = common.SparseMLACommonMetadata
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)

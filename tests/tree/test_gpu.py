@@ -29,7 +29,7 @@ PROMPTS = random_prompts(3, 30, 1, 400, 17, 350, 64)
 BEST_FIRST = {"tree": "best-first", "nodes": 127}
 # Without a width, `--nodes auto` could shrink the tree to its first branch.
 ONE_LAUNCH = {"tree": "branches", "width": 4, "draft_path": "kernel"}
-RAGGED = {"tree": "best-first", "nodes": "auto"}  # with a mean of 15 nodes
+RAGGED = {"tree": "best-first", "nodes": "auto"}  # with a mean of 15 nodes, or of 7 with MLA
 DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 COMPILED = {"compilation_config": {}}
 TRITON = {"attention_backend": "TRITON_ATTN"}
@@ -78,6 +78,11 @@ SETUPS = {
     "compiled": ("dense", "standalone", RAGGED, COMPILED),
     "delta-mtp": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", BEST_FIRST, DECODE_GRAPHS),
     "delta-auto": ("qwen3_5_moe", "dflash", {"tree": "best-first"}, DECODE_GRAPHS),
+    "delta-ragged": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", RAGGED, COMPILED),
+    "mamba-ragged": ("nemotron_h", "standalone", RAGGED, DECODE_GRAPHS),
+    "latent-ragged": ("latent_with_mtp", "latent_with_mtp", RAGGED, DECODE_GRAPHS),
+    "sparse-ragged": ("sparse_with_mtp", "sparse_with_mtp", RAGGED, DECODE_GRAPHS),
+    "hopper-ragged": ("heads_of_128", None, RAGGED, DECODE_GRAPHS),
     "delta-compiled": ("qwen3_5_with_mtp", "dflash", BEST_FIRST, COMPILED),
     "mamba": ("nemotron_h", "standalone", BEST_FIRST | {"nodes": 63}, DECODE_GRAPHS),
     "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
@@ -114,7 +119,9 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
     with engine_with(models, drafter, settings, **arguments) as tree:
         if settings is RAGGED:
-            tree.llm.collective_rpc("choose_nodes", args=(15,))
+            tree.llm.collective_rpc(
+                "choose_nodes", args=(7 if "latent" in setup or "sparse" in setup else 15,)
+            )
         run, seeded_run = generate(tree, seeded())
         # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
         alone = tree.generate(short[:1], greedy(8))
@@ -127,9 +134,9 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     assert all(gap <= tolerance for gap in gaps)
     assert all(gap <= tolerance for gap in sampled_gaps)
     paths = ["side_branches", "mixed_steps", "graph_replays"]
-    paths += ["ragged_steps"] if settings is RAGGED else []
+    paths += ["ragged_replays"] if settings is RAGGED else []
     is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]
-    is_shared &= setup != "delta-compiled"
+    is_shared &= not setup.startswith("delta")
     for name in paths + (["mixed_replays"] if is_shared else []):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop

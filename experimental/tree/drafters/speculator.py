@@ -155,8 +155,17 @@ class ChainTreeSpeculator(TreeSpeculator):
 
 class StandaloneTreeSpeculator(ChainTreeSpeculator, StandaloneARSpeculator):
     first_pass_rows = 2  # the root, and the newly sampled token
+    most_rows = 0  # that a request may have in this step's first pass
+
+    def _build_attn_metadata(self, *args: Any, step: int, **kwargs: Any) -> dict[str, Any] | None:
+        by_layer: dict[str, Any] | None = super()._build_attn_metadata(*args, step=step, **kwargs)
+        if by_layer and step == 0:  # vLLM goes by the CPU's counts, which take the trees for equal
+            for metadata in by_layer.values():
+                metadata.max_query_len = max(metadata.max_query_len, self.most_rows)
+        return by_layer
 
     def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
+        self.most_rows = int(batch.num_scheduled_tokens.max()) + 1
         super().draft(batch, *args, nodes=nodes, **kwargs)
         if nodes == 0:  # vLLM leaves -1 there, and embeds it in a later graph's padding rows
             self.draft_tokens.zero_()

@@ -49,7 +49,8 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         if split and split.is_mixed:
             rest = self.plain_from(requests).build(0, _after(batch, requests, tokens))
         places = (batch.query_start_loc, batch.seq_lens[:requests], batch.block_table_tensor)
-        return TreeMetadata(TreeRows(*places, self.kv_cache_spec.block_size, most), tokens, rest)
+        sizes = (self.kv_cache_spec.block_size, most, -(-tokens // requests))
+        return TreeMetadata(TreeRows(*places, *sizes), tokens, rest)
 
     def plain_from(self, request: int) -> AttentionMetadataBuilder:
         """vLLM's builder, ready for the batch's requests from that one on."""

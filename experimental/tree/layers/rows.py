@@ -14,3 +14,4 @@ class TreeRows(NamedTuple):
     block_table: Tensor
     block_size: int  # tokens for each column
     most: int  # rows of the largest tree
+    mean: int | None = None  # rows of the usual tree, if that is another

@@ -12,11 +12,9 @@ from graft.engine.state import SchedulerState, StepState
 from graft.settings import CHAIN, Settings
 
 from ..config import shape_of
-from . import IS_RAGGED, MEAN_NODES
+from . import IS_RAGGED, MEAN_NODES, room_for
 from .budget import Budget
 from .costs import Graphs, Step
-
-_ROOM = 4  # times the mean size, that one request's tree may take
 
 
 class _Timed(NamedTuple):
@@ -61,7 +59,7 @@ class Pacer:
             return min(self.shape.chain_nodes, settings.max_nodes)
         nodes = self.budget.choose(batch, settings.max_nodes)
         # vLLM's scheduler counts all the room as used, so half of a step is left for prefills.
-        room = min(settings.max_nodes, _ROOM * (nodes + 1) - 1, self.in_a_step // (2 * batch) - 1)
+        room = min(settings.max_nodes, room_for(nodes), self.in_a_step // (2 * batch) - 1)
         if batch > 1 and 0 < nodes < room and self.totals.get(IS_RAGGED):
             self.mean = nodes
             return room

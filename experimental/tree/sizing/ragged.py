@@ -36,11 +36,13 @@ class RaggedTrees(AdaptiveVerificationManager):
     def __init__(
         self, chances: Tensor, row_starts: Tensor, graphs: Sequence[int], most_logits: int
     ) -> None:
+        """`graphs` has the tokens of each CUDA graph that serves any batch."""
         self.chances, self.row_starts = chances, row_starts
         self.graphs, self.most_logits = graphs, most_logits  # vLLM must take the logits at once
         self.logit_starts = torch.zeros_like(row_starts)
         self.numbers = torch.zeros_like(chances, dtype=torch.int32)
         self.mean = self.budget = 1
+        self.exact_mean = 0  # the mean, if the step is all trees and has just their rows
         self.counts = np.array([[1, 1, 0]], np.int32)
         self.reallocate_drafts([], row_starts.new_zeros(1, dtype=torch.int64))  # compiles
 
@@ -55,7 +57,11 @@ class RaggedTrees(AdaptiveVerificationManager):
         others, trees = sum(num_tokens_per_req.values()) - sum(offered), len(offered)
         wanted = max(trees, fill_graph(self.mean * trees, others, self.graphs))
         budget = min(wanted, sum(offered), self.most_logits - len(num_tokens_per_req))
+        if trees and not self.graphs:  # FlashMLA would take trees of uneven counts for prefills
+            budget -= budget % trees
         self.budget = budget if budget >= trees else 0  # attention counts on two rows a tree
+        is_exact = len(num_tokens_per_req) == trees and self.budget == self.mean * trees
+        self.exact_mean = self.mean if is_exact else 0
         return others + self.budget
 
     def compact_batch(

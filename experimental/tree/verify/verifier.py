@@ -19,6 +19,7 @@ from graft.settings import CHAIN, Settings
 from .. import OUTCOMES
 from ..graphs import is_small_gpu
 from ..layers import Accepted, Split, join_layers
+from ..ragged_graphs import RaggedGraphs
 from ..sizing import IS_RAGGED, MEAN_NODES
 from ..sizing.ragged import RaggedTrees
 from ..sizing.tally import tally, tally_outcomes
@@ -153,17 +154,20 @@ class TreeVerifier(StepHooks):
 
 
 def _ragged_trees(runner: GPUModelRunner) -> RaggedTrees | None:
-    """Unequal trees need learned chances, and no CUDA graph that is made for equal ones alone."""
+    """Unequal trees need learned chances."""
     speculator, mode = runner.speculator, runner.cudagraph_manager.cudagraph_mode
-    if not (speculator.shape.is_auto and speculator.tuned) or mode.separate_routine():
+    if not (speculator.shape.is_auto and speculator.tuned):
         return None
     # vLLM tells each row's adapter on the CPU.
     if runner.lora_config or not speculator.takes_unequal_trees:
         return None
     sizes = runner.compilation_config.prefill_cudagraph_capture_token_sizes
-    return RaggedTrees(
+    ragged = RaggedTrees(
         speculator.tuned.scratch.survival,
         runner.input_buffers.query_start_loc,
-        [] if mode == CUDAGraphMode.NONE else sorted(sizes),
+        sorted(sizes) if mode == CUDAGraphMode.FULL else [],
         min(get_max_chunk_logits(runner.vocab_size), runner.rejection_sampler.most_rows or 2**31),
     )
+    if mode.separate_routine():
+        RaggedGraphs(runner, ragged)
+    return ragged

@@ -21,6 +21,8 @@ COLUMNS = 3
 class Step:
     """One batch through two layers, each with a block table of its own."""
 
+    mean_rows = None
+
     def __init__(self, device, kind, nodes, contexts, shape=ODD, dtype=torch.float32, depth=9):
         torch.manual_seed(nodes)
         self.batch = batch = random_batch(device, nodes, nodes, contexts, max_depth=depth)
@@ -49,6 +51,7 @@ class Step:
     def forward(self, index):
         layer, trees, starts = self.layers[index], self.batch.trees, self.batch.row_starts
         rows = TreeRows(starts, self.lengths, self.tables[index], self.block_size, trees.size)
+        rows = rows._replace(mean=self.mean_rows)
         inputs, times, steps = self.rows[index].split([layer.channels, *[layer.heads] * 2], 1)
         mixed = convolve(inputs, layer.convolution, rows, trees)
         if layer.recurrence is None:
@@ -124,6 +127,15 @@ class Step:
 @pytest.mark.parametrize("nodes", [1, 20, 150])
 def test_each_node_gets_the_output_of_its_own_path(device, kind, nodes):
     Step(device, kind, nodes, contexts=[5, 0, 15]).check_forward(2e-5)
+
+
+@pytest.mark.parametrize("kind", ["delta", "mamba"])
+@pytest.mark.parametrize(("nodes", "mean_rows"), [(31, 8), (63, 16), (63, 32)])
+def test_a_tree_far_above_the_steps_mean_is_solved_in_tiles(device, kind, nodes, mean_rows):
+    step = Step(device, kind, nodes, contexts=[5, 0, 15])
+    step.mean_rows = mean_rows
+    assert step.batch.row_starts.diff().max() > max(16, mean_rows)
+    step.check_forward(2e-5)
 
 
 def test_a_deep_path_that_repeats_one_key_keeps_its_precision(device):

@@ -27,7 +27,7 @@ def test_the_same_rows_are_shared_out_and_no_depth_in_reach_is_lost(pairs, monke
             return len(logits.call_args_list[0].args[0]) / 6
 
         assert generate("ragged") == 15
-        monkeypatch.setattr("graft.experimental.tree.sizing.pacer._ROOM", 1)
+        monkeypatch.setattr("graft.experimental.tree.sizing._ROOM", 1)
         assert generate("equal") == 15
         speculator.most_in_graph = 0
         assert generate("shallow") == 4

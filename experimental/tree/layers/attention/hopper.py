@@ -58,6 +58,11 @@ def kernel_for(query: Tensor, cache: Tensor, trees: Trees, packed: int) -> Kerne
     return kernel if packed > _TILE else None
 
 
+def splits_for(device: torch.device, packed: int, heads: int) -> int:
+    """That fill the GPU. `heads` counts the KV heads of all requests."""
+    return splits_to_fill(processors_of(device), triton.cdiv(packed, _TILE) * heads)
+
+
 def launch(
     kernel: Kernel,
     query: Tensor,
@@ -76,7 +81,7 @@ def launch(
     assert output.dtype == query.dtype
     tiles = triton.cdiv(packed, _TILE)
     blocks = tiles * cache.shape[1] * len(lengths)
-    splits = splits or splits_to_fill(processors_of(query.device), blocks)
+    splits = splits or splits_for(query.device, packed, cache.shape[1] * len(lengths))
     partials = Partials.allocate(query, splits)
     batch = (block_table, row_starts, lengths, trees.slots, trees.ancestors)
     kernel.launch(

@@ -277,16 +277,19 @@ def tree_attention(
     # [heads, rows]: the log-sum-exp of attention to the context and the root, whose result `output`
     # holds. Only the other nodes are then added.
     prior: Tensor | None = None,
+    mean_rows: int | None = None,  # of a request, if most have fewer than `max_rows`
 ) -> None:
     assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
     assert output.is_contiguous()
     _, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], pad_head(head_size)
     packed = (max_rows or trees.size) * heads // kv_heads
+    usual = min(packed, (mean_rows or trees.size) * heads // kv_heads)
     is_plain = first_node is None and sinks is None and tail is None and prior is None
     is_plain &= not (window or soft_cap or scales)
-    if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, packed)):
+    if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, usual)):
         batch = (block_table, row_starts, lengths, trees)
+        splits = splits or hopper.splits_for(query.device, usual, kv_heads * len(lengths))
         hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
         return
 
@@ -301,7 +304,8 @@ def tree_attention(
         (block_q, block_k, stages, _, warps), splits = _FOR_NODES_ALONE, 1
     if plans is None:
         tiles, plan = triton.cdiv(packed, block_q), None
-        splits = splits or splits_to_fill(2 * processors, tiles * kv_heads * len(lengths))
+        busy = triton.cdiv(usual, block_q) * kv_heads * len(lengths)
+        splits = splits or splits_to_fill(2 * processors, busy)
         grid, partials = (tiles, kv_heads * splits, len(lengths)), Partials.allocate(query, splits)
     else:
         places = splits * len(lengths) if splits else 2 * processors // kv_heads

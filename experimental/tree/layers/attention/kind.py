@@ -93,7 +93,8 @@ class TreeAttention(LayerKind):
             # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
             attend(layer, query[: split.tokens], output, *batch, max_rows=1)
             self.warm_layers.add(layer)
-        attend(layer, query[: split.tokens], output, *batch, max_rows=split.rows)
+        sizes = {"max_rows": split.rows, "mean_rows": -(-split.tokens // split.requests)}
+        attend(layer, query[: split.tokens], output, *batch, **sizes)
         if split.is_mixed:
             if id(metadata) not in split.rest:
                 split.rest[id(metadata)] = metadata_after(split, metadata)

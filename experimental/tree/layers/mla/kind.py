@@ -86,7 +86,8 @@ class TreeLatentAttention(LayerKind):
         batch = (rows.block_table, rows.starts, rows.lengths, trees)
         has_flash = layer.attn_backend.get_name() == "FLASH_ATTN_MLA"
         contexts = functools.partial(self._contexts, rows) if has_flash else None
-        attend_latent(layer, query[:tokens], output, *batch, contexts=contexts, max_rows=rows.most)
+        sizes = {"max_rows": rows.most, "mean_rows": rows.mean}
+        attend_latent(layer, query[:tokens], output, *batch, contexts=contexts, **sizes)
         if rest is not None:
             inputs = (each[tokens:] for each in (query, latent, tail))
             layer.forward_impl(*inputs, layer.kv_cache, rest, output[tokens:])

@@ -24,7 +24,7 @@ from .commit import Stack, commit
 from .config import check_warm_up
 from .metadata import RecurrentMetadataBuilder
 from .mixers import MIXERS, Mixer, ShortConvolution
-from .scan import kernel_sizes
+from .scan import kernel_shapes
 
 
 class _AlreadyCommitted(RecoverSSMState):
@@ -98,8 +98,8 @@ class TreeRecurrence(LayerKind):
         own = [each[:tokens] for each in inputs]
         if own[0].is_cuda and mixer.recurrence and layer not in self.warm_layers:
             # Warm-up may bring only whole trees, and a tree that is cut takes another kernel.
-            for size in kernel_sizes(self.trees):
-                mixer.run_trees(rows._replace(most=size), self.trees, *own)
+            for mean, most in kernel_shapes(self.trees):
+                mixer.run_trees(rows._replace(most=most, mean=mean), self.trees, *own)
             self.warm_layers.add(layer)
         mixer.run_trees(rows, self.trees, *own)
         if rest is not None:

@@ -189,7 +189,9 @@ def _scan_kernel(
             out += tl.load(skip_ptr + head).to(tl.float32) * values
         tl.store(out_ptr + by_value + row * HEADS * V, out, exists & has_v)
         if NODES > TILE:
-            tl.store(updates_ptr + by_value + row * HEADS * V, updates, exists & has_v)
+            tl.store(
+                updates_ptr + by_value + row * HEADS * V, updates, has_v & (first + TILE < rows)
+            )
             tl.debug_barrier()
 
 
@@ -197,6 +199,18 @@ def kernel_sizes(trees: Trees) -> list[int]:
     """The numbers of rows that the kernel is compiled for."""
     most = max(16, triton.next_power_of_2(trees.size))
     return [*(size for size in (16, 32, _MOST_TILE) if size < most), most]
+
+
+def kernel_shapes(trees: Trees) -> list[tuple[int, int]]:
+    """Each kernel's rows of a tile, and of a tree. Few trees of a step are larger than its mean."""
+    sizes = kernel_sizes(trees)
+    tiles = [size for size in sizes if size <= _MOST_TILE]
+    return [
+        (tile, nodes)
+        for nodes in sizes
+        for tile in tiles
+        if min(nodes // 4, _MOST_TILE) <= tile <= nodes
+    ]
 
 
 def scan(
@@ -211,9 +225,12 @@ def scan(
     """Records the gates, and leaves the states as they are."""
     heads, value_size, key_size = layer.states.shape[1:]
     assert out.is_contiguous() and layer.states[0].is_contiguous() and times.stride(1) == 1
-    nodes = next(size for size in kernel_sizes(trees) if size >= rows.most)
+    usual = min(rows.mean or rows.most, rows.most, _MOST_TILE)
+    tile, nodes = next(
+        shape for shape in kernel_shapes(trees) if shape[0] >= usual and shape[1] >= rows.most
+    )
     updates = None
-    if nodes > _MOST_TILE:
+    if nodes > tile:
         updates = mixed.new_empty(len(mixed), heads, value_size, dtype=torch.float32)
     block_v = 32 if mixed.is_cuda else max(16, triton.next_power_of_2(value_size))
     _scan_kernel[(len(rows.lengths), heads, triton.cdiv(value_size, block_v))](
@@ -247,7 +264,7 @@ def scan(
         SIZE=trees.size,
         WORDS=trees.ancestors.shape[2],
         NODES=nodes,
-        TILE=min(nodes, _MOST_TILE),
+        TILE=tile,
         BLOCK_V=block_v,
         BLOCK_K=max(16, triton.next_power_of_2(key_size)),
         PRECISION="ieee" if mixed.dtype == torch.float32 else "tf32",

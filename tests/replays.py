@@ -1,0 +1,67 @@
+"""Stands in for CUDA graphs on the emulator.
+
+A replay runs the captured call again, with the tensors and the numbers that it had at its capture.
+So whatever a graph would fix is fixed here too.
+"""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.config import CUDAGraphMode
+
+from graft.engine.state import RunnerState
+
+
+@contextlib.contextmanager
+def decode_graphs():
+    """Engines that start in here are in the mode FULL_DECODE_ONLY. Yields their replays."""
+    from graft.emulator.platform import EmulatedPlatform
+    from graft.emulator.worker import EmulatedWorker
+
+    defaults, warm_up = (
+        EmulatedPlatform.apply_config_platform_defaults,
+        EmulatedWorker.compile_or_warm_up_model,
+    )
+    kinds, replays = [], []
+
+    def with_graphs(config):
+        defaults(config)
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+    def capture_all(worker):
+        for step in RunnerState.of(worker.model_runner).steps:
+            kinds.extend(getattr(step, "kinds", []))
+        with mock.patch.multiple(
+            torch.accelerator, empty_cache=mock.DEFAULT, get_memory_info=lambda: (0, 0)
+        ):
+            worker.model_runner.capture_model(profile_only=True)
+        return warm_up(worker)
+
+    def capture(manager, prepare, *unused, **also_unused):
+        for graph in manager._capture_descs.get(CUDAGraphMode.FULL, []):
+            manager.graphs[graph] = SimpleNamespace(replay=replayer(manager, graph, prepare(graph)))
+        manager._graphs_captured = True
+
+    def replayer(manager, graph, call):
+        def replay():
+            replays.append((type(manager).__name__, graph))
+            with contextlib.ExitStack() as stack:
+                for kind in kinds:
+                    stack.enter_context(mock.patch.object(kind, "split", None))
+                call(CUDAGraphMode.FULL)
+
+        return replay
+
+    with (
+        mock.patch.multiple(
+            EmulatedPlatform,
+            apply_config_platform_defaults=staticmethod(with_graphs),
+            support_static_graph_mode=staticmethod(lambda: True),
+            get_global_graph_pool=staticmethod(lambda: None),
+        ),
+        mock.patch.object(EmulatedWorker, "compile_or_warm_up_model", capture_all),
+        mock.patch("vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager.capture", capture),
+    ):
+        yield replays

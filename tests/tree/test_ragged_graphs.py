@@ -1,0 +1,51 @@
+"""Unequal trees in the graphs that are made for equal ones. Exact, in float32."""
+
+import pytest
+
+from graft.experimental.tree.sizing.budget import Budget
+from tests.engines import (
+    assert_same_logprobs,
+    engine,
+    engine_with,
+    greedy,
+    random_prompts,
+    thorough,
+)
+from tests.replays import decode_graphs
+
+pytestmark = pytest.mark.emulated
+
+PROMPTS = random_prompts(3, 60, 9)  # three, so that a graph for four has padding
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter"),
+    [
+        ("qwen3_5_with_mtp", "qwen3_5_with_mtp"),
+        ("latent_with_mtp", "latent_with_mtp"),
+        ("sparse_with_mtp", "sparse_with_mtp"),
+        ("nemotron_h", "standalone"),
+        thorough("lfm2", None),
+        thorough("dense", "eagle3"),
+    ],
+)
+def test_they_replay_a_graph_and_give_the_tokens_without_speculation(
+    models, monkeypatch, target, drafter
+):
+    target, params = getattr(models, target), greedy(12, logprobs=2)
+    with engine(target) as plain:
+        expected = plain.generate(PROMPTS, params)
+    monkeypatch.setattr(Budget, "choose", lambda *unused: 7)
+    settings = {"tree": "best-first", "max_nodes": 63}
+    with (
+        decode_graphs() as replays,
+        engine_with(models, drafter, settings, 3, target, max_num_seqs=4) as tree,
+    ):
+        run = tree.generate(PROMPTS, params)
+
+    assert_same_logprobs(run, expected)
+    assert run.counts["ragged_replays"] == run.counts["ragged_steps"] > 0
+    rooms = {(name, graph.uniform_token_count, graph.max_query_len) for name, graph in replays}
+    assert ("ModelCudaGraphManager", 8, 32) in rooms
+    added = drafter == "standalone"
+    assert not drafter or ("SpeculatorCudaGraphManager", 8 + added, 32 + added) in rooms
