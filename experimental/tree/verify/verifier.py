@@ -81,6 +81,8 @@ class TreeVerifier(StepHooks):
         self.tree_requests = requests
         for kind in self.kinds:
             kind.split = Split(requests, tokens, requests < batch.num_reqs, rows=rows)
+        if requests and self._is_ragged() and batch.has_structured_output_reqs:
+            self.runner.draft_tokens_handler.send_shares(batch)
         if requests:
             place(
                 batch.input_ids,

@@ -41,6 +41,13 @@ def mask_trees(scheduler: Scheduler) -> None:
     scheduler.structured_output_manager = TreeMasker(stock, allowance, shape.is_calibrated)
 
 
+def _without_dead_end(drafts: list[int]) -> list[int]:
+    end = len(drafts)
+    while end and drafts[end - 1] < 0:
+        end -= 1
+    return drafts[:end]
+
+
 class TreeMasker(StructuredOutputManager):
     def __init__(
         self, stock: StructuredOutputManager, allowance: Allowance, gives_hints: bool = False
@@ -67,10 +74,11 @@ class TreeMasker(StructuredOutputManager):
         names = structured_output_request_ids
         deadline = time.perf_counter() + self.allowance.seconds()
         drafts = [scheduled_spec_decode_tokens.get(name, []) for name in names]
+        of_node = np.full((len(names), 1 + max(map(len, drafts))), NO_MASK, np.int32)
+        drafts = [_without_dead_end(each) for each in drafts]
         starts = np.cumsum([0, *(len(each) + 1 for each in drafts)])
         if len(self.room) < starts[-1]:
             self.room = np.empty((starts[-1], self.room.shape[1]), np.int32)
-        of_node = np.full((len(names), 1 + max(map(len, drafts))), NO_MASK, np.int32)
         threads = min(self.threads, len(names), 1 + int(starts[-1]) // _ROWS_FOR_A_THREAD)
         seconds = self.allowance.seconds() * threads / len(names)
 

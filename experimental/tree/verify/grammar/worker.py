@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
@@ -30,8 +32,26 @@ class TreeSender(DraftTokensHandler):
     def __init__(self, stock: DraftTokensHandler, trees: Trees) -> None:
         self.__dict__.update(vars(stock))
         self.trees = trees
+        self.shares: tuple[list[str], np.ndarray, torch.Event] | None = None
+
+    def send_shares(self, batch: InputBatch) -> None:
+        """In a step of unequal trees, spares the scheduler the masks of nodes that got no row."""
+        rows, copied = async_copy_to_np(batch.cu_num_logits), torch.Event(blocking=True)
+        copied.record()
+        self.shares = (batch.req_ids, rows, copied)
+
+    def get_draft_tokens(self) -> DraftTokenIds | None:
+        drafts = super().get_draft_tokens()
+        if drafts and self.shares:
+            names, row_starts, copied = self.shares
+            copied.synchronize()
+            nodes = dict(zip(names, np.diff(row_starts) - 1, strict=True))
+            for name, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
+                del tokens[nodes.get(name, len(tokens)) :]
+        return drafts
 
     def set_draft_tokens(self, input_batch: InputBatch, draft_tokens: Tensor) -> None:
+        self.shares = None  # they were for the last trees
         if input_batch.has_structured_output_reqs:
             parents = self.trees.parents[input_batch.idx_mapping]
             draft_tokens = pack(draft_tokens, parents[:, 1 : 1 + draft_tokens.shape[1]])
