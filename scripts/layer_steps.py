@@ -1,4 +1,4 @@
-"""Steps with trees on hybrid and sparse MLA models, beside stock vLLM's. Needs a GPU with 70 GiB.
+"""Steps with trees on hybrid and sparse MLA models, beside stock vLLM's. Needs a GPU with 78 GiB.
 
 The models have a real one's shape and random weights, and no draft is accepted. A ratio is also how
 many times the stock chain's tokens a step a tree needs, in order to break even.
@@ -24,6 +24,7 @@ class Case(NamedTuple):
     control: str  # for `graft ctl`
     batch: int
     context: int = 1000
+    is_count: bool = False  # of the requests that fit in the cache, in place of a step's time
 
 
 class Suite(NamedTuple):
@@ -32,11 +33,15 @@ class Suite(NamedTuple):
     depth: int
     nodes: int  # at most
     cases: list[Case]  # grouped by `drafts`
+    cache_gib: (
+        float  # that holds every batch. The stock chain keeps a recurrent state for each draft.
+    )
 
 
 _HYBRID = [
     *(Case(15, f"nodes {nodes}", batch) for nodes, batch in ((31, 1), (63, 1), (15, 8))),
-    *(Case(0, "nodes 0", batch) for batch in (1, 8, 64)),
+    Case(15, "nodes 63", 48, 4000, is_count=True),
+    *(Case(0, "nodes 0", batch, 256) for batch in (1, 8, 64)),
 ]
 _LOADS = list(itertools.product((1, 8), (1000, 32000)))
 _SPARSE = [Case(n, f"nodes {n}", *load) for n in (7, 15) for load in _LOADS]
@@ -48,24 +53,24 @@ _BESIDE_MTP = [
 ]
 _WITH_HEAD = shapes.DEEPSEEK_V32_RANK | {"num_nextn_predict_layers": 1}
 SUITES = {
-    "qwen3.5": Suite(*shapes.PAIRS["qwen3.5"], 15, 63, _HYBRID),
-    "nemotron-h": Suite(*shapes.PAIRS["nemotron-h"], 15, 63, _HYBRID),
-    "deepseek-v3.2": Suite(*shapes.PAIRS["deepseek-v3.2"], 15, 15, _SPARSE),
-    "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP),
+    "qwen3.5": Suite(*shapes.PAIRS["qwen3.5"], 15, 63, _HYBRID, 12),
+    "nemotron-h": Suite(*shapes.PAIRS["nemotron-h"], 15, 63, _HYBRID, 16),
+    "deepseek-v3.2": Suite(*shapes.PAIRS["deepseek-v3.2"], 15, 15, _SPARSE, 6),
+    "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP, 6),
 }
-_TOKENS = 48
+_TOKENS = 80
 
 
 def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, float, float, float]]:
-    """Stock's ms, graft's, and their ratio. Stock's engines come one at a time."""
+    """Stock's figure, graft's, and their ratio. Stock's engines come one at a time."""
     model = shapes.write_config(folder / "target", suite.target)
     drafter = shapes.write_config(folder / "drafter", suite.drafter) if suite.drafter else model
     stock, control = stock_environment(folder), folder / "control.yaml"
 
     def start(name: str, drafts: int, cases: list[Case], variables: dict[str, str]) -> TimedEngine:
-        _, _, batches, contexts = zip(*cases, strict=True)
+        _, _, batches, contexts, _ = zip(*cases, strict=True)
         arguments = rounds.common_arguments(argparse.Namespace(batch=batches, context=contexts))
-        arguments |= {"model": model, "kv_cache_memory_bytes": shapes.LARGE_CACHE}
+        arguments |= {"model": model, "kv_cache_memory_bytes": int(suite.cache_gib * 2**30)}
         arguments["worker_extension_cls"] = "scripts.lib.bench_worker.BenchWorker"
         if drafts:
             arguments["speculative_config"] = speculative_config(model, drafter, drafts)
@@ -84,11 +89,18 @@ def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, fl
                     engine.call_worker("scramble")
                 for case in cases:
                     rounds.set_control(control, case.control)
-                    runs = rounds.take_turns(engines, repeats, case.batch, case.context, _TOKENS)
-                    other, own = (
-                        statistics.median(r[name]["ms"] for r in runs) for name in engines
-                    )
-                    yield case, other, own, rounds.ratio_to_stock(runs, "graft")
+                    yield case, *_compare(engines, case, repeats)
+
+
+def _compare(
+    engines: dict[str, TimedEngine], case: Case, repeats: int
+) -> tuple[float, float, float]:
+    if case.is_count:
+        other, own = (each.most_at_once(case.batch, case.context) for each in engines.values())
+        return other, own, own / other
+    runs = rounds.take_turns(engines, repeats, case.batch, case.context, _TOKENS)
+    theirs, ours = (statistics.median(run[name]["ms"] for run in runs) for name in engines)
+    return theirs, ours, rounds.ratio_to_stock(runs, "graft")
 
 
 def main() -> None:
@@ -98,11 +110,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds is at least 1")
-    print(f"{'graft':<18}stock drafts  batch  context  stock ms  graft ms   ratio")
+    print(f"{'graft':<18}stock drafts  batch  context     stock     graft   ratio  unit")
     with tempfile.TemporaryDirectory() as folder:
         for case, theirs, ours, ratio in measure(SUITES[args.suite], Path(folder), args.rounds):
             load = f"{case.drafts:>12}{case.batch:>7}{case.context:>9}"
-            print(f"{case.control:<18}{load}{theirs:>10.2f}{ours:>10.2f}{ratio:>8.3f}", flush=True)
+            figures = f"{theirs:>10.2f}{ours:>10.2f}{ratio:>8.3f}"
+            unit = "requests that fit" if case.is_count else "ms a step"
+            print(f"{case.control:<18}{load}{figures}  {unit}", flush=True)
 
 
 if __name__ == "__main__":

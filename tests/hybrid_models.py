@@ -54,6 +54,12 @@ class HybridModels(Models):
         return self._save("qwen3-next", transformers.Qwen3NextConfig(**shape))
 
     @functools.cached_property
+    def qwen3_next_unrouted(self):
+        """Every token takes all experts, so rounding cannot send it to another."""
+        shape = DELTA | EXPERTS | {"linear_num_key_heads": 1, "num_experts": 2}
+        return self._save("qwen3-next-unrouted", transformers.Qwen3NextConfig(**shape))
+
+    @functools.cached_property
     def olmo_hybrid(self):
         config = transformers.OlmoHybridConfig(**DELTA | {"head_dim": 16})
         return self._save("olmo-hybrid", config, save_original_format=False)

@@ -1,4 +1,4 @@
-"""Drives an engine with a steady number of requests in flight."""
+"""Drives an engine with a steady number of requests in flight, or with all that it holds."""
 
 import time
 import uuid
@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+_PATIENCE = 16  # steps, in which a waiting request would have got through its prefill
 
 
 def _token_ids(llm: LLM, prompt: Any) -> list[int]:
@@ -60,3 +62,17 @@ def closed_loop(
         "tokens a step": 1 + accepted / max(steps, 1),
         "steps": steps,
     }
+
+
+def most_at_once(llm: LLM, prompts: list[Any]) -> int:
+    """Sends them all, and gives the most requests that gained a token in one step."""
+    engine, names = llm.llm_engine, [uuid.uuid4().hex for _ in prompts]
+    params = SamplingParams(max_tokens=1000, ignore_eos=True, detokenize=False)
+    for name, prompt in zip(names, prompts, strict=True):
+        engine.add_request(name, prompt, params)
+    most = steps_since = 0
+    while steps_since < _PATIENCE:
+        count = len(engine.step())
+        most, steps_since = max(most, count), 0 if count > most else steps_since + 1
+    engine.abort_request(names)
+    return most

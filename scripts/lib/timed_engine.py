@@ -43,6 +43,10 @@ class TimedEngine:
         """The ms of a step, the drafts verified and tokens gained in it, and the tokens."""
         return self._ask([batch, context, tokens])
 
+    def most_at_once(self, requests: int, context: int) -> int:
+        """How many of that many requests the KV cache holds."""
+        return self._ask({"fill": [requests, context]})
+
     def call_worker(self, method: str, *arguments: Any) -> Any:
         return self._ask({"call": [method, *arguments]})
 
@@ -59,10 +63,17 @@ class TimedEngine:
             self.process.communicate()
 
 
+def _distinct_prompts(count: int, tokens: int) -> list[dict[str, list[int]]]:
+    return [
+        {"prompt_token_ids": [(997 * request + 31 * i) % 2000 for i in range(tokens)]}
+        for request in range(count)
+    ]
+
+
 def _serve(arguments: dict[str, Any]) -> None:
     from vllm import LLM, SamplingParams
 
-    from scripts.lib.closed_loop import closed_loop
+    from scripts.lib.closed_loop import closed_loop, most_at_once
 
     if not sys.stdin.readline():
         return
@@ -85,10 +96,7 @@ def _serve(arguments: dict[str, Any]) -> None:
         return spent, [list(result.outputs[0].token_ids) for result in results]
 
     def measure(batch: int, context: int, count: int) -> dict[str, Any]:
-        prompts = [
-            {"prompt_token_ids": [(997 * request + 31 * i) % 2000 for i in range(context)]}
-            for request in range(batch)
-        ]
+        prompts = _distinct_prompts(batch, context)
         generate(prompts, 1)  # fills the prefix cache for both timed runs
         (short, _), (long, tokens) = generate(prompts, _SHORT), generate(prompts, _SHORT + count)
         seconds, steps, drafts = (more - less for less, more in zip(short, long, strict=True))
@@ -100,7 +108,10 @@ def _serve(arguments: dict[str, Any]) -> None:
         }
 
     for question in map(json.loads, sys.stdin):
-        if "serve" in question:
+        reply: Any
+        if "fill" in question:
+            reply = most_at_once(llm, _distinct_prompts(*question["fill"]))
+        elif "serve" in question:
             reply = closed_loop(llm, *question["serve"])
         elif "call" in question:
             method, *others = question["call"]

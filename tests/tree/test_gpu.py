@@ -84,6 +84,7 @@ SETUPS = {
     "sparse-ragged": ("sparse_with_mtp", "sparse_with_mtp", RAGGED, DECODE_GRAPHS),
     "hopper-ragged": ("heads_of_128", None, RAGGED, DECODE_GRAPHS),
     "delta-compiled": ("qwen3_5_with_mtp", "dflash", BEST_FIRST, COMPILED),
+    "delta-next": ("qwen3_next_unrouted", "dflash", BEST_FIRST, COMPILED),
     "mamba": ("nemotron_h", "standalone", BEST_FIRST | {"nodes": 63}, DECODE_GRAPHS),
     "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
     "latent-triton": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
