@@ -36,6 +36,7 @@ class Suite(NamedTuple):
     cache_gib: (
         float  # that holds every batch. The stock chain keeps a recurrent state for each draft.
     )
+    tokens: int = 80  # that are timed in a round
 
 
 _HYBRID = [
@@ -51,14 +52,15 @@ _BESIDE_MTP = [
     for cut in ("tau 0", f"live {n // 2}")
     for load in _LOADS
 ]
-_WITH_HEAD = shapes.DEEPSEEK_V32_RANK | {"num_nextn_predict_layers": 1}
+# As many layers as an H100 would hold. With a few, a step would wait for the CPU.
+_RANK = shapes.DEEPSEEK_V32_RANK | {"num_hidden_layers": 24}
+_WITH_HEAD = _RANK | {"num_nextn_predict_layers": 1}
 SUITES = {
     "qwen3.5": Suite(*shapes.PAIRS["qwen3.5"], 15, 63, _HYBRID, 12),
     "nemotron-h": Suite(*shapes.PAIRS["nemotron-h"], 15, 63, _HYBRID, 16),
-    "deepseek-v3.2": Suite(*shapes.PAIRS["deepseek-v3.2"], 15, 15, _SPARSE, 6),
-    "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP, 6),
+    "deepseek-v3.2": Suite(_RANK, shapes.DEEPSEEK_V32_DFLASH, 15, 15, _SPARSE, 11, tokens=32),
+    "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP, 11, tokens=32),
 }
-_TOKENS = 80
 
 
 def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, float, float, float]]:
@@ -72,6 +74,7 @@ def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, fl
         arguments = rounds.common_arguments(argparse.Namespace(batch=batches, context=contexts))
         arguments |= {"model": model, "kv_cache_memory_bytes": int(suite.cache_gib * 2**30)}
         arguments["worker_extension_cls"] = "scripts.lib.bench_worker.BenchWorker"
+        arguments["load_format"] = "graft_shared_experts"
         if drafts:
             arguments["speculative_config"] = speculative_config(model, drafter, drafts)
         engine = TimedEngine(arguments, variables, folder / name)
@@ -81,24 +84,30 @@ def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, fl
     settings = {"GRAFT_TREE": "best-first", "GRAFT_MAX_NODES": str(suite.nodes)}
     settings |= {"GRAFT_CONTROL": str(control)} | ({} if suite.drafter else {"GRAFT_TRUNC": "0"})
     with closing(start("graft", suite.depth, suite.cases, settings)) as ours:
+        _make_rows_differ(ours, suite)
         for drafts, group in itertools.groupby(suite.cases, lambda case: case.drafts):
             cases = list(group)
             with closing(start("stock", drafts, cases, stock)) as theirs:
                 engines = {rounds.STOCK: theirs, "graft": ours}
-                for engine in engines.values():
-                    engine.call_worker("scramble")
+                _make_rows_differ(theirs, suite)
                 for case in cases:
                     rounds.set_control(control, case.control)
-                    yield case, *_compare(engines, case, repeats)
+                    yield case, *_compare(engines, case, repeats, suite.tokens)
+
+
+def _make_rows_differ(engine: TimedEngine, suite: Suite) -> None:
+    engine.call_worker("scramble")
+    if "n_routed_experts" in suite.target:
+        engine.call_worker("draw_drafts")
 
 
 def _compare(
-    engines: dict[str, TimedEngine], case: Case, repeats: int
+    engines: dict[str, TimedEngine], case: Case, repeats: int, tokens: int
 ) -> tuple[float, float, float]:
     if case.is_count:
         other, own = (each.most_at_once(case.batch, case.context) for each in engines.values())
         return other, own, own / other
-    runs = rounds.take_turns(engines, repeats, case.batch, case.context, _TOKENS)
+    runs = rounds.take_turns(engines, repeats, case.batch, case.context, tokens)
     theirs, ours = (statistics.median(run[name]["ms"] for run in runs) for name in engines)
     return theirs, ours, rounds.ratio_to_stock(runs, "graft")
 
