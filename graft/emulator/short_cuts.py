@@ -43,6 +43,8 @@ def with_short_cut(checked: Callable[..., Any], plan: Plan) -> Callable[..., Any
                 values.append(each)
         if (known := models.get(key := tuple(kinds))) is None:
             result = checked(*operands, **options)
+            if type(result) is tl.tensor and result.dtype == tl.int1:
+                result.handle.dtype = tl.int1  # and not that of the numbers that were compared
             if key not in models:
                 models[key] = _model(result, plan(result, *operands, **options))
             return result

@@ -95,3 +95,10 @@ def test_program_ids():
             yield from ((axis,) for axis in range(3))
 
     compare(tl.program_id, cases, 36)
+
+
+@pytest.mark.parametrize("kind", [tl.float32, tl.int64])
+def test_a_comparison_of_scalars_can_be_spread_over_a_mask(kind):
+    one = tl.full([], 1, kind)
+    mask = (tl.arange(0, 4) < 3) & ((one > 0) & (one < 2))
+    assert mask.handle.data.tolist() == [True, True, True, False]
