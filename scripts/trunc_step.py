@@ -68,7 +68,7 @@ def main() -> None:
             "worker_extension_cls": "scripts.lib.replay.Replay",
         }
         stock, control = stock_environment(folder), str(folder / "control.yaml")
-        # Trees of unequal sizes need graphs that take any batch.
+        # The mode that a server with trees takes by default.
         graphs = {"mode": 0, "cudagraph_mode": "FULL"}
         adaptive = chain | {"enable_adaptive_verification": True}
         setups: dict[str, tuple[dict[str, Any], dict[str, str]]] = {

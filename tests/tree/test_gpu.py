@@ -132,7 +132,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     print(f"FIGURE {setup}: greedy gaps {gaps}, seeded gaps {sampled_gaps}")
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
     tolerance = NEAR_TIE * (3 if setup.endswith("fp8") else 1)
-    # Rounding also decides which tokens an indexer selects, and such a change is a large one.
+    # Rounding also decides which tokens an indexer selects. With vLLM's own chain, that too gives
+    # a few gaps of up to 0.4.
     exceptions = 3 if setup.startswith("sparse") else 0
     assert sum(gap > tolerance for gap in gaps + sampled_gaps) <= exceptions
     paths = ["side_branches", "mixed_steps", "graph_replays"]

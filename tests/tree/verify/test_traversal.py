@@ -41,7 +41,7 @@ class Grammars:
         self.stock, self.backend = StructuredOutputManager(config), backend
         self.stock.reasoner_cls, self.stock._use_async_grammar_compilation = reasoner, False
         self.masker = TreeMasker(self.stock, Allowance())
-        self.masker.threads = 2
+        self.masker.workload.threads = 2
 
     def request(self, grammar, tokens=()):
         params = SamplingParams(structured_outputs=StructuredOutputsParams(**grammar))

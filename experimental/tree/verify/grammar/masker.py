@@ -5,9 +5,7 @@ Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids
 Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids_in_output
 """
 
-import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 
 import numpy as np
@@ -24,9 +22,9 @@ from .allowance import Allowance
 from .messages import NO_MASK, Masks, Tree
 from .outlook import stretches
 from .traversal import CopyingTraversal, Traversal
+from .workload import Workload
 
-_MOST_THREADS = 8
-_ROWS_FOR_A_THREAD = 32
+_HINTS_SHARE = 1 / 8  # of the masks' time, at most
 _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
 
@@ -55,8 +53,7 @@ class TreeMasker(StructuredOutputManager):
         self.__dict__.update(vars(stock))  # which goes on compiling the grammars
         self.allowance, self.gives_hints, self.turn = allowance, gives_hints, 0
         self.encode = lru_cache(_STRETCHES_KEPT)(self._encode)
-        self.threads = max(1, min(_MOST_THREADS, (os.cpu_count() or 1) // 2))
-        self.helpers = ThreadPoolExecutor(self.threads, "graft-masks")
+        self.workload = Workload()
         self.room = np.empty(
             (0, -(-self.vllm_config.model_config.get_vocab_size() // 32)), np.int32
         )
@@ -71,31 +68,27 @@ class TreeMasker(StructuredOutputManager):
         structured_output_request_ids: list[str],
         scheduled_spec_decode_tokens: dict[str, list[int]],
     ) -> Masks:
-        names = structured_output_request_ids
-        deadline = time.perf_counter() + self.allowance.seconds()
+        names, allowed = structured_output_request_ids, self.allowance.seconds()
+        deadline = time.perf_counter() + allowed
         drafts = [scheduled_spec_decode_tokens.get(name, []) for name in names]
         of_node = np.full((len(names), 1 + max(map(len, drafts))), NO_MASK, np.int32)
         drafts = [_without_dead_end(each) for each in drafts]
         starts = np.cumsum([0, *(len(each) + 1 for each in drafts)])
         if len(self.room) < starts[-1]:
             self.room = np.empty((starts[-1], self.room.shape[1]), np.int32)
-        threads = min(self.threads, len(names), 1 + int(starts[-1]) // _ROWS_FOR_A_THREAD)
-        seconds = self.allowance.seconds() * threads / len(names)
 
-        def fill_share(thread: int) -> None:
-            for index in range(thread, len(names), threads):
-                bits = self.room[starts[index] : starts[index + 1]]
-                rows = self._fill(requests[names[index]], drafts[index], bits, seconds)
-                of_node[index, : len(rows)] = rows
+        def fill(index: int, seconds: float) -> None:
+            bits = self.room[starts[index] : starts[index + 1]]
+            rows = self._fill(requests[names[index]], drafts[index], bits, seconds)
+            of_node[index, : len(rows)] = rows
 
-        others = self.helpers.map(fill_share, range(1, threads))
-        fill_share(0)
-        list(others)
+        self.workload.run(fill, len(names), allowed)
 
         # Only the masks in use travel.
         has_mask = of_node != NO_MASK
         rows = (of_node + starts[:-1, None])[has_mask]
         used, of_node[has_mask] = np.unique(rows, return_inverse=True)
+        deadline = min(deadline, time.perf_counter() + _HINTS_SHARE * allowed)
         hints = self._hints([requests[name] for name in names], deadline)
         return Masks(self.room[used], of_node, hints)
 
