@@ -58,3 +58,16 @@ def test_a_dummy_run_may_have_more_requests_than_the_drafter_takes(models, monke
             _, last_rows = runner._dummy_run(16)
         assert len(last_rows) == 16 and runner.speculator.draft.call_count == 1
         assert tree.generate(random_prompts(5), greedy(6)).counts["tree_steps"] > 0
+
+
+@pytest.mark.emulated
+def test_with_memory_it_builds_trees_both_with_a_grammars_guesses_and_without(models, monkeypatch):
+    """Each is a kernel of its own."""
+    tuned = importlib.import_module("graft.experimental.tree.build.tuned")
+    settings = {"tree": "best-first", "max_nodes": 3, "memory": 256}
+    with engine_with(models, None, settings, max_num_seqs=2) as tree:
+        worker = tree.llm.llm_engine.model_executor.driver_worker
+        warmup = importlib.import_module("vllm.v1.worker.gpu.warmup")
+        monkeypatch.setattr(tuned, "build_tuned", build := mock.Mock(wraps=tuned.build_tuned))
+        warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+    assert {call.args[-1] is None for call in build.call_args_list} == {True, False}

@@ -14,6 +14,7 @@ from .calibration import Calibration, Evidence, learn
 from .hints import Hints, add_hints
 from .lookup import Lookup, remember
 from .memory import Memory, warm_up
+from .sketches import Guesses, Sketches, sketch
 from .tuned_kernel import Scratch, build_tuned
 
 _ENTRIES_A_TOKEN = 16  # four runs end at each token, in a table that is a quarter full
@@ -34,12 +35,22 @@ class TunedBuilder:
         self.calibration = Calibration.prior(device)
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
         self.hints: Hints | None = None  # for this step's batch
+        self.sketches = Sketches.allocate(device) if memory_tokens else None
+        self.guesses: Guesses | None = None  # likewise
 
     def reset(self) -> None:
         """Ends vLLM's warm-up, whose requests bypass the scheduler and so leave no answers."""
         self.calibration = Calibration.prior(self.trees.parents.device)
         if self.memory:
             warm_up(self.memory)
+
+    def see_masks(
+        self, grammars: Tensor, masks: tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+    ) -> None:
+        """With --memory, in a step that has grammars. `masks` is as for `apply_masks`."""
+        assert self.memory and self.sketches
+        self.guesses = Guesses(self.sketches, grammars)
+        sketch(self.guesses, self.memory.owners, self.scratch.hashes, *masks, self.trees)
 
     def __call__(
         self,
@@ -60,4 +71,4 @@ class TunedBuilder:
         if self.hints:
             add_hints(lookup, self.hints, text, lengths, slots, num_sampled)
         state = (lookup, calibration, temperatures, self.evidence, self.scratch, trees)
-        return build_tuned(choices, follows, *state, slots, nodes, self.memory, depth)
+        return build_tuned(choices, follows, *state, slots, nodes, self.memory, depth, self.guesses)

@@ -1,6 +1,7 @@
 """The kernel that builds a best-first tree from the drafter's candidates and the request's text.
 
-With --memory, earlier answers give candidates too. Without it, that code is not compiled.
+With --memory, earlier answers give candidates too, and earlier masks rule some out. Code that a
+step does not need is not compiled.
 
 It ranks nodes by the chances of calibration.py. A node's children depend on its path, so they are
 scored when the node joins the tree. Each gets an integer key that packs its path's cost (the
@@ -18,10 +19,12 @@ from ..trees import Choices, Trees
 from .calibration import LANES, OTHER, RECALLED, STRIDE, Calibration, Evidence, features_of
 from .lookup import ORDERS, Lookup, extend, look_up
 from .memory import Memory, recall
+from .sketches import Guesses, was_forbidden
 
 _NONE = tl.constexpr(2**31 - 1)
 _NAT = tl.constexpr(1024)  # units of cost
 _MAX_COST = tl.constexpr(2**18 - 2)
+_FORBIDDEN = tl.constexpr(5.0)  # off the logit of a token that its grammar will probably forbid
 _FLOOR = tl.constexpr(-30.0)  # of a log-probability
 
 
@@ -66,7 +69,8 @@ def _with_lookup(token: tl.tensor, found: tl.tensor, DRAFTED: tl.constexpr) -> t
 
 
 @triton.jit(
-    do_not_specialize=["requests", "nodes", "lists"], do_not_specialize_on_alignment=["slots_ptr"]
+    do_not_specialize=["requests", "nodes", "lists", "written"],
+    do_not_specialize_on_alignment=["slots_ptr"],
 )
 def _tuned_kernel(
     drafts_ptr: tl.tensor,
@@ -87,6 +91,9 @@ def _tuned_kernel(
     nodes: tl.tensor,
     lists: tl.tensor,
     memory: tl.tuple,  # or None
+    sketches: tl.tuple,  # or None
+    written: tl.int64,
+    grammars_ptr: tl.tensor,
     SIZE: tl.constexpr,
     MAX_DEPTH: tl.constexpr,
     LISTS: tl.constexpr,
@@ -110,6 +117,8 @@ def _tuned_kernel(
         is_recalled = (lane >= RECALLED) & (lane < OTHER)
         order = tl.where(is_recalled, lane - RECALLED, order)
         owner, expired = tl.load(memory[1] + slot), tl.load(memory[2])
+    if sketches is not None:
+        grammar = tl.load(grammars_ptr + request)
 
     # Each node's best open child, and the key that the node itself was taken with.
     offers = tl.full([REQUESTS, BLOCK], _NONE, tl.int32)
@@ -153,6 +162,11 @@ def _tuned_kernel(
         logits = tl.zeros([REQUESTS, LANES], tl.float32)
         for index in tl.static_range(len(features)):
             logits += tl.load(weights_ptr + kind * STRIDE + index) * features[index]
+        if sketches is not None:
+            is_out = was_forbidden(
+                sketches, written, owner, grammar, hashes, order, is_lookup, token
+            )
+            logits -= tl.where(is_out, _FORBIDDEN, 0.0)
         logits = tl.where((token >= 0) | (lane == OTHER), tl.clamp(logits, -80.0, 80.0), -1e4)
         logits -= tl.log(tl.sum(tl.exp(logits), 1))[:, None]
 
@@ -210,11 +224,13 @@ def build_tuned(
     nodes: int,  # the rest of the N are dead
     memory: Memory | None = None,
     depth: int | None = None,  # the lists that are filled, if not all. Needs `follows` to be None.
+    guesses: Guesses | None = None,  # needs `memory`
 ) -> Tensor:
     """Write the parents, and return [requests, N] tokens in falling order of their chance."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
     drafts = slots.new_empty(len(slots), trees.size - 1, dtype=torch.int64)
     tile = 1 if slots.is_cuda else triton.next_power_of_2(len(slots))
+    kept = guesses and guesses.sketches
     _tuned_kernel[(triton.cdiv(len(slots), tile),)](
         drafts,
         *choices,
@@ -233,6 +249,9 @@ def build_tuned(
         nodes,
         depth or choices.tokens.shape[1],
         memory and (memory.table, memory.owners, memory.expired),
+        kept and (kept.table, kept.bits, kept.owners),
+        kept.written if kept else 0,
+        guesses and guesses.grammars,
         SIZE=trees.size,
         MAX_DEPTH=trees.max_depth,
         LISTS=choices.tokens.shape[1],

@@ -67,6 +67,8 @@ class TreeVerifier(StepHooks):
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
     ) -> None:
+        if tuned := self.speculator.tuned:
+            tuned.guesses = None  # until this step has masks
         self.speculator.draft_chains(settings is not None and settings.nodes == CHAIN)
         # A dead row loses its KV slot, and an accepted node may have to move into that slot.
         self.kv_slots = slot_mappings.clone() if batch.num_draft_tokens else None

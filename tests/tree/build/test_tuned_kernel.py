@@ -63,7 +63,7 @@ def assert_likeliest_paths(builder, nodes):
 
 
 class Builder:
-    memory = None
+    memory = guesses = None
 
     def __init__(self, device, nodes, lists, count, max_depth=9, seed=0):
         torch.manual_seed(seed)
@@ -97,7 +97,8 @@ class Builder:
             remember(self.lookup, text, lengths, self.slots, torch.ones_like(self.slots))
         greedy = torch.zeros(4, device=self.device)
         state = (self.lookup, self.calibration, greedy, self.evidence, self.scratch, self.trees)
-        drafts = build_tuned(self.choices, None, *state, self.slots, nodes, self.memory)
+        step = (self.slots, nodes, self.memory)
+        drafts = build_tuned(self.choices, None, *state, *step, guesses=self.guesses)
         self.trees.tokens[self.slots, 1:] = drafts.int()
         tables = (self.trees.tokens, self.trees.parents, self.scratch.survival)
         return [

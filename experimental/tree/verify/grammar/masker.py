@@ -6,6 +6,7 @@ Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids_in_output
 """
 
 import time
+import zlib
 from functools import lru_cache, partial
 
 import numpy as np
@@ -25,6 +26,7 @@ from .traversal import CopyingTraversal, Traversal
 from .workload import Workload
 
 _HINTS_SHARE = 1 / 8  # of the masks' time, at most
+_GRAMMARS_KEPT = 256
 _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
 
@@ -37,6 +39,12 @@ def mask_trees(scheduler: Scheduler) -> None:
         SchedulerState.of(scheduler).observers.append(allowance.see_result)
     stock = scheduler.structured_output_manager
     scheduler.structured_output_manager = TreeMasker(stock, allowance, shape.is_calibrated)
+
+
+@lru_cache(_GRAMMARS_KEPT)
+def _number_of(grammar: object) -> int:
+    """The same in every process, and never 0."""
+    return 1 + zlib.crc32(ascii(grammar).encode())
 
 
 def _without_dead_end(drafts: list[int]) -> list[int]:
@@ -90,7 +98,8 @@ class TreeMasker(StructuredOutputManager):
         used, of_node[has_mask] = np.unique(rows, return_inverse=True)
         deadline = min(deadline, time.perf_counter() + _HINTS_SHARE * allowed)
         hints = self._hints([requests[name] for name in names], deadline)
-        return Masks(self.room[used], of_node, hints)
+        keys = (requests[name].structured_output_request.structured_output_key for name in names)
+        return Masks(self.room[used], of_node, hints, [*map(_number_of, keys)])
 
     def _hints(self, requests: list[Request], deadline: float) -> np.ndarray | None:
         """In the time that the masks have left. Requests take turns, since a hint lasts."""

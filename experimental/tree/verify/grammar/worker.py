@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from ...build.hints import HINT_TOKENS, Hints
+from ...build.tuned import TunedBuilder
 from ...trees import Trees
 from .kernel import apply_masks
 from .messages import Masks, pack
@@ -22,7 +23,8 @@ from .messages import Masks, pack
 
 def follow_grammars(runner: GPUModelRunner, trees: Trees) -> "MaskReceiver":
     runner.draft_tokens_handler = TreeSender(runner.draft_tokens_handler, trees)
-    runner.structured_outputs_worker = MaskReceiver(runner.structured_outputs_worker, trees)
+    stock, tuned = runner.structured_outputs_worker, runner.speculator.tuned
+    runner.structured_outputs_worker = MaskReceiver(stock, trees, tuned)
     return runner.structured_outputs_worker
 
 
@@ -59,10 +61,13 @@ class TreeSender(DraftTokensHandler):
 
 
 class MaskReceiver(StructuredOutputsWorker):
-    def __init__(self, stock: StructuredOutputsWorker, trees: Trees) -> None:
+    def __init__(
+        self, stock: StructuredOutputsWorker, trees: Trees, tuned: TunedBuilder | None = None
+    ) -> None:
         self.__dict__.update(vars(stock))
         self.trees = trees
         self.hints: Hints | None = None
+        self.tuned = tuned
 
     def take_hints(self) -> Hints | None:
         hints, self.hints = self.hints, None
@@ -78,7 +83,7 @@ class MaskReceiver(StructuredOutputsWorker):
         masks = grammar_bitmask
         if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
             none = np.full((len(grammar_req_ids), HINT_TOKENS), -1, np.int32)
-            masks = Masks(masks[:1], np.zeros((len(grammar_req_ids), 1), np.int32), none)
+            masks = Masks(masks[:1], np.zeros((len(none), 1), np.int32), none, [0] * len(none))
         # On its own stream, the large copy need not wait for the target.
         with torch.cuda.stream(self.copy_stream):
             bits = async_tensor_h2d(masks.bits, out=self.grammar_bitmask[: len(masks.bits)])
@@ -93,4 +98,9 @@ class MaskReceiver(StructuredOutputsWorker):
         main_stream.wait_stream(self.copy_stream)
         row_starts, slots = input_batch.cu_num_logits, input_batch.idx_mapping
         apply_masks(logits, bits, of_node, requests, row_starts, slots, self.trees)
+        if self.tuned and self.tuned.memory and masks.grammars:
+            grammars = np.zeros(input_batch.num_reqs, np.int64)
+            grammars[indices] = masks.grammars
+            batch = (bits, of_node, requests, row_starts, slots)
+            self.tuned.see_masks(async_tensor_h2d(grammars, self.device), batch)
         self.copy_stream.wait_stream(main_stream)  # before it overwrites the masks
