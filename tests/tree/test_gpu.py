@@ -188,7 +188,8 @@ def test_constrained_requests_differ_only_at_near_ties(models, backend, is_async
     both, everything = constrained(models, backend), slice(None)
     with engine(models.dense, enforce_eager=True, **both) as plain:
         reference = generate(plain, everything)
-    with engine_with(models, "standalone", RAGGED, async_scheduling=is_async, **both) as tree:
+    settings = RAGGED | {"memory": 4096 if is_async else 0}
+    with engine_with(models, "standalone", settings, async_scheduling=is_async, **both) as tree:
         tree.llm.collective_rpc("choose_nodes", args=(31,))
         run = generate(tree, everything)
         regexes = generate(tree, slice(0, None, len(cases) // 4))
