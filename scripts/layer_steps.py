@@ -33,9 +33,7 @@ class Suite(NamedTuple):
     depth: int
     nodes: int  # at most
     cases: list[Case]  # grouped by `drafts`
-    cache_gib: (
-        float  # that holds every batch. The stock chain keeps a recurrent state for each draft.
-    )
+    cache_gib: float = shapes.LARGE_CACHE / 2**30  # that holds every batch
     tokens: int = 80  # that are timed in a round
 
 
@@ -56,7 +54,7 @@ _BESIDE_MTP = [
 _RANK = shapes.DEEPSEEK_V32_RANK | {"num_hidden_layers": 24}
 _WITH_HEAD = _RANK | {"num_nextn_predict_layers": 1}
 SUITES = {
-    "qwen3.5": Suite(*shapes.PAIRS["qwen3.5"], 15, 63, _HYBRID, 12),
+    "qwen3.5": Suite(*shapes.PAIRS["qwen3.5"], 15, 63, _HYBRID),
     "nemotron-h": Suite(*shapes.PAIRS["nemotron-h"], 15, 63, _HYBRID, 16),
     "deepseek-v3.2": Suite(_RANK, shapes.DEEPSEEK_V32_DFLASH, 15, 15, _SPARSE, 11, tokens=32),
     "deepseek-v3.2-mtp": Suite(_WITH_HEAD, None, 3, 15, _BESIDE_MTP, 11, tokens=32),
