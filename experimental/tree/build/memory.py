@@ -39,7 +39,7 @@ class Memory:
 
 
 @triton.jit
-def _entry_for(
+def entry_for(
     hashes: tl.tensor, order: tl.tensor, owner: tl.tensor, ENTRIES: tl.constexpr
 ) -> tl.tuple:
     """Owners who write the same text get different entries, and so do not evict each other's."""
@@ -57,7 +57,7 @@ def recall(
     ENTRIES: tl.constexpr,
 ) -> tl.tensor:
     """The token that followed in one of this owner's answers, or -1."""
-    index, fingerprint = _entry_for(hashes, order, owner, ENTRIES)
+    index, fingerprint = entry_for(hashes, order, owner, ENTRIES)
     claim = tl.load(table_ptr + 2 * index, mask, 0)
     content = tl.load(table_ptr + 2 * index + 1, mask, 0)
     is_found = (claim >> 20 > expired) & (claim & FIELD == fingerprint) & (content >> 20 == owner)
@@ -82,7 +82,7 @@ def _memorize_kernel(
     for step in tl.static_range(_CONTEXT):
         earlier = tl.load(rows_ptr + 3 * (row - _CONTEXT + step), serial > 0, 0)
         hashes = extend(hashes, earlier, order)
-    index, fingerprint = _entry_for(hashes, order, owner, ENTRIES)
+    index, fingerprint = entry_for(hashes, order, owner, ENTRIES)
     claim, is_new = serial << 20 | fingerprint, (serial > 0) & (order >= 0)
     if CLAIMS:
         tl.atomic_max(table_ptr + 2 * index, claim, is_new, sem="relaxed")

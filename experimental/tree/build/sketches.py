@@ -16,7 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..trees import Trees
-from .lookup import FIELD, ORDERS, entry_of
+from .lookup import FIELD, ORDERS
+from .memory import entry_for
 
 WORDS = tl.constexpr(128)  # of a sketch
 KEPT = tl.constexpr(1 << 14)  # sketches
@@ -50,7 +51,7 @@ class Guesses(NamedTuple):
 def _entry_for(
     hashes: tl.tensor, order: tl.tensor, owner: tl.tensor, grammar: tl.tensor
 ) -> tl.tuple:
-    return entry_of(hashes ^ (owner + (grammar << 31)) * 0x2545F4914F6CDD1D, order, _ENTRIES)
+    return entry_for(hashes, order, owner + (grammar << 31), _ENTRIES)
 
 
 @triton.jit

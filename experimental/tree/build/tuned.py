@@ -34,8 +34,8 @@ class TunedBuilder:
         self.memory = Memory.allocate(slots, memory_tokens, device) if memory_tokens else None
         self.calibration = Calibration.prior(device)
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
-        self.hints: Hints | None = None  # for this step's batch
         self.sketches = Sketches.allocate(device) if memory_tokens else None
+        self.hints: Hints | None = None  # for this step's batch
         self.guesses: Guesses | None = None  # likewise
 
     def reset(self) -> None:
@@ -46,11 +46,12 @@ class TunedBuilder:
 
     def see_masks(
         self, grammars: Tensor, masks: tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
-    ) -> None:
+    ) -> Guesses:
         """With --memory, in a step that has grammars. `masks` is as for `apply_masks`."""
         assert self.memory and self.sketches
-        self.guesses = Guesses(self.sketches, grammars)
-        sketch(self.guesses, self.memory.owners, self.scratch.hashes, *masks, self.trees)
+        guesses = Guesses(self.sketches, grammars)
+        sketch(guesses, self.memory.owners, self.scratch.hashes, *masks, self.trees)
+        return guesses
 
     def __call__(
         self,

@@ -67,8 +67,6 @@ class TreeVerifier(StepHooks):
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
     ) -> None:
-        if tuned := self.speculator.tuned:
-            tuned.guesses = None  # until this step has masks
         self.speculator.draft_chains(settings is not None and settings.nodes == CHAIN)
         # A dead row loses its KV slot, and an accepted node may have to move into that slot.
         self.kv_slots = slot_mappings.clone() if batch.num_draft_tokens else None
@@ -108,7 +106,7 @@ class TreeVerifier(StepHooks):
         if self.kv_slots is not None:
             self._commit(batch, self.kv_slots, num_sampled, hidden_states, aux_hidden_states)
         if tuned := self.speculator.tuned:
-            tuned.hints = self.masks.take_hints()
+            tuned.hints, tuned.guesses = self.masks.take_hints(), self.masks.take_guesses()
         mean, self.next_mean = self.next_mean, None
         self.speculator.mean_nodes = mean
         if self.ragged:

@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from ...build.hints import HINT_TOKENS, Hints
+from ...build.sketches import Guesses
 from ...build.tuned import TunedBuilder
 from ...trees import Trees
 from .kernel import apply_masks
@@ -67,11 +68,16 @@ class MaskReceiver(StructuredOutputsWorker):
         self.__dict__.update(vars(stock))
         self.trees = trees
         self.hints: Hints | None = None
+        self.guesses: Guesses | None = None
         self.tuned = tuned
 
     def take_hints(self) -> Hints | None:
         hints, self.hints = self.hints, None
         return hints
+
+    def take_guesses(self) -> Guesses | None:
+        guesses, self.guesses = self.guesses, None
+        return guesses
 
     def apply_grammar_bitmask(
         self,
@@ -102,5 +108,5 @@ class MaskReceiver(StructuredOutputsWorker):
             grammars = np.zeros(input_batch.num_reqs, np.int64)
             grammars[indices] = masks.grammars
             batch = (bits, of_node, requests, row_starts, slots)
-            self.tuned.see_masks(async_tensor_h2d(grammars, self.device), batch)
+            self.guesses = self.tuned.see_masks(async_tensor_h2d(grammars, self.device), batch)
         self.copy_stream.wait_stream(main_stream)  # before it overwrites the masks
