@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 
 from graft.engine.state import LayerState
@@ -20,6 +19,7 @@ from graft.errors import GraftError, refuse_any
 from ... import EXPERIMENT
 from ...trees import Trees
 from .. import Accepted, LayerKind, Split
+from ..per_pass import PerPass
 from .cache import CacheTable, compact_cache
 from .kernel import tree_attention
 from .rest import metadata_after, metadata_beside
@@ -31,7 +31,7 @@ class TreeAttention(LayerKind):
     def __init__(self, trees: Trees) -> None:
         super().__init__(trees)
         self.warm_layers: set[Attention] = set()
-        self.shared: tuple[object, Split] | None = None  # with the dummy run that it is for
+        self.shared = PerPass()
 
     @staticmethod
     def handles(layer: Any) -> bool:
@@ -119,10 +119,7 @@ class TreeAttention(LayerKind):
         rows = metadata.max_query_len
         takes_any = 1 < rows == tokens and requests == min(tokens, len(self.trees.slots))
         if self.shares_graphs and takes_any:
-            run = get_forward_context()
-            if self.shared is None or self.shared[0] is not run:
-                self.shared = run, Split(requests, tokens, is_mixed=True, plans={})
-            return self.shared[1]
+            return self.shared.get(lambda: Split(requests, tokens, is_mixed=True, plans={}))
         all_trees = 1 < rows <= self.trees.size
         return Split(requests if all_trees else 0, tokens, is_mixed=False, rows=rows)
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -25,6 +24,7 @@ from ..attention.cache import CacheTable, compact_cache
 from ..attention.kernel import tree_attention
 from ..attention.kind import KV_DTYPES
 from ..metadata import TreeMetadata, TreeMetadataBuilder, groups_of
+from ..per_pass import PerPass
 from ..rows import TreeRows
 from .flash import FlashContexts
 
@@ -32,7 +32,9 @@ _REFUSAL = "Trees do not work with {}. Leave out --tree to get a chain."
 
 
 class TreeLatentAttention(LayerKind):
-    last: tuple[object, TreeRows, FlashContexts] | None = None  # with its forward pass
+    def __init__(self, trees: Trees) -> None:
+        super().__init__(trees)
+        self.shared = PerPass()
 
     @staticmethod
     def handles(layer: Any) -> bool:
@@ -97,10 +99,7 @@ class TreeLatentAttention(LayerKind):
         compact_cache(self.caches, kv_slots, *accepted, self.trees)
 
     def _contexts(self, rows: TreeRows, *tensors: Tensor) -> FlashContexts:
-        run = get_forward_context()
-        if self.last is None or self.last[0] is not run or self.last[1] is not rows:
-            self.last = run, rows, FlashContexts(rows, *tensors)
-        return self.last[2]
+        return self.shared.get(lambda: FlashContexts(rows, *tensors), rows)
 
 
 def attend_latent(
