@@ -37,6 +37,7 @@ BOTH = {
     "m-rope": {"language_model_only": True},
     "fp8": {"kv_cache_dtype": "fp8"},
     "latent-fp8": {"kv_cache_dtype": "fp8"},
+    "sparse-fp8": {"kv_cache_dtype": "fp8"},
     "latent-triton": {"attention_backend": "TRITON_MLA"},
     "lora": {"enable_lora": True},
     "shared-kv": TRITON,
@@ -90,6 +91,7 @@ SETUPS = {
     "latent-triton": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "latent-fp8": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
+    "sparse-fp8": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "convolution": ("lfm2", "standalone", BEST_FIRST | {"nodes": 63}, DECODE_GRAPHS),
 }
 
