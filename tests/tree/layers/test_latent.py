@@ -1,11 +1,14 @@
 """Trees on MLA: the kernel against each node on its own, and engines against no speculation."""
 
+import random
 from unittest import mock
 
 import pytest
 import torch
 from vllm import SamplingParams
 
+from graft.experimental.tree.layers.attention import hopper
+from graft.experimental.tree.layers.attention import nodes as hopper_nodes
 from graft.experimental.tree.layers.attention.kernel import tree_attention
 from graft.experimental.tree.layers.mla import flash, kind
 from graft.experimental.tree.layers.rows import TreeRows
@@ -32,9 +35,19 @@ SCALE = 0.1
 class Case:
     """A batch of random trees on a latent cache, whose values fp8 can hold."""
 
-    def __init__(self, device, nodes, heads, latent, tail, key_scale=1, contexts=(150, 0, 29)):
+    def __init__(
+        self,
+        device,
+        nodes,
+        heads,
+        latent,
+        tail,
+        key_scale=1,
+        contexts=(150, 0, 29),
+        half=torch.bfloat16,
+    ):
         torch.manual_seed(nodes)
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        dtype = half if device.type == "cuda" else torch.float32
         self.batch = batch = random_batch(device, nodes, nodes, contexts)
         pages, width = (max(contexts) + nodes) // 16 + 1, latent + tail
         self.table = torch.randperm(3 * pages, device=device).view(3, pages).int()
@@ -54,6 +67,12 @@ class Case:
             seen = keys[: contexts[request] + 1, 0]
             scores = SCALE * own @ seen.T
             self.before_nodes.append((scores.softmax(2) @ seen[:, :latent], scores.logsumexp(2)))
+
+    def attend_to_context(self):
+        """Returns the `prior`."""
+        results, log_totals = map(torch.cat, zip(*self.before_nodes, strict=True))
+        self.output.copy_(results)
+        return log_totals.T.contiguous().to(self.output.device)
 
     def check(self, cache, **options):
         batch = (self.table, self.batch.row_starts, self.lengths, self.batch.trees)
@@ -79,9 +98,26 @@ def test_each_node_attends_to_the_latents_of_its_own_path(
 @pytest.mark.parametrize(("nodes", "heads"), [(1, 2), (7, 20), (40, 3)])
 def test_the_nodes_can_be_added_to_a_result_for_the_context(device, nodes, heads):
     case = Case(device, nodes, heads, 96, 32)
-    results, log_totals = map(torch.cat, zip(*case.before_nodes, strict=True))
-    case.output.copy_(results)
-    case.check(case.cache, prior=log_totals.T.contiguous().to(device))
+    case.check(case.cache, prior=case.attend_to_context())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_on_hopper_the_nodes_are_added_by_a_cuda_kernel(device, seed):
+    if not hopper.is_hopper(device):
+        pytest.skip("needs Hopper")
+    draw = random.Random(seed)
+    nodes, heads = [1, 2, 15, 16, 33, 100][seed % 6], draw.choice([1, 8, 16, 20, 128])
+    contexts = draw.sample([0, 1, 15, 16, 29, 150], 3)
+    half = [torch.bfloat16, torch.float16][seed // 6]
+    case = Case(device, nodes, heads, draw.choice([256, 512]), 64, contexts=contexts, half=half)
+    with mock.patch.object(hopper_nodes, "launch", wraps=hopper_nodes.launch) as launch:
+        case.check(case.cache, prior=case.attend_to_context())
+    launch.assert_called_once()
+
+
+def test_that_kernel_compiles():
+    assert hopper_nodes.build(torch.bfloat16, 20, 512, 16, 64, 2).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from .splits import Partials, merge, processors_of, splits_to_fill
 
 _SOURCE = Path(__file__).with_name("hopper.cu")
 _PARAMETERS = (*[c_void_p] * 10, *[c_longlong] * 4, *[c_int] * 4, c_float)
-_HOPPER = (9, 0)
+HOPPER = (9, 0)
 _HEAD, _TILE, _THREADS, _PAGE_STEP = 128, 128, 384, 16
 _RING = 7  # tiles, each with two barriers: all the shared memory that a block can have
 _SHARED_BYTES = _RING * (_TILE * _HEAD * 2 + 16)
@@ -32,12 +32,17 @@ def build(dtype: torch.dtype, kv_heads: int, group: int, page: int, size: int, w
         "WORDS": words,
         "RING": _RING,
     }
-    return compile_cubin(_SOURCE, macros, _HOPPER, "a")
+    return compile_cubin(_SOURCE, macros, HOPPER, "a")
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
 
 
 @functools.cache
 def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel | None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != _HOPPER:
+    if not is_hopper(device):
         return None
     kernel = Kernel(build(dtype, *sizes), "tree_attention", _PARAMETERS)
     kernel.reserve_shared(_SHARED_BYTES, device)

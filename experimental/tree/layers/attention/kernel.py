@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...trees import Trees
 from . import hopper
+from . import nodes as hopper_nodes
 from .plan import Plan, make_plan
 from .splits import Partials, merge, merge_planned, pad_head, processors_of, splits_to_fill
 
@@ -287,10 +288,21 @@ def tree_attention(
     usual = min(packed, (mean_rows or trees.size) * heads // kv_heads)
     is_plain = first_node is None and sinks is None and tail is None and prior is None
     is_plain &= not (window or soft_cap or scales)
+    batch = (block_table, row_starts, lengths, trees)
     if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, usual)):
-        batch = (block_table, row_starts, lengths, trees)
         splits = splits or hopper.splits_for(query.device, usual, kv_heads * len(lengths))
         hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
+        return
+    adds_nodes = first_node is None and not (window or soft_cap or scales or plans is not None)
+    if (
+        adds_nodes
+        and prior is not None
+        and tail is not None
+        and hopper_nodes.can_run(query, tail, cache)
+    ):
+        hopper_nodes.launch(
+            query, cache, output, *batch, scale, tail, prior, max_rows or trees.size
+        )
         return
 
     block_q, block_k, stages, processors, warps = _tiling(
