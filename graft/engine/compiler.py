@@ -1,7 +1,7 @@
 """Compiles a CUDA C++ file at run time, and launches its kernel in clusters."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from ctypes import c_void_p
 from pathlib import Path
 
 import torch
@@ -29,9 +29,15 @@ def compile_cubin(
 
 
 class Kernel:
-    def __init__(self, cubin: bytes, name: str, parameters: Sequence[type]) -> None:
-        """`parameters` are types of ctypes."""
-        self.parameters, self.shared_bytes = tuple(parameters), 0
+    def __init__(
+        self,
+        cubin: bytes,
+        name: str,
+        parameters: Sequence[type],  # of ctypes
+        # May start while the kernel before it ends, so it must use `griddepcontrol.wait`.
+        overlaps: bool = False,
+    ) -> None:
+        self.parameters, self.shared_bytes, self.overlaps = tuple(parameters), 0, overlaps
         self.code = core.ObjectCode.from_cubin(cubin)
         self.kernel = self.code.get_kernel(name)
 
@@ -39,23 +45,34 @@ class Kernel:
         """Gives each block that many bytes of dynamic shared memory."""
         # cuda.core can read a kernel's attributes, but not set them.
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        (failure,) = driver.cuKernelSetAttribute(limit, size, self.kernel.handle, device.index)
-        if failure:
-            raise RuntimeError(f"A CUDA call failed: {failure!r}")
+        _check(*driver.cuKernelSetAttribute(limit, size, self.kernel.handle, device.index))
         self.shared_bytes = size
 
     def launch(self, clusters: int, blocks: int, threads: int, *arguments: float) -> None:
         """On torch's current device and stream. `blocks` are those of one cluster."""
-        config = core.LaunchConfig(
-            grid=clusters,
-            cluster=blocks if blocks > 1 else None,
-            block=threads,
-            shmem_size=self.shared_bytes,
-        )
-        # cuda.core passes a plain int as a pointer.
-        typed = (
-            value if kind is c_void_p else kind(value)
-            for kind, value in zip(self.parameters, arguments, strict=True)
-        )
-        stream = core.Stream.from_handle(torch.cuda.current_stream().cuda_stream)
-        core.launch(stream, config, self.kernel, *typed)
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = clusters * blocks, threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = self.shared_bytes
+        config.hStream = torch.cuda.current_stream().cuda_stream
+        config.attrs = attributes = _attributes(blocks, self.overlaps)
+        config.numAttrs = len(attributes)
+        kernel, typed = int(self.kernel.handle), (arguments, self.parameters)
+        _check(*driver.cuLaunchKernelEx(config, kernel, typed, 0))
+
+
+@functools.cache
+def _attributes(blocks: int, overlaps: bool) -> list[driver.CUlaunchAttribute]:
+    """cuda.core has the first only from version 1.2, and a base image may hold an older one."""
+    overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = int(overlaps)
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = cluster.value.clusterDim
+    size.x, size.y, size.z = blocks, 1, 1
+    return [overlap, cluster] if blocks > 1 else [overlap]
+
+
+def _check(failure: driver.CUresult) -> None:
+    if failure:
+        raise RuntimeError(f"A CUDA call failed: {failure!r}")

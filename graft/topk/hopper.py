@@ -35,7 +35,9 @@ def _kernels(
 ) -> dict[int, Kernel]:
     """Compile both block sizes at once, so that no later shape has to wait for the compiler."""
     return {
-        threads: Kernel(build(dtype, id_dtype, threads, capability), "stable_topk", _PARAMETERS)
+        threads: Kernel(
+            build(dtype, id_dtype, threads, capability), "stable_topk", _PARAMETERS, overlaps=True
+        )
         for threads in (_NARROW, _WIDE)
     }
 

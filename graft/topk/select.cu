@@ -111,13 +111,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
   int blocks = cluster_size();
   const int rank = blockIdx.x & (blocks - 1);  // clusters come in powers of two
   const long long index = cluster_index();
-  const int start = starts ? min(max(starts[index], 0), columns) : 0;
-  const int end = ends[index];
 #pragma unroll
   for (int i = 0; i < PASSES * BINS / 4; i += THREADS) {
     const u32 quad = i + threadIdx.x;
     if (quad < PASSES * BINS / 4) ((uint4*)histograms[quad / (BINS / 4)].bins)[quad % (BINS / 4)] = {};
   }
+  // Up to here, the kernel that writes the scores may still be running.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  const int start = starts ? min(max(starts[index], 0), columns) : 0;
+  const int end = ends[index];
   const int length = max(min(end, columns), start) - start;
   out += index * out_row_stride;
 
