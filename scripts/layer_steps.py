@@ -82,12 +82,13 @@ def measure(suite: Suite, folder: Path, repeats: int) -> Iterator[tuple[Case, fl
     settings = {"GRAFT_TREE": "best-first", "GRAFT_MAX_NODES": str(suite.nodes)}
     settings |= {"GRAFT_CONTROL": str(control)} | ({} if suite.drafter else {"GRAFT_TRUNC": "0"})
     with closing(start("graft", suite.depth, suite.cases, settings)) as ours:
-        _make_rows_differ(ours, suite)
         for drafts, group in itertools.groupby(suite.cases, lambda case: case.drafts):
             cases = list(group)
             with closing(start("stock", drafts, cases, stock)) as theirs:
                 engines = {rounds.STOCK: theirs, "graft": ours}
-                _make_rows_differ(theirs, suite)
+                # Only now, so that the first two engines boot side by side.
+                for engine in engines.values() if cases[0] is suite.cases[0] else [theirs]:
+                    _make_rows_differ(engine, suite)
                 for case in cases:
                     rounds.set_control(control, case.control)
                     yield case, *_compare(engines, case, repeats, suite.tokens)

@@ -90,8 +90,12 @@ def _serve(arguments: dict[str, Any]) -> None:
 
     def generate(prompts: list[Any], tokens: int) -> tuple[list[float], list[list[int]]]:
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        # Taking in long prompts can last as long as the steps, and varies more.
+        llm.sleep(level=0)
+        llm.enqueue(prompts, params, use_tqdm=False)
         before = totals()
-        results = llm.generate(prompts, params, use_tqdm=False)
+        llm.wake_up(["scheduling"])
+        results = llm.wait_for_completion(use_tqdm=False)
         spent = [after - start for start, after in zip(before, totals(), strict=True)]
         return spent, [list(result.outputs[0].token_ids) for result in results]
 
