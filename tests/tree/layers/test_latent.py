@@ -116,6 +116,18 @@ def test_on_hopper_the_nodes_are_added_by_a_cuda_kernel(device, seed):
     launch.assert_called_once()
 
 
+@pytest.mark.parametrize("option", [None, "sinks", "window", "soft_cap"])
+def test_that_kernel_gets_no_call_with_an_option_that_it_lacks(device, option):
+    case = Case(device, 7, 2, 96, 32)
+    values = {"sinks": torch.zeros(2, device=device), "window": 200, "soft_cap": 30.0}
+    options = {"scale": SCALE, "tail": case.tail, "prior": case.attend_to_context()}
+    options |= {option: values[option]} if option else {}
+    batch = (case.table, case.batch.row_starts, case.lengths, case.batch.trees)
+    with mock.patch.multiple(hopper_nodes, can_run=lambda *_: True, launch=mock.DEFAULT) as calls:
+        tree_attention(case.query, case.cache, case.output, *batch, **options)
+    assert calls["launch"].called == (option is None)
+
+
 def test_that_kernel_compiles():
     assert hopper_nodes.build(torch.bfloat16, 20, 512, 16, 64, 2).startswith(b"\x7fELF")
 

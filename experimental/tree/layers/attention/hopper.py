@@ -40,6 +40,18 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
 
 
+def is_half(query: Tensor, cache: Tensor) -> bool:
+    return query.dtype == cache.dtype and query.dtype in (torch.bfloat16, torch.float16)
+
+
+def batch_tensors(
+    block_table: Tensor, row_starts: Tensor, lengths: Tensor, trees: Trees
+) -> tuple[Tensor, ...]:
+    """In the order that hopper.cu and nodes.cu take them."""
+    assert block_table.dtype == row_starts.dtype == lengths.dtype == torch.int32
+    return block_table, row_starts, lengths, trees.slots, trees.ancestors
+
+
 @functools.cache
 def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel | None:
     if not is_hopper(device):
@@ -52,8 +64,7 @@ def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel | Non
 def kernel_for(query: Tensor, cache: Tensor, trees: Trees, packed: int) -> Kernel | None:
     """The CUDA kernel for these inputs, or None if it cannot run them or Triton's is faster."""
     (_, heads, head_size), (_, kv_heads, page, _) = query.shape, cache.shape
-    is_half = query.dtype == cache.dtype and query.dtype in (torch.bfloat16, torch.float16)
-    if not is_half or head_size != _HEAD or page % _PAGE_STEP:
+    if not is_half(query, cache) or head_size != _HEAD or page % _PAGE_STEP:
         return None
     # Loaded for small trees too, so that no later step waits for the compiler.
     sizes = (kv_heads, heads // kv_heads, page, *trees.ancestors.shape[1:])
@@ -82,13 +93,12 @@ def launch(
     splits: int | None,
 ) -> None:
     """The tensors are those of `tree_attention`."""
-    assert block_table.dtype == row_starts.dtype == lengths.dtype == torch.int32
     assert output.dtype == query.dtype
     tiles = triton.cdiv(packed, _TILE)
     blocks = tiles * cache.shape[1] * len(lengths)
     splits = splits or splits_for(query.device, packed, cache.shape[1] * len(lengths))
     partials = Partials.allocate(query, splits)
-    batch = (block_table, row_starts, lengths, trees.slots, trees.ancestors)
+    batch = batch_tensors(block_table, row_starts, lengths, trees)
     kernel.launch(
         blocks * splits,
         1,

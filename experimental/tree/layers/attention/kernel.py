@@ -284,25 +284,24 @@ def tree_attention(
     assert output.is_contiguous()
     _, heads, head_size = query.shape
     kv_heads, padded_head = cache.shape[1], pad_head(head_size)
-    packed = (max_rows or trees.size) * heads // kv_heads
+    most_rows = max_rows or trees.size
+    packed = most_rows * heads // kv_heads
     usual = min(packed, (mean_rows or trees.size) * heads // kv_heads)
-    is_plain = first_node is None and sinks is None and tail is None and prior is None
-    is_plain &= not (window or soft_cap or scales)
     batch = (block_table, row_starts, lengths, trees)
-    if is_plain and plans is None and (kernel := hopper.kernel_for(query, cache, trees, usual)):
+    is_plain = first_node is None and sinks is None and plans is None
+    is_plain &= not (window or soft_cap or scales)
+    is_whole = is_plain and tail is None and prior is None
+    if is_whole and (kernel := hopper.kernel_for(query, cache, trees, usual)):
         splits = splits or hopper.splits_for(query.device, usual, kv_heads * len(lengths))
         hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
         return
-    adds_nodes = first_node is None and not (window or soft_cap or scales or plans is not None)
     if (
-        adds_nodes
-        and prior is not None
+        is_plain
         and tail is not None
+        and prior is not None
         and hopper_nodes.can_run(query, tail, cache)
     ):
-        hopper_nodes.launch(
-            query, cache, output, *batch, scale, tail, prior, max_rows or trees.size
-        )
+        hopper_nodes.launch(query, cache, output, *batch, scale, tail, prior, most_rows)
         return
 
     block_q, block_k, stages, processors, warps = _tiling(

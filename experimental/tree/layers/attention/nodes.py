@@ -12,7 +12,7 @@ from torch import Tensor
 from graft.engine.compiler import Kernel, compile_cubin
 
 from ...trees import Trees
-from .hopper import HOPPER, is_hopper
+from .hopper import HOPPER, batch_tensors, is_half, is_hopper
 
 _SOURCE = Path(__file__).with_name("nodes.cu")
 _PARAMETERS = (*[c_void_p] * 10, *[c_int] * 4, c_longlong, *[c_int] * 4, c_float)
@@ -37,13 +37,12 @@ def _load(dtype: torch.dtype, *sizes: int) -> Kernel:
 
 
 def can_run(query: Tensor, tail: Tensor, cache: Tensor) -> bool:
-    is_half = query.dtype == cache.dtype and query.dtype in (torch.bfloat16, torch.float16)
     steps = [
         n for each in (query, tail, cache) for n in (each.storage_offset(), *each.stride()[:-1])
     ]
     is_aligned = not any(step % _RUN for step in steps)
     is_whole = query.shape[2] % _COLUMNS == 0 and tail.shape[2] == _COLUMNS
-    return is_half and is_aligned and is_whole and is_hopper(query.device)
+    return is_half(query, cache) and is_aligned and is_whole and is_hopper(query.device)
 
 
 def launch(
@@ -60,10 +59,9 @@ def launch(
     max_rows: int,
 ) -> None:
     """The tensors are those of `tree_attention`."""
-    assert block_table.dtype == row_starts.dtype == lengths.dtype == torch.int32
     (_, heads, latent), node_bits = query.shape, max(0, max_rows - 2).bit_length()
     sizes = (heads, latent, cache.shape[2], *trees.ancestors.shape[1:])
-    batch = (block_table, row_starts, lengths, trees.slots, trees.ancestors)
+    batch = batch_tensors(block_table, row_starts, lengths, trees)
     _load(query.dtype, *sizes).launch(
         len(lengths) * triton.cdiv(heads, _HEADS) << node_bits,
         1,
