@@ -6,8 +6,8 @@ from pathlib import Path
 
 from graft.errors import GraftError
 from graft.patcher.drift import find_drift
-from graft.patcher.package import Package
-from graft.patcher.patch import Patch, shipped_patches
+from graft.patcher.package import Package, printable
+from graft.patcher.patch import patches_if_they_load, shipped_patches
 from graft.patcher.plan import is_applied, make_plan
 from graft.patcher.record import COMMAND, read_record
 
@@ -40,11 +40,15 @@ def _run(args: argparse.Namespace, package: Package) -> None:
     if drift := find_drift(package, record):
         plan.problems += [*map(str, drift), _REMEDY]
     if plan.problems:
-        raise GraftError("\n\n".join([f"{package.root} was left as it is.", *plan.problems]))
+        raise GraftError(
+            printable("\n\n".join([f"{package.root} was left as it is.", *plan.problems]))
+        )
 
-    edits = plan.dropped_edits(patches or _patches_if_they_load())
+    for file in map(printable, plan.copies):
+        print(f"graft: left {file} alone: it holds patches, but is not vLLM's.", file=sys.stderr)
+    edits = [*map(printable, plan.dropped_edits(patches or patches_if_they_load()))]
     if args.diff:
-        print(plan.diff(), end="")
+        print(printable(plan.diff()), end="")
     elif args.check:
         for name, patch in patches.items():
             state = "applied" if is_applied(package, name, patch) else "would apply"
@@ -60,11 +64,3 @@ def _run(args: argparse.Namespace, package: Package) -> None:
         for file in plan.changes:
             print(f"{'restored' if args.revert else 'patched'} {file}")
         print(f"Files changed in {package.root}: {len(plan.changes)}")
-
-
-def _patches_if_they_load() -> dict[str, Patch]:
-    """A broken script in patches/ must not stand in the way of a revert."""
-    try:
-        return shipped_patches()
-    except Exception:
-        return {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from graft.patcher.fingerprint import MODULE, digest, fingerprint
-from graft.patcher.package import Package
+from graft.patcher.package import Package, encode
 from graft.patcher.patch import unpatched
 from graft.patcher.record import Record, Use
 from graft.patcher.scopes import Scope, module_name
@@ -33,8 +33,8 @@ def find_drift(package: Package, record: Record) -> list[Drift]:
             found += _whole_file(file, used.names, GONE)
         elif digest(text := unpatched(package.read(file))) != used.digest:
             try:
-                found += compare(file, ast.parse(text), used.names)
-            except SyntaxError as error:
+                found += compare(file, ast.parse(encode(text)), used.names)
+            except (SyntaxError, ValueError) as error:
                 found += _whole_file(file, used.names, f"does not compile: {error}")
     return found
 

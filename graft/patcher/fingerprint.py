@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from graft.patcher.package import encode
 from graft.patcher.scopes import Binding, Definition, Function, Scope
 
 MODULE = "<module>"  # the path of a module itself
@@ -24,7 +25,7 @@ class Fingerprint(NamedTuple):
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(encode(text)).hexdigest()[:16]
 
 
 def fingerprint(module: Scope, path: str) -> Fingerprint | None:

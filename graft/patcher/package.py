@@ -1,19 +1,29 @@
 """Reads and writes the files of an installed vLLM."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from graft.errors import GraftError
-from graft.patcher.patch import MARKER
+from graft.patcher.patch import MARKER, names_marked_in
 
 _SCRATCH_SUFFIX = ".graft-tmp"
+
+
+def encode(text: str) -> bytes:
+    """Gives back the bytes that `Package.read` read, whatever their encoding."""
+    return text.encode(errors="surrogateescape")
+
+
+def printable(text: str) -> str:
+    return encode(text).decode(errors="backslashreplace")
 
 
 @dataclass(frozen=True)
@@ -58,28 +68,75 @@ class Package:
         return (self.root / file).is_file()
 
     def read(self, file: str) -> str:
-        return (self.root / file).read_bytes().decode()
+        return (self.root / file).read_bytes().decode(errors="surrogateescape")
+
+    def installed_files(self) -> set[str]:
+        """The files that the installer recorded. A source checkout or a bare copy has none."""
+        root = self.root.absolute()
+        found = importlib.metadata.distributions(name="vllm", path=[str(root.parent)])
+        paths = (path for distribution in found for path in distribution.files or ())
+        return {"/".join(path.parts[1:]) for path in paths if path.parts[0] == root.name}
 
     def marked_files(self) -> set[str]:
-        """Files with a marker, also those of patches that no longer exist."""
-        return {
-            path.relative_to(self.root).as_posix()
-            for path in self.root.rglob("*.py")
-            if MARKER.encode() in path.read_bytes()
-        }
+        """The readable files with a marker, also those of patches that no longer exist."""
+        files = (path.relative_to(self.root).as_posix() for path in self.root.rglob("*.py"))
+        return {file for file in files if self._is_marked(file)}
+
+    def _is_marked(self, file: str) -> bool:
+        try:
+            text = self.read(file) if self.has(file) else ""
+        except PermissionError:
+            return False
+        return MARKER in text and bool(names_marked_in(text))
 
     def write(self, file: str, text: str) -> None:
-        """Replace the file in one step. It may be a hard link into an installer's cache."""
+        self.write_all({file: text})
+
+    def write_all(self, texts: Mapping[str, str]) -> None:
+        """Replace all of the files or none. Each may be a hard link into an installer's cache."""
+        try:
+            with ExitStack() as cleanup, ExitStack() as undo:
+                staged = {}
+                for file, text in texts.items():
+                    staged[file] = self._stage(file, text, cleanup)
+                for file, (new, old) in staged.items():
+                    new.replace(self.root / file)
+                    undo.callback(self._put_back, file, old)
+                undo.pop_all()
+        except OSError as error:
+            raise GraftError(
+                f"{self.root} was left as it is, because {file} cannot be replaced: {error}\n"
+                "Run this as a user who may write there, on a file system that is writable and "
+                "has room."
+            ) from None
+
+    def _stage(self, file: str, text: str, cleanup: ExitStack) -> tuple[Path, Path]:
+        """Writes the new and the old file beside it, so that a rename can put either in place."""
         path = self.root / file
-        scratch = path.with_name(path.name + _SCRATCH_SUFFIX)
-        scratch.write_bytes(text.encode())
-        shutil.copymode(path, scratch)
+        new, old = (path.with_name(f"{path.name}.{age}{_SCRATCH_SUFFIX}") for age in ("new", "old"))
+        cleanup.callback(_remove, new, old)
+        new.write_bytes(encode(text))
+        shutil.copymode(path, new)
+        shutil.copy2(path, old, follow_symlinks=False)
         # Bytecode is matched by size and whole seconds, which two forms of a patch can share.
-        for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
-            bytecode.unlink()
-        scratch.replace(path)
+        _remove(*path.parent.glob(f"__pycache__/{path.stem}.*.pyc"))
+        return new, old
+
+    def _put_back(self, file: str, old: Path) -> None:
+        try:
+            old.replace(self.root / file)
+        except OSError as error:
+            raise GraftError(
+                f"{self.root} is only partly changed: a write failed, and {file} cannot be put "
+                f"back: {error}\nMend that, and run this command again."
+            ) from None
 
     def remove_scratch_files(self) -> None:
         """Clear away what a killed run left."""
-        for path in self.root.rglob(f"*{_SCRATCH_SUFFIX}"):
-            path.unlink()
+        _remove(*self.root.rglob(f"*{_SCRATCH_SUFFIX}"))
+
+
+def _remove(*paths: Path) -> None:
+    # On a read-only file system, unlink fails even for a file that is not there.
+    for path in filter(os.path.lexists, paths):
+        path.unlink()

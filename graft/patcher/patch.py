@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 MARKER = "# graft:"
-_BLOCK = re.compile(rf"^ *{MARKER}begin (\w+)\n.*?^ *{MARKER}end \1\n", re.MULTILINE | re.DOTALL)
+_MARKED_LINE = re.compile(rf"{MARKER}(?:begin|end) (\w+)")
+_BLOCK = re.compile(rf"(?ms)^ *{MARKER}begin (\w+)\r?\n.*?^ *{MARKER}end \1\r?\n")
 _WORD = re.compile(r"[^\W_]+")
 _MOST_COMPARED = 100
 
@@ -33,9 +34,9 @@ class Patch:
 
     def offsets(self, text: str) -> list[int]:
         """Where the block would go, once for each match of the anchor."""
-        shift = len(self.anchor) if self.where == "after" else 0
-        matches = re.finditer(f"^(?={re.escape(self.anchor)})", text, re.MULTILINE)
-        return [match.start() + shift for match in matches]
+        lines = r"\r?\n".join(map(re.escape, self.anchor.split("\n")))
+        matches = re.finditer(f"^(?=({lines}))", text, re.MULTILINE)
+        return [match.end(1) if self.where == "after" else match.start() for match in matches]
 
     def nearest(self, text: str) -> tuple[int, str]:
         """The first line's number and the text of the passage most like the anchor."""
@@ -55,7 +56,12 @@ def unpatched(text: str) -> str:
 
 def blocks_in(text: str) -> list[tuple[str, str]]:
     """Each marked block's name, and its lines with the markers."""
-    return [(match[1], match[0]) for match in _BLOCK.finditer(text)]
+    return [(match[1], match[0].replace("\r\n", "\n")) for match in _BLOCK.finditer(text)]
+
+
+def names_marked_in(text: str) -> set[str]:
+    """The patches that have a marker in the text, with or without its partner."""
+    return set(_MARKED_LINE.findall(text))
 
 
 def shipped_patches() -> dict[str, Patch]:
@@ -63,3 +69,11 @@ def shipped_patches() -> dict[str, Patch]:
     folder = importlib.import_module("graft.patches")
     names = sorted(module.name for module in pkgutil.iter_modules(folder.__path__))
     return {name: importlib.import_module(f"graft.patches.{name}").PATCH for name in names}
+
+
+def patches_if_they_load() -> dict[str, Patch]:
+    """A broken script in patches/ must not stand in the way of a revert."""
+    try:
+        return shipped_patches()
+    except Exception:
+        return {}

@@ -6,8 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from graft.errors import GraftError
-from graft.patcher.package import Package
-from graft.patcher.patch import MARKER, Patch, blocks_in, shipped_patches, unpatched
+from graft.patcher.ownership import sort_files
+from graft.patcher.package import Package, encode
+from graft.patcher.patch import (
+    MARKER,
+    Patch,
+    blocks_in,
+    names_marked_in,
+    patches_if_they_load,
+    shipped_patches,
+    unpatched,
+)
 
 PINNED_VERSION = "0.35.0"
 
@@ -17,6 +26,7 @@ class Plan:
     package: Package
     changes: dict[str, str] = field(default_factory=dict)  # file -> new text
     problems: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)  # the user's own, which are left alone
 
     def diff(self) -> str:
         return "".join(
@@ -48,28 +58,34 @@ class Plan:
     def write(self) -> None:
         assert not self.problems
         self.package.remove_scratch_files()
-        for file, text in self.changes.items():
-            self.package.write(file, text)
+        self.package.write_all(self.changes)
 
 
 def make_plan(package: Package, patches: Mapping[str, Patch]) -> Plan:
     """Plan for vLLM to hold exactly these patches. With none, this is a revert."""
-    plan = Plan(package)
+    files, copies = sort_files(package, {**patches_if_they_load(), **patches})
+    plan = Plan(package, copies=sorted(copies))
     if patches and package.version() != PINNED_VERSION:
         plan.problems.append(
             f"vLLM is version {package.version()}, and the patches are for {PINNED_VERSION}."
         )
-    for file in sorted(package.marked_files() | {patch.file for patch in patches.values()}):
+    for file in sorted(files):
         here = {name: patch for name, patch in patches.items() if patch.file == file}
-        if package.has(file):
-            _plan_file(plan, file, here)
-        else:
-            plan.problems += [f"{name}: {file}: 0 matches, the file is gone." for name in here]
+        try:
+            if package.has(file):
+                _plan_file(plan, file, here)
+            else:
+                plan.problems += [f"{name}: {file}: 0 matches, the file is gone." for name in here]
+        except OSError as error:
+            raise GraftError(
+                f"{package.root} was left as it is, because {file} cannot be read: {error}"
+            ) from None
     return plan
 
 
 def is_applied(package: Package, name: str, patch: Patch) -> bool:
-    return package.has(patch.file) and patch.block(name) in package.read(patch.file)
+    text = package.read(patch.file) if package.has(patch.file) else ""
+    return patch.block(name) in text.replace("\r\n", "\n")
 
 
 def require_applied(names: Iterable[str], feature: str) -> None:
@@ -85,7 +101,7 @@ def require_applied(names: Iterable[str], feature: str) -> None:
 def _plan_file(plan: Plan, file: str, patches: Mapping[str, Patch]) -> None:
     current = plan.package.read(file)
     text = unpatched(current)
-    if MARKER in text:
+    if names_marked_in(text):
         plan.problems.append(f"{file}: a `{MARKER}` marker has lost its partner. Reinstall vLLM.")
         return
 
@@ -97,14 +113,14 @@ def _plan_file(plan: Plan, file: str, patches: Mapping[str, Patch]) -> None:
         else:
             plan.problems.append(_describe_drift(name, patch, text, len(offsets)))
     for offset, name in sorted(insertions, reverse=True):
-        text = text[:offset] + patches[name].block(name) + text[offset:]
+        newline = "\r\n" if text.endswith("\r\n", 0, offset) else "\n"
+        text = text[:offset] + patches[name].block(name).replace("\n", newline) + text[offset:]
 
     try:
-        compile(text, file, "exec", dont_inherit=True)
-    except SyntaxError as error:
-        plan.problems.append(
-            f"{', '.join(patches) or 'revert'}: {file}: the result does not compile: {error}"
-        )
+        if patches:
+            compile(encode(text), file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        plan.problems.append(f"{', '.join(patches)}: {file}: the result does not compile: {error}")
     if text != current:
         plan.changes[file] = text
 

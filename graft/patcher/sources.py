@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graft.errors import GraftError
 from graft.patcher.fingerprint import MODULE
-from graft.patcher.package import Package
+from graft.patcher.package import Package, encode
 from graft.patcher.patch import unpatched
 from graft.patcher.scopes import Scope, module_name
 
@@ -32,7 +32,9 @@ class Sources:
         for folder, imported_as in _FOLDERS.items():
             for path in sorted((repository / folder).rglob("*.py")):
                 inside = path.relative_to(repository / folder).as_posix()
-                scope = self._parse(f"{imported_as}/{inside}", path.read_text(encoding="utf-8"))
+                scope = self._parse(
+                    f"{imported_as}/{inside}", path.read_text("utf-8", "surrogateescape")
+                )
                 self.ours[f"{folder}/{inside}"] = self._modules[module_name(scope.file)] = scope
 
     def module(self, name: str) -> Scope | None:
@@ -85,6 +87,6 @@ class Sources:
     def _parse(self, file: str, text: str) -> Scope:
         self.texts[file] = text
         try:
-            return Scope(ast.parse(text), file)
-        except SyntaxError as error:
+            return Scope(ast.parse(encode(text)), file)
+        except (SyntaxError, ValueError) as error:
             raise GraftError(f"{file} does not compile: {error}") from None

@@ -21,3 +21,8 @@ def write_files(folder, texts):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_bytes(text.encode())
     return folder
+
+
+def write_installers_record(root):
+    rows = "".join(f"{path.relative_to(root.parent)},,\n" for path in contents(root))
+    write_files(root.parent / "vllm-1.0.dist-info", {"METADATA": "Name: vllm\n", "RECORD": rows})

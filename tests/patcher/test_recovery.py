@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from graft.patcher import Patch, command
+from graft.patcher import Patch
 from graft.patcher.package import Package
 from graft.patcher.patch import MARKER
 from graft.patcher.plan import is_applied, make_plan
@@ -101,7 +101,7 @@ def test_an_edit_inside_a_block_is_shown_as_it_is_dropped(root, patch, flags):
 def test_a_broken_script_does_not_block_a_revert(root, patch, monkeypatch):
     original = contents(root)
     patch()
-    monkeypatch.setattr(command, "shipped_patches", lambda: 1 / 0)
+    monkeypatch.delattr("graft.patches.attach.PATCH")
     assert (patch("--revert")[0], contents(root)) == (0, original)
 
 
