@@ -200,7 +200,8 @@ def test_the_users_variables_reach_vllm_and_ours_and_blank_ones_do_not(boot, sta
     ours = {"GRAFT_TREE": "best-first", "GRAFT_NODES": "7", "GRAFT_STABLE_TOPK": "True"}
     arguments, environment = boot(start + text.replace("\n", line_end))
     del environment["GRAFT_DEFAULT_PAIR"]
-    assert (arguments, environment) == (["m", "-tp", "2"], theirs | ours | {"VLLM_API_KEY": "key"})
+    assert arguments == ["m", "--middleware", "graft.engine.api_key.Guard", "-tp", "2"]
+    assert environment == theirs | ours | {"VLLM_API_KEY": "key"}
 
 
 def test_no_name_that_the_compose_files_read_is_left_for_vllm():

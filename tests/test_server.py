@@ -1,6 +1,8 @@
 """A real server with trees, and `graft drift` as its client."""
 
 import json
+import urllib.error
+import urllib.request
 
 import pytest
 from vllm import SamplingParams
@@ -40,6 +42,16 @@ def test_it_says_that_it_is_emulated_and_answers_a_chat_through_a_tree(star):
     assert star.chat()["usage"]["completion_tokens"] == 8
     steps = star.metric("vllm:spec_decode_num_drafts_total")
     assert star.metric("vllm:spec_decode_num_draft_tokens_total") == 12 * steps > 0
+
+
+def test_only_the_probes_and_the_metrics_answer_without_the_key(star):
+    for path in ("/health", "/ping", "/version", "/metrics"):
+        assert urllib.request.urlopen(star.url + path).status == 200
+    for path in ("/invocations", "/tokenize"):
+        body = {"prompt": "abc", "max_tokens": 1}
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            urllib.request.urlopen(star.url + path, json.dumps(body).encode())
+        assert json.loads(star.fetch(path, body))
 
 
 def test_the_count_of_fallbacks_is_served_and_stays_0(star):

@@ -23,7 +23,7 @@ def requested() -> bool:
 
 
 def needed() -> bool:
-    """Whether `graft serve` should use the emulator in place of a GPU."""
+    """Whether a model on this machine has to run on the emulator, in place of a GPU."""
     if requested():
         return True
     import torch

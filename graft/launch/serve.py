@@ -16,6 +16,9 @@ from graft.launch.options import Options, add_settings
 from graft.launch.vllm_flags import VllmFlags, is_secret
 from graft.settings import Settings, variable
 
+_GUARD = "graft.engine.api_key.Guard"
+_RUST = "VLLM_USE_RUST_FRONTEND"
+
 
 @dataclass(frozen=True)
 class Command:
@@ -60,9 +63,44 @@ def build_command(model: str, settings: Settings, vllm_flags: list[str], emulate
 
     for_engine = replace(settings, drafter=None, depth=None).given()
     environment = {variable(name): str(value) for name, value in for_engine.items()}
+    if flags.has("--api-key") or os.environ.get("VLLM_API_KEY"):
+        environment |= _python_frontend(flags)
+        arguments += ["--middleware", _GUARD]
     if emulate:
         environment |= emulator.ENVIRONMENT
     return Command(environment, arguments + vllm_flags)
+
+
+def _python_frontend(flags: VllmFlags) -> dict[str, str]:
+    """Return the variables that select vLLM's Python HTTP server, the only one with middleware."""
+    if flags.get("--grpc"):
+        raise GraftError(
+            "An API key is set, and vLLM's --grpc server would answer without it. Leave out "
+            "--grpc, or unset the key and guard the port in another way."
+        )
+    rust = os.environ.get(_RUST, "0").strip().lower()
+    if rust not in ("0", "auto"):
+        raise GraftError(
+            "An API key is set, and vLLM's Rust frontend would answer some routes without it. "
+            f"Unset {_RUST}, or unset the key and guard the port in another way."
+        )
+    return {_RUST: "0"} if rust == "auto" else {}
+
+
+def _should_emulate(flags: VllmFlags) -> bool:
+    if emulator.requested():
+        return True
+    if not emulator.needed():
+        return False
+    if flag := flags.cluster_flag():
+        print(
+            f"graft: there is no GPU here. With {flag} this server is one part of a cluster, so it "
+            "runs as `vllm serve` would. GRAFT_EMULATE=1 asks for the emulator."
+        )
+        return False
+    if compose.is_in_use():
+        compose.require_no_gpu_was_picked()
+    return True
 
 
 def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
@@ -73,9 +111,7 @@ def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
         print(f"graft: this image is stock vLLM, so it runs without {left_out or 'patches'}.")
     experiments.require_ready(settings)
     paths.check_settings(settings)
-    if emulate := emulator.needed():
-        if compose.is_in_use() and not emulator.requested():
-            compose.require_no_gpu_was_picked()
+    if emulate := _should_emulate(VllmFlags.read(options.vllm_flags)):
         os.environ.update(emulator.ENVIRONMENT)  # reading the drafter's config imports vLLM
     command = build_command(options.model, settings, options.vllm_flags, emulate)
     print(command, flush=True)

@@ -14,6 +14,15 @@ _MAX_CONFIG_BYTES = 1 << 20
 _SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 _SECRETS = ("--api-key", "--hf-token", "--watermark-config")
 _FILES = ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs")
+_SHORT = {
+    "-dp": "--data-parallel-size",
+    "-dpa": "--data-parallel-address",
+    "-dpb": "--data-parallel-backend",
+    "-dpl": "--data-parallel-size-local",
+    "-dpn": "--data-parallel-rank",
+    "-n": "--nnodes",
+}
+_WHOLE = ("--data-parallel-size",)  # is a flag itself, and the start of another
 
 
 def name_of(word: str) -> str:
@@ -27,7 +36,8 @@ def is_secret(word: str) -> bool:
 
 def _means(name: str, flag: str) -> bool:
     """vLLM takes the start of a flag for the whole."""
-    return name == flag or (name.startswith("--") and len(name) > 2 and flag.startswith(name))
+    is_start = name.startswith("--") and len(name) > 2 and name not in _WHOLE
+    return _SHORT.get(name, name) == flag or (is_start and flag.startswith(name))
 
 
 def take(words: list[str], flag: str) -> tuple[str | None, list[str]]:
@@ -72,6 +82,23 @@ class VllmFlags:
 
     def get(self, flag: str) -> Any:
         return next((v for name, v in reversed(self.values.items()) if _means(name, flag)), None)
+
+    def has(self, flag: str) -> bool:
+        return any(_means(name, flag) for name in self.values)
+
+    def cluster_flag(self) -> str | None:
+        """The flag that makes this server one part of several, whose GPUs may all be elsewhere."""
+        local, size = self.get("--data-parallel-size-local"), self.get("--data-parallel-size")
+        applies = {
+            "--data-parallel-size-local": local is not None and str(local) != str(size or 1),
+            "--data-parallel-address": self.has("--data-parallel-address"),
+            "--data-parallel-rank": self.has("--data-parallel-rank"),
+            "--data-parallel-backend": self.get("--data-parallel-backend") == "ray",
+            "--distributed-executor-backend": self.get("--distributed-executor-backend") == "ray",
+            "--nnodes": str(self.get("--nnodes") or 1) != "1",
+            "--headless": self.get("--headless"),
+        }
+        return next((flag for flag, does in applies.items() if does), None)
 
     def speculation(self) -> str | None:
         """What sets a drafter of vLLM's own, in words."""

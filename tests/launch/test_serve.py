@@ -7,12 +7,14 @@ import shlex
 
 import pytest
 
-from graft import experiments
+from graft import emulator, experiments
 from graft.cli import main
 from graft.errors import GraftError
 from graft.launch.serve import build_command
 from graft.patcher.plan import PINNED_VERSION
 from graft.settings import Settings
+
+GUARD = "--middleware graft.engine.api_key.Guard"
 
 
 def test_the_printed_command_is_what_a_shell_would_run(models):
@@ -40,8 +42,9 @@ def test_a_drafter_alone_is_stock_chain_speculation(models):
 def test_secrets_are_passed_on_but_not_printed():
     flags = ["--api-key", "one", "two", "--port", "1", "--hf_token=three"]
     command = build_command("m", Settings(), flags, emulate=False)
-    assert command.arguments == ["serve", "m", *flags]
-    assert str(command) == "vllm serve m --api-key HIDDEN HIDDEN --port 1 --hf-token=HIDDEN"
+    assert command.arguments == ["serve", "m", *GUARD.split(), *flags]
+    hidden = "--api-key HIDDEN HIDDEN --port 1 --hf-token=HIDDEN"
+    assert str(command) == f"vllm serve m {GUARD} {hidden}"
 
 
 def test_two_drafters_are_refused():
@@ -207,3 +210,67 @@ def test_the_stock_tag_boots_with_the_settings_of_a_tag_that_has_trees_built_in(
     arguments, settings = serve(f"m --max-nodes 15 --drafter {models.dflash}")
     assert '"num_speculative_tokens": 3' in arguments and settings == {}
     assert "runs without --nodes, --max-nodes." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stock", ["0", "1"])
+@pytest.mark.parametrize(
+    ("variable", "line", "saved", "is_guarded"),
+    [
+        ("k", "m", "", True),
+        ("", "m --api-key k", "", True),
+        ("", "m --api_k=k", "", True),
+        ("", "m --config my.yaml", "api_key: [k, l]", True),
+        ("", "m --config my.yaml", "api-key: 0", True),
+        ("", "m --api-server-count 2", "", False),
+    ],
+)
+def test_a_key_brings_the_guard(
+    serve, monkeypatch, tmp_path, stock, variable, line, saved, is_guarded
+):
+    (tmp_path / "my.yaml").write_text(saved)
+    monkeypatch.setenv("GRAFT_BAKED_STOCK", stock)
+    monkeypatch.setenv("VLLM_API_KEY", variable)
+    assert (GUARD in serve(line)[0]) == is_guarded
+
+
+def test_a_key_is_refused_with_a_frontend_that_takes_no_middleware(serve, monkeypatch, capsys):
+    assert "--grpc server would answer without it" in serve("m --grpc --api-key k")
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    assert "Rust frontend would answer some routes" in serve("m --api-key k")
+    assert serve("m")[0] == "m"
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "auto")
+    assert GUARD in serve("m --api-key k")[0]
+    assert "VLLM_USE_RUST_FRONTEND=0 " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_emulated"),
+    [
+        ("", True),
+        ("-dp 2 -tp 2 --nnodes 1 --distributed-executor-backend mp", True),
+        ("--data-parallel-size-local 2 --data-parallel-size 2", True),
+        ("--data-parallel-size-local 0 --data-parallel-size 2", False),
+        ("--data_parallel_size_l=0", False),
+        ("-dp 4 -dpl 0", False),
+        ("-dp 4 -dpl 2", False),
+        ("--config my.yaml", False),
+        ("-dp 2 -dpb ray", False),
+        ("-dp 2 --data-parallel-rank 0", False),
+        ("--distributed-executor-backend ray", False),
+        ("-tp 2 -n 2", False),
+        ("--headless", False),
+    ],
+)
+def test_a_part_of_a_cluster_becomes_the_emulator_only_when_asked(
+    serve, monkeypatch, capsys, tmp_path, flags, is_emulated
+):
+    (tmp_path / "my.yaml").write_text("data_parallel_size: 2\ndata_parallel_size_local: 0\n")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr(
+        os, "environ", {k: v for k, v in os.environ.items() if k != "GRAFT_EMULATE"}
+    )
+    serve(f"m {flags}")
+    assert ("TRITON_INTERPRET=1" in capsys.readouterr().out) == is_emulated == emulator.requested()
+    os.environ["GRAFT_EMULATE"] = "1"
+    serve(f"m {flags}")
+    assert "TRITON_INTERPRET=1" in capsys.readouterr().out
