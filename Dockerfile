@@ -1,4 +1,4 @@
-ARG BASE_IMAGE=vllm/vllm-openai:v0.35.0
+ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
 
 # The image holds only the experiments that EXPERIMENTS names. Compose overlays mount the others,
 # of which it keeps the manifests.
@@ -30,7 +30,7 @@ ENV GRAFT_STABLE_TOPK=1 \
     GRAFT_BAKED_STOCK=${STOCK} \
     GRAFT_BAKED_EXPERIMENTS=${EXPERIMENTS} \
     GRAFT_BAKED_FLAGS=${FLAGS}
-LABEL graft.vllm=0.35.0 \
+LABEL graft.vllm=0.36.0 \
       graft.patches=${PATCHES} \
       graft.experiments=${EXPERIMENTS} \
       org.opencontainers.image.revision=${COMMIT} \

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
 TAG ?= latest
-BASE_IMAGE ?= vllm/vllm-openai:v0.35.0
+BASE_IMAGE ?= vllm/vllm-openai:v0.36.0
 BIN := .venv/bin
 PYTHONS := 3.11 3.12 3.13 3.14
 RESOLVE := $(BIN)/uv pip compile pyproject.toml --extra dev --no-header --no-annotate --quiet

@@ -7,7 +7,7 @@ services:
     build:
       context: .
       args:
-        BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai:v0.35.0}
+        BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai:v0.36.0}
     # The published port leads to 8000, whatever address the config file names.
     command: &command >-
       ${MODEL:-Qwen/Qwen3-8B}

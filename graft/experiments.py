@@ -123,8 +123,8 @@ class Experiment:
         """The most rows that vLLM's own MLA kernel has to decode at once."""
         return rows
 
-    def mask_rows(self, config: VllmConfig, rows: int) -> int:
-        """How many grammar masks the GPU must have room for, given vLLM's own count."""
+    def filter_rows(self, config: VllmConfig, rows: int) -> int:
+        """The most rows of logits that top-k and top-p get at once, given vLLM's own count."""
         return rows
 
     def admit(self, params: SamplingParams) -> None:

@@ -113,13 +113,10 @@ def latent_rows(config: VllmConfig, rows: int) -> int:
     return rows
 
 
-def mask_rows(rows: int) -> int:
+def filter_rows(config: VllmConfig, rows: int) -> int:
     """`rows` is vLLM's own count: one for each request and each draft that it could have."""
-    from vllm.config import get_current_vllm_config_or_none
-
-    if (config := get_current_vllm_config_or_none()) is not None:
-        for experiment in _turned_on(config):
-            rows = experiment.mask_rows(config, rows)
+    for experiment in _turned_on(config):
+        rows = experiment.filter_rows(config, rows)
     return rows
 
 

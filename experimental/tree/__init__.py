@@ -59,9 +59,9 @@ class TreeExperiment(Experiment):
         "count_delivered",
         "decode_graphs",
         "draft_states",
+        "filter_rows",
         "join_scheduler",
         "latent_rows",
-        "mask_rows",
         "may_pad",
         "recur_convolution",
         "recur_delta",
@@ -110,9 +110,10 @@ class TreeExperiment(Experiment):
             return rows
         return min(rows, config.scheduler_config.max_num_seqs * (shape_of(spec).depth + 1))
 
-    def mask_rows(self, config: VllmConfig, rows: int) -> int:
-        limits = config.scheduler_config
-        return min(rows, max(limits.max_num_batched_tokens, limits.max_num_scheduled_tokens or 0))
+    def filter_rows(self, config: VllmConfig, rows: int) -> int:
+        from .verify.sampler import max_chunk_rows
+
+        return min(rows, max(max_chunk_rows(config), config.scheduler_config.max_num_seqs))
 
     def admit(self, params: SamplingParams) -> None:
         from .drafters.fallback import count_fallback

@@ -11,6 +11,7 @@ import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
@@ -31,7 +32,13 @@ from graft.errors import GraftError
 from graft.settings import Settings
 
 from .drafters.fit import fit_drafter
-from .graphs import GRAPH_TOKENS, has_only_plain_attention, limit_graphs, ranks_step_together
+from .graphs import (
+    GRAPH_TOKENS,
+    has_only_plain_attention,
+    is_small_gpu,
+    limit_graphs,
+    ranks_step_together,
+)
 from .layers.recurrent.config import fit_blocks, is_recurrent
 from .shape import Shape
 
@@ -152,8 +159,9 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             "--max-num-batched-tokens, or lower --nodes."
         )
     fit_drafter(spec, shape.depth)
-    is_open = config.compilation_config.cudagraph_mode is None and not ranks_step_together(config)
-    shape = replace(shape, may_share_graphs=is_open and has_only_plain_attention(model))
+    is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
+    may_share = is_open and has_only_plain_attention(model) and not ranks_step_together(config)
+    shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes
 

@@ -24,7 +24,7 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
     graphs = config.compilation_config
     if _is_any_given(graphs.max_cudagraph_capture_size, graphs.cudagraph_capture_sizes):
         return
-    is_small = is_small_gpu(config) and graphs.max_decode_cudagraph_capture_tokens is None
+    is_small = shape.is_small_gpu and graphs.max_decode_cudagraph_capture_tokens is None
     tokens = _SMALL_GPU_TOKENS if is_small else GRAPH_TOKENS
     is_given = _is_any_given(
         graphs.max_prefill_cudagraph_capture_tokens, graphs.prefill_cudagraph_capture_token_sizes

@@ -85,6 +85,8 @@ def check_config(config: VllmConfig) -> None:
             "enable_adaptive_verification": spec.enable_adaptive_verification,
             "use_local_argmax_reduction": spec.use_local_argmax_reduction,
             "prefill_context_kv_only": spec.prefill_context_kv_only,
+            # A graph that is captured without a run before it would compile the tree's kernels.
+            "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME=1": envs.VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME,
             f"draft_sample_method={spec.draft_sample_method}": spec.draft_sample_method != "greedy",
             f"rejection_sample_method={spec.rejection_sample_method}": (
                 spec.rejection_sample_method != "standard"
@@ -93,8 +95,7 @@ def check_config(config: VllmConfig) -> None:
     )
     if recurrent.is_recurrent(model):
         _refuse(recurrent.conflicts(config))
-    if graphs.cudagraph_mode is not None:
-        _check_graphs(config)
+    _check_graphs(config)
     _check_gpu(kv_dtype)
 
 

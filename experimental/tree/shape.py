@@ -24,6 +24,7 @@ class Shape:
     width: int = 1  # W: the branches that the drafter continues at once
     memory: int = 0  # the tokens of earlier answers that are kept
     may_share_graphs: bool = False  # with prefills, since the user chose no cudagraph_mode
+    is_small_gpu: bool = False  # decided once, since the ranks' GPUs may differ
 
     @classmethod
     def of(

@@ -4,26 +4,40 @@ Mirrors vllm.v1.simple_kv_offload.copy_backend.DmaCopyBackend
 """
 
 import ctypes
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops
-from vllm.v1.kv_offload.cpu import gpu_worker
-from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+from vllm.platforms import PlatformEnum
+from vllm.v1.kv_offload.cpu.engines.base import CopyEngine
+from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
+from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
+from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 from vllm.v1.simple_kv_offload import worker as simple_worker
 
 
+@functools.cache
 def install() -> None:
+    DeviceRuntimeFactory.register(PlatformEnum.OOT, __name__, EmulatedRuntime.__name__)
     event: Any = torch.Event
     event.query = lambda self: True
     event.elapsed_time = lambda self, end: 1.0
     stream: Any = torch.cuda.Stream
     stream.priority_range = lambda: (0, 0)
     torch.cpu.Stream.wait_event = lambda self, event: None  # type: ignore[method-assign]
-    _custom_ops.swap_blocks_batch = gpu_worker.swap_blocks_batch = _copy_bytes
-    CPUOffloadingSpec.get_worker = CPUOffloadingSpec.create_worker  # less its check for a GPU
     simple_worker.DmaCopyBackend = _BlockCopier
+
+
+class EmulatedRuntime(DeviceRuntime):
+    capabilities = RuntimeCapabilities(cpu_offload=True)
+
+    def create_copy_engine(
+        self, *, device_to_cpu: bool, host_memory_is_pinned: bool, page_sizes: Sequence[int]
+    ) -> CopyEngine:
+        config = TorchEngineConfig(device_module=torch.cuda, copy_fn=_copy_bytes)
+        return TorchCopyEngine(config, device_to_cpu=device_to_cpu)
 
 
 def _copy_bytes(sources: Tensor, targets: Tensor, sizes: Tensor, **hints: Any) -> None:

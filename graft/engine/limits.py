@@ -18,18 +18,20 @@ def bypasses(config: VllmConfig) -> dict[str, object]:
     from graft import emulator
 
     model, parallel = config.model_config, config.parallel_config
-    media = model.multimodal_config
+    media, spec = model.multimodal_config, config.speculative_config
     is_nvidia = current_platform.is_cuda() or emulator.requested()
     return {
         "GPUs other than NVIDIA's, such as ROCm": not is_nvidia,
         f"--runner {model.runner_type}": model.runner_type != "generate",
         "--mm-encoder-only": media is not None and media.mm_encoder_only,
         **_connectors(config),
+        "prefill_skip_draft_verification": spec and spec.prefill_skip_draft_verification,
         "--enable-eplb": parallel.enable_eplb,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
         "--monokernel": uses_monokernel(config),
         "VLLM_USE_RUST_FRONTEND=1": envs.VLLM_USE_RUST_FRONTEND,
+        "VLLM_USE_RUST_FRONTEND=auto": envs.VLLM_USE_RUST_FRONTEND is None,
         "a --worker-cls that does not extend vLLM's GPU worker": _is_foreign(
             parallel.worker_cls, "vllm.v1.worker.gpu_worker.Worker"
         ),
@@ -46,10 +48,11 @@ def _connectors(config: VllmConfig) -> dict[str, object]:
     Others may read a layer's KV in the forward pass, before the accepted path has moved into place.
     """
     cache, transfer = config.cache_config, config.kv_transfer_config
-    # vLLM turns --kv-offloading-size into a connector only after our check.
+    # vLLM turns --kv-offloading-size and HiSparse's budget into connectors only after our check.
     is_sized, backend = cache.kv_offloading_size is not None, cache.kv_offloading_backend
     refused: dict[str, object] = {
-        f"--kv-offloading-backend {backend}": is_sized and backend != "native"
+        f"--kv-offloading-backend {backend}": is_sized and backend != "native",
+        "HiSparse": config.attention_config.hisparse_config is not None,
     }
     if transfer is None:
         return refused

@@ -18,7 +18,7 @@ from graft.patcher.patch import (
     unpatched,
 )
 
-PINNED_VERSION = "0.35.0"
+PINNED_VERSION = "0.36.0"
 
 
 @dataclass

@@ -179,11 +179,6 @@ def test_text_that_the_grammar_forces_is_drafted_though_no_drafter_expects_it(
     assert (steps[0] < steps[1]) == gives_hints  # a star has no use for them
 
 
-def test_the_mask_buffer_has_a_steps_rows(tree):
-    runner = tree.llm.llm_engine.model_executor.driver_worker.model_runner
-    assert len(runner.structured_outputs_worker.grammar_bitmask) == 64  # not 12 trees of 16
-
-
 def test_penalties_get_a_tree_and_count_each_nodes_own_path(tree, plain):
     params = [
         greedy(16, repetition_penalty=1.4),

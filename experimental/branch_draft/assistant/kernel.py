@@ -7,7 +7,7 @@ best-first, a request's lanes synchronise once a step, to pick the nodes that th
 Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MultiTokenPredictor.forward
 Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer.forward
 Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPAttention.forward
-Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTPMaskedEmbedder._select_and_score
+Mirrors vllm.model_executor.layers.hierarchical_lm_head.HierarchicalLMHead._select_and_score
 Mirrors vllm.model_executor.models.gemma4_mtp.Gemma4MTP.compute_logits
 """
 

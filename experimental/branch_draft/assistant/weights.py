@@ -2,6 +2,7 @@
 
 Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTP
 Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer
+Uses vllm.model_executor.layers.hierarchical_lm_head.HierarchicalLMHead
 Uses vllm.model_executor.layers.rotary_embedding.RotaryEmbedding
 """
 

@@ -5,6 +5,7 @@ A step with no trees then runs as it does on such a server.
 """
 
 import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
@@ -65,18 +66,31 @@ def groups_of(kind: LayerKind, runner: GPUModelRunner) -> list[AttentionGroup]:
 
 
 def _after(batch: CommonAttentionMetadata, requests: int, tokens: int) -> CommonAttentionMetadata:
-    starts, prefilling = batch.query_start_loc_cpu[requests:] - tokens, batch.is_prefilling
-    return CommonAttentionMetadata(
+    """The batch without its first requests. A field that is not named here is kept as it is."""
+    starts, checkpoints = batch.query_start_loc_cpu[requests:] - tokens, {}
+    for request, checkpoint in (batch.mamba_prefill_checkpoints or {}).items():
+        if request >= requests:
+            checkpoints[request - requests] = checkpoint
+    return dataclasses.replace(
+        batch,
         query_start_loc=batch.query_start_loc[requests:] - tokens,
         query_start_loc_cpu=starts,
         # Copied, since a slice's alignment would make Triton compile the stock kernels again.
         seq_lens=batch.seq_lens[requests:].clone(),
         block_table_tensor=batch.block_table_tensor[requests:].clone(),
         seq_lens_cpu_upper_bound=batch.seq_lens_cpu_upper_bound[requests:],
-        is_prefilling=None if prefilling is None else prefilling[requests:],
+        is_prefilling=_from(requests, batch.is_prefilling),
+        req_idx=_from(requests, batch.req_idx),
+        mamba_prefill_checkpoints=checkpoints or None,
         num_reqs=batch.num_reqs - requests,
         num_actual_tokens=batch.num_actual_tokens - tokens,
         max_query_len=int(starts.diff().max()),
-        max_seq_len=batch.max_seq_len,
         slot_mapping=batch.slot_mapping[tokens:],
+        positions=_from(tokens, batch.positions),
+        _num_computed_tokens_cache=None,
+        _token_to_req_indices_cache=None,
     )
+
+
+def _from(start: int, values: Any) -> Any:
+    return None if values is None else values[start:]

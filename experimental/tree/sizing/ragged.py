@@ -11,6 +11,7 @@ Mirrors vllm.v1.worker.gpu.model_runner.GPUModelRunner.prepare_inputs
 """  # noqa: E501
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,25 +45,31 @@ class RaggedTrees(AdaptiveVerificationManager):
         self.mean = self.budget = 1
         self.exact_mean = 0  # the mean, if the step is all trees and has just their rows
         self.counts = np.array([[1, 1, 0]], np.int32)
-        self.reallocate_drafts([], row_starts.new_zeros(1, dtype=torch.int64))  # compiles
+        self.reallocate_drafts(row_starts.new_zeros(1, dtype=torch.int64))  # compiles
 
     def add_request(self, req_idx: int) -> None: ...
 
     def record_confidences(self, confidence_probs: Tensor, input_batch: InputBatch) -> None: ...
 
     def get_num_tokens(
-        self, num_tokens_per_req: dict[str, int], draft_tokens: dict[str, list[int]]
+        self, scheduled_tokens: np.ndarray, scheduled_drafts: np.ndarray, slots: np.ndarray
     ) -> int:
-        offered = [len(drafts) for drafts in draft_tokens.values() if drafts]
-        others, trees = sum(num_tokens_per_req.values()) - sum(offered), len(offered)
+        offered, trees = int(scheduled_drafts.sum()), int(np.count_nonzero(scheduled_drafts))
+        others = int(scheduled_tokens.sum()) - offered
         wanted = max(trees, fill_graph(self.mean * trees, others, self.graphs))
-        budget = min(wanted, sum(offered), self.most_logits - len(num_tokens_per_req))
+        budget = min(wanted, offered, self.most_logits - len(slots))
         if trees and not self.graphs:  # FlashMLA would take trees of uneven counts for prefills
             budget -= budget % trees
         self.budget = budget if budget >= trees else 0  # attention counts on two rows a tree
-        is_exact = len(num_tokens_per_req) == trees and self.budget == self.mean * trees
+        is_exact = len(slots) == trees and self.budget == self.mean * trees
         self.exact_mean = self.mean if is_exact else 0
         return others + self.budget
+
+    def refill_draft_budget(
+        self, batch_desc: Any, dp_sync_state: Any, num_tokens: int, *, decode_graph_eligible: bool
+    ) -> int:
+        """The budget is final. Only ranks that step together get a graph with rows to spare."""
+        return num_tokens
 
     def compact_batch(
         self,
@@ -77,9 +84,7 @@ class RaggedTrees(AdaptiveVerificationManager):
         ends = np.minimum(np.arange(len(offered) + 1, dtype=np.int32), trees) * self.budget // trees
         return others + np.diff(ends), ends + np.arange(len(ends), dtype=np.int32)
 
-    def reallocate_drafts(
-        self, req_ids: list[str], idx_mapping: Tensor
-    ) -> tuple[Tensor, Tensor, int, None]:
+    def reallocate_drafts(self, idx_mapping: Tensor) -> tuple[Tensor, Tensor, int, None]:
         counts = async_tensor_h2d(self.counts, idx_mapping.device, torch.int32)
         sizes = (max(1, int(self.counts[:, 0].max())), self.budget, self.mean)
         starts = (self.row_starts, self.logit_starts)

@@ -5,7 +5,7 @@ the walk never reaches. The best few tokens nearly always settle what vLLM would
 where the filter keeps more tokens than that, or where the winner lies at the filter's edge. Such a
 node and its descendants are left to vLLM's kernel, so the token is always the one that it gives.
 
-Mirrors vllm.v1.sample.ops.topk_topp_triton._topk_topp_kernel
+Mirrors vllm.v1.sample.ops.topk_topp_triton._cut_window
 """
 
 from typing import NamedTuple

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.config import SpeculativeConfig
+from vllm.config import VllmConfig
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, get_max_chunk_logits
 
+from ..config import shape_of
 from ..noise import Noise
 from ..trees import Trees
 from .compact import compact_rows
@@ -25,14 +26,22 @@ from .filters import Filters, pick_tokens
 from .processors import with_tree_processors
 from .walk import walk
 
+# Processing a step's logits at once takes over 1 GiB, which vLLM keeps out of the KV cache.
+_SMALL_GPU_ROWS = 256
+
+
+def max_chunk_rows(config: VllmConfig) -> int:
+    """The most rows whose logits are processed at once."""
+    rows: int = get_max_chunk_logits(config.model_config.get_vocab_size())
+    return min(rows, _SMALL_GPU_ROWS) if shape_of(config.speculative_config).is_small_gpu else rows
+
 
 class TreeSampler(RejectionSampler):
-    most_rows: int | None = None  # whose logits are processed at once, if fewer than vLLM's
-
     def __init__(
-        self, sampler: Sampler, spec: SpeculativeConfig, device: torch.device, trees: Trees
+        self, sampler: Sampler, config: VllmConfig, device: torch.device, trees: Trees
     ) -> None:
-        super().__init__(sampler, spec, device)
+        super().__init__(sampler, config.speculative_config, device)
+        self.most_rows = max_chunk_rows(config)
         self.trees = trees
         self.process = with_tree_processors(sampler, trees).apply_sampling_params
 
@@ -46,7 +55,7 @@ class TreeSampler(RejectionSampler):
         max_chunk_logits: int,
         logprobs_dims: tuple[int, int] | None,
     ) -> tuple[Any, ...]:
-        rows = min(max_chunk_logits, self.most_rows or max_chunk_logits)
+        rows = min(max_chunk_logits, self.most_rows)
         step = (logits, input_batch, draft_logits, draft_sampled, pos)
         return super()._verify_in_chunks(*step, rows, logprobs_dims)
 
@@ -105,5 +114,4 @@ class TreeSampler(RejectionSampler):
             return logits, None
         picks, left = pick_tokens(logits, Filters(states.top_k.gpu, states.top_p.gpu), *batch)
         top_k, top_p = left.top_k if has_k.any() else None, left.top_p if has_p.any() else None
-        only_p = (has_p & (states.top_k.np[slots] >= logits.shape[1])).any()
-        return apply_top_k_top_p(logits, top_k, top_p, has_topp_only_rows=bool(only_p)), picks
+        return apply_top_k_top_p(logits, top_k, top_p), picks

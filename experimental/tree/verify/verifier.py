@@ -9,7 +9,6 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from graft.engine.device_counts import DeviceCounts
@@ -17,7 +16,6 @@ from graft.experiments import StepHooks
 from graft.settings import CHAIN, Settings
 
 from .. import OUTCOMES
-from ..graphs import is_small_gpu
 from ..layers import Accepted, Split, join_layers
 from ..ragged_graphs import RaggedGraphs
 from ..sizing import IS_RAGGED, MEAN_NODES
@@ -27,9 +25,6 @@ from .compact import compact_rows
 from .grammar.worker import follow_grammars
 from .place import place
 from .sampler import TreeSampler
-
-# Processing a step's logits at once takes over 1 GiB, which vLLM keeps out of the KV cache.
-_SMALL_GPU_ROWS = 256
 
 
 class TreeVerifier(StepHooks):
@@ -48,10 +43,8 @@ class TreeVerifier(StepHooks):
         self.kinds = join_layers(runner, self.trees)
         self.tree_requests = 0  # in this step
         runner.rejection_sampler = TreeSampler(
-            runner.sampler, runner.speculative_config, runner.device, self.trees
+            runner.sampler, runner.vllm_config, runner.device, self.trees
         )
-        if is_small_gpu(runner.vllm_config):
-            runner.rejection_sampler.most_rows = _SMALL_GPU_ROWS
         self.masks = follow_grammars(runner, self.trees)
         self.ragged = _ragged_trees(runner)
         self.next_mean: int | None = None  # nodes, of the trees that this step drafts
@@ -168,7 +161,7 @@ def _ragged_trees(runner: GPUModelRunner) -> RaggedTrees | None:
         speculator.tuned.scratch.survival,
         runner.input_buffers.query_start_loc,
         sorted(sizes) if mode == CUDAGraphMode.FULL else [],
-        min(get_max_chunk_logits(runner.vocab_size), runner.rejection_sampler.most_rows or 2**31),
+        runner.rejection_sampler.most_rows,
     )
     if mode.separate_routine():
         RaggedGraphs(runner, ragged)

@@ -25,7 +25,6 @@ def metadata_after(split: Split, metadata: Any) -> Any:
         # Copied, since a slice's alignment would make Triton compile the stock kernel again.
         seq_lens=metadata.seq_lens[split.requests :].clone(),
         block_table=metadata.block_table[split.requests :].clone(),
-        slot_mapping=metadata.slot_mapping[split.tokens :],
     )
     rest.scheduler_metadata = None  # FlashAttention's plan is for the whole batch
     # Where the images lie, whose tokens see each other: by request for Triton, by row for

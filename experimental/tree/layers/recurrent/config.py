@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.graft.tree")
 
 _BLOCK_MULTIPLE = 32  # tokens, that every attention backend of trees takes
+_STATE_DTYPES = ("auto", "float32", "float16", "bfloat16")  # the others have scales
 
 
 def is_recurrent(model: ModelConfig) -> bool:
@@ -25,11 +26,13 @@ def is_recurrent(model: ModelConfig) -> bool:
 def conflicts(config: VllmConfig) -> dict[str, object]:
     """By name, whether each setting that trees refuse on such a model holds."""
     offload, spec = config.offload_config, config.speculative_config
+    state_dtype = config.cache_config.mamba_ssm_cache_dtype
     return {
         "a standalone drafter that has recurrent layers": (
             spec.method == "draft_model" and is_recurrent(spec.draft_model_config)
         ),
         "--use-replayssm": config.cache_config.use_replayssm,
+        f"--mamba-ssm-cache-dtype {state_dtype}": state_dtype not in _STATE_DTYPES,
         "--enable-mamba-cache-stochastic-rounding": config.mamba_config.enable_stochastic_rounding,
         "VLLM_SSM_CONV_STATE_LAYOUT=DS": is_conv_state_dim_first(),
         # The commit finds the weights of all layers by their addresses.

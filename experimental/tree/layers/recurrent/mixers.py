@@ -104,8 +104,7 @@ class Mamba2(Mixer):
 
     def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Tensor) -> None:
         (projected, out), layer = tensors, self.layer
-        widths = [layer.tped_intermediate_size, layer.tped_conv_size, layer.tped_dt_size]
-        _, inputs, times = projected.split(widths, 1)
+        inputs, times = projected.split([layer.tped_conv_size, layer.tped_dt_size], 1)
         mixed = convolve(inputs, self.convolution, rows, trees)
         scan(mixed, times, None, out, self.recurrence, rows, trees)
 

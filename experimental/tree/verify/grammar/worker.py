@@ -66,7 +66,10 @@ class MaskReceiver(StructuredOutputsWorker):
         self, stock: StructuredOutputsWorker, trees: Trees, tuned: TunedBuilder | None = None
     ) -> None:
         self.__dict__.update(vars(stock))
-        self.trees = trees
+        self.trees, self.device = trees, trees.parents.device
+        # vLLM's kernel reads the host's memory. A tree has too many masks for that.
+        self.copy_stream = torch.cuda.Stream(self.device)
+        self.bits = trees.parents.new_empty(0)
         self.hints: Hints | None = None
         self.guesses: Guesses | None = None
         self.tuned = tuned
@@ -90,9 +93,13 @@ class MaskReceiver(StructuredOutputsWorker):
         if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
             none = np.full((len(grammar_req_ids), HINT_TOKENS), -1, np.int32)
             masks = Masks(masks[:1], np.zeros((len(none), 1), np.int32), none, [0] * len(none))
+        main_stream = torch.cuda.current_stream()
+        if len(self.bits) < len(masks.bits):
+            self.bits = self.bits.new_empty(len(masks.bits) * 5 // 4, masks.bits.shape[1])
+            self.copy_stream.wait_stream(main_stream)  # which may still read that memory
         # On its own stream, the large copy need not wait for the target.
         with torch.cuda.stream(self.copy_stream):
-            bits = async_tensor_h2d(masks.bits, out=self.grammar_bitmask[: len(masks.bits)])
+            bits = async_tensor_h2d(masks.bits, out=self.bits[: len(masks.bits)])
         index_of = {name: index for index, name in enumerate(input_batch.req_ids)}
         indices = [index_of[name] for name in grammar_req_ids]
         requests = async_tensor_h2d(indices, self.device, torch.int32)
@@ -100,7 +107,6 @@ class MaskReceiver(StructuredOutputsWorker):
         if masks.hints is not None:
             self.hints = Hints(requests, async_tensor_h2d(masks.hints, self.device, torch.int32))
 
-        main_stream = torch.cuda.current_stream()
         main_stream.wait_stream(self.copy_stream)
         row_starts, slots = input_batch.cu_num_logits, input_batch.idx_mapping
         apply_masks(logits, bits, of_node, requests, row_starts, slots, self.trees)
