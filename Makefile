@@ -59,8 +59,7 @@ patch: .venv/installed
 	$(BIN)/graft patch
 
 check-newest: client
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target .venv/newest vllm
-	$(BIN)/graft patch --check --root .venv/newest/vllm
+	$(BIN)/python -m scripts.upgrade --check
 
 lock: $(BIN)/uv
 	$(RESOLVE) --universal --python-version $(firstword $(PYTHONS)) --output-file requirements.lock

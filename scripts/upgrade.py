@@ -1,4 +1,4 @@
-"""Pins another vLLM: rewrites the version wherever it stands, and locks the dependencies again."""
+"""Pins another vLLM and locks the dependencies again. Then shows what has changed under graft."""
 
 import argparse
 import re
@@ -6,6 +6,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from graft.errors import GraftError
+from graft.patcher.package import Package
+from graft.patcher.record import read_record
+from graft.patcher.review import COMMAND, review
 
 ROOT = Path(__file__).parent.parent
 _FILES = (
@@ -21,6 +26,7 @@ _FILES = (
     "graft/patcher/plan.py",
     "recipes/*.env",
 )
+_WHEELS = ".venv/wheels"
 _VERSION = r"\d+\.\d+\.\d+(?:rc\d+|\.post\d+)?"
 _PIN = re.compile(rf'(vllm==|vllm-openai:v|graft\.vllm=|PINNED_VERSION = "|vLLM\s+)({_VERSION})')
 # A figure stays with the version that it was measured on.
@@ -47,19 +53,58 @@ def rewrite(root: Path, version: str) -> list[Path]:
     return sorted({path for path, _ in outdated})
 
 
-def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
-    parser = argparse.ArgumentParser(prog="python -m scripts.upgrade", description=__doc__)
-    parser.add_argument("version", metavar="VERSION", help="of vLLM, such as 1.2.3")
-    version = parser.parse_args(argv).version.removeprefix("v")
-    if not re.fullmatch(_VERSION, version):
-        parser.error(f"VERSION must be a release such as 1.2.3, not {version!r}.")
+def unpack(root: Path, version: str | None) -> Package:
+    """Downloads that vLLM, or else the newest, without its dependencies."""
+    folder, wanted = (
+        root / _WHEELS / (version or "newest"),
+        f"vllm=={version}" if version else "vllm",
+    )
+    install = [str(root / ".venv/bin/uv"), "pip", "install", "--quiet", "--python", sys.executable]
+    if subprocess.run([*install, "--no-deps", "--upgrade", "--target", folder, wanted]).returncode:
+        raise GraftError(f"uv could not install {wanted} into {folder}.")
+    return Package.find(folder / "vllm")
+
+
+def check(root: Path, pinned: str, version: str | None) -> int:
+    """Returns 0 only if there is nothing to move to."""
+    new = unpack(root, version)
+    old = new if new.version() == pinned else unpack(root, pinned)
+    return int(review(old, new, read_record()) > 0 or new.version() != pinned)
+
+
+def move(root: Path, pinned: str, version: str) -> int:
     for path in rewrite(root, version):
         print(f"rewrote {path.relative_to(root)}", flush=True)
     if subprocess.run(["make", "lock"], cwd=root).returncode:
         print("`make lock` failed. Mend that, or run this with the old version.", file=sys.stderr)
         return 1
-    print("Now run `make patch`. It installs that vLLM, and lists what has changed under graft.")
+    try:
+        review(unpack(root, pinned), unpack(root, version), read_record())
+    except (GraftError, OSError) as error:
+        print(f"vLLM {version} is pinned, but its diffs cannot be shown: {error}", file=sys.stderr)
+    print("\nNow run `make patch`, which installs that vLLM.")
+    print(f"`{COMMAND} {_WHEELS}/{pinned}/vllm` then shows the findings that are left.")
     return 0
+
+
+def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.upgrade", description=__doc__)
+    parser.add_argument("version", metavar="VERSION", nargs="?", help="of vLLM, such as 1.2.3")
+    parser.add_argument(
+        "--check", action="store_true", help="only show the changes; VERSION defaults to the newest"
+    )
+    args = parser.parse_args(argv)
+    version = args.version and args.version.removeprefix("v")
+    if not (args.check and version is None) and not re.fullmatch(_VERSION, version or ""):
+        parser.error(
+            "VERSION must be a release such as 1.2.3" + f", not {version!r}." * bool(version)
+        )
+    pinned = next(match[2] for _, match in pins(root) if match[1].startswith("PINNED_VERSION"))
+    try:
+        return check(root, pinned, version) if args.check else move(root, pinned, version)
+    except (GraftError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
 
 
 if __name__ == "__main__":

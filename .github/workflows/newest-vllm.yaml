@@ -1,4 +1,4 @@
-# Fails once a newer vLLM is out, and lists the anchors that moved. See docs/upgrading.md.
+# Fails once a newer vLLM is out, and shows its diffs under graft. See docs/upgrading.md.
 name: newest vLLM
 
 on:

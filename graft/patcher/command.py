@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graft.errors import GraftError
 from graft.patcher.drift import find_drift
+from graft.patcher.findings import Change, tally
 from graft.patcher.package import Package, printable
 from graft.patcher.patch import patches_if_they_load, shipped_patches
 from graft.patcher.plan import is_applied, make_plan
@@ -38,7 +39,10 @@ def _run(args: argparse.Namespace, package: Package) -> None:
     record = {} if args.revert else read_record()
     plan = make_plan(package, patches)
     if drift := find_drift(package, record):
-        plan.problems += [*map(str, drift), _REMEDY]
+        # The plan has already shown these anchors, each with the text that is most like it.
+        shown = {(problem.partition(":")[0], Change.ANCHOR) for problem in plan.problems}
+        plan.problems += [str(each) for each in drift if (each.path, each.change) not in shown]
+        plan.problems += [_REMEDY, tally(drift)]
     if plan.problems:
         raise GraftError(
             printable("\n\n".join([f"{package.root} was left as it is.", *plan.problems]))

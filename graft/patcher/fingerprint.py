@@ -1,27 +1,55 @@
-"""Describes one of vLLM's names: its signature in words, and its body as a hash.
+"""Describes one of vLLM's names: its signature and default in words, and its body as a hash.
 
-Both come out the same on every Python, and ignore comments, docstrings, annotations and layout.
+All come out the same on every Python, and ignore comments, docstrings, annotations and layout.
 """
 
 import ast
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from graft.patcher.package import encode
-from graft.patcher.scopes import Binding, Definition, Function, Scope
+from graft.patcher.scopes import Binding, Definition, Function, Scope, own_nodes
 
 MODULE = "<module>"  # the path of a module itself
 _CALLED_DIFFERENTLY = ("property", "cached_property", "classmethod", "staticmethod")
 _NOT_LOGIC = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx")
+_LONGEST_DEFAULT = 80  # characters, past which a hash stands for it
 
 
 class Fingerprint(NamedTuple):
     signature: str
-    definitions: tuple[Definition, ...] = ()
+    nodes: tuple[ast.AST, ...] = ()  # that bind the name
+    value: ast.expr | None = None  # that a class's own body gives it
+
+    @property
+    def default(self) -> str | None:
+        if self.value is None:
+            return None
+        text = ast.unparse(self.value)
+        # Each Python writes an f-string in its own way.
+        is_stable = not any(isinstance(node, ast.JoinedStr) for node in ast.walk(self.value))
+        return text if is_stable and len(text) <= _LONGEST_DEFAULT else f"<{hash_of(self.value)}>"
+
+    @property
+    def definitions(self) -> list[Definition]:
+        return [node for node in self.nodes if isinstance(node, Definition)]
+
+    @property
+    def line(self) -> int | None:
+        return getattr(self.nodes[0], "lineno", None) if self.nodes else None
 
     def body(self) -> str | None:
-        return digest(" ".join(_tokens([*self.definitions]))) if self.definitions else None
+        return hash_of(self.definitions) if self.definitions else None
+
+    def methods_beyond(self, known: Collection[str]) -> list[Function]:
+        classes = (each for each in self.nodes if isinstance(each, ast.ClassDef))
+        members = (node for each in classes for node in own_nodes(each, expressions=False))
+        return [each for each in members if isinstance(each, Function) and each.name not in known]
+
+
+def hash_of(syntax: object) -> str:
+    return digest(" ".join(_tokens(syntax)))
 
 
 def digest(text: str) -> str:
@@ -38,22 +66,44 @@ def fingerprint(module: Scope, path: str) -> Fingerprint | None:
         scopes = [inner for scope in scopes for inner in scope.inner(part)]
     bindings = [binding for scope in scopes for binding in scope.bindings.get(name, ())]
     if not bindings:
-        fields = [field for scope in scopes for field in fields_of(scope) if name == "__init__"]
-        return Fingerprint(f"fields({', '.join(fields)})") if fields else None
+        if name != "__init__" or not any(scope.is_class for scope in scopes):
+            return None
+        fields = [field for scope in scopes for field in fields_of(scope)]
+        words = (ast.unparse(each.target) + "=..." * bool(each.value) for each in fields)
+        return Fingerprint(f"fields({', '.join(words)})", tuple(fields))
     signature = " or ".join(sorted({*map(_signature, bindings)}))
     if not outer and _is_lazy(module, name):
         signature += ", served by __getattr__"
-    nodes = (binding.node for binding in bindings)
-    return Fingerprint(signature, tuple(node for node in nodes if isinstance(node, Definition)))
-
-
-def fields_of(scope: Scope) -> list[str]:
-    """The parameters that a dataclass, a named tuple or the like takes from these annotations."""
-    return [
-        node.target.id + ("=..." if node.value else "")
-        for node in (scope.node.body if scope.is_class else ())
-        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+    nodes = tuple(binding.node for binding in bindings)
+    given = [
+        _unwrapped(each.value, each.scope)
+        for each in bindings
+        if each.scope.is_class and each.value
     ]
+    return Fingerprint(signature, nodes, given[-1] if given else None)
+
+
+def fields_of(scope: Scope) -> list[ast.AnnAssign]:
+    """The annotations from which a dataclass, a named tuple or the like takes its parameters."""
+    return [
+        node
+        for node in (scope.node.body if scope.is_class else ())
+        if isinstance(node, ast.AnnAssign) and _last_name(node.annotation) != "ClassVar"
+    ]
+
+
+def _unwrapped(value: ast.expr | None, scope: Scope) -> ast.expr | None:
+    """Looks through `Field(...)`, and through a constant of the same class or module."""
+    match value:
+        case ast.Call(called, arguments, keywords) if _last_name(called).lower() == "field":
+            options = {keyword.arg: keyword.value for keyword in keywords}
+            if factory := options.get("default_factory"):
+                return ast.copy_location(ast.Call(factory, [], []), factory)
+            return _unwrapped(arguments[0] if arguments else options.get("default"), scope)
+        case ast.Name(name):
+            constants = scope.bindings.get(name) or scope.module.bindings.get(name)
+            return (constants[0].value if constants else None) or value
+    return value
 
 
 def _signature(binding: Binding) -> str:

@@ -6,17 +6,29 @@ from pathlib import Path
 
 from graft.patcher.package import Package
 from graft.patcher.patch import Patch, names_marked_in
+from graft.patcher.record import Record
 
 # The files that each patch of an earlier graft went into, by the patch's name.
 HISTORY = Path(__file__).with_name("earlier_patches.json")
 
 
-def homes(patches: Mapping[str, Patch], history: Path = HISTORY) -> dict[str, set[str]]:
+def homes(patches: Mapping[str, Patch]) -> dict[str, set[str]]:
     """The files that each patch goes into, or once went into."""
-    found = {name: set(files) for name, files in json.loads(history.read_text()).items()}
+    found = {name: set(files) for name, files in json.loads(HISTORY.read_text()).items()}
     for name, patch in patches.items():
         found.setdefault(name, set()).add(patch.file)
     return found
+
+
+def remember(record: Record, patches: Mapping[str, Patch]) -> None:
+    """Add each recorded patch that has since been deleted, or moved to another file."""
+    history, today = homes({}), {(name, patch.file) for name, patch in patches.items()}
+    recorded = {(name, file) for file, used in record.items() for name in used.anchors}
+    if left := recorded - today:
+        for name, file in left:
+            history.setdefault(name, set()).add(file)
+        lines = (f'"{name}": {json.dumps(sorted(history[name]))}' for name in sorted(history))
+        HISTORY.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def sort_files(package: Package, patches: Mapping[str, Patch]) -> tuple[set[str], set[str]]:

@@ -1,11 +1,17 @@
 """The record of what graft uses of vLLM. `python -m graft.patcher.scan` writes it."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 RECORD = Path(__file__).with_name("vllm_uses.json")
 COMMAND = "python -m graft.patcher.scan"
+
+# What graft does with a class, beyond using its names.
+EXTENDS = "extends"
+STANDS_IN = "stands in"  # it replaces the class, or extends it without running its constructor
+REBUILDS = "rebuilds"  # it makes one instance from the fields of another
 
 
 @dataclass(frozen=True)
@@ -13,12 +19,23 @@ class Use:
     signature: str
     users: list[str]  # our files, from the repository's root
     body: str | None = None  # a hash, where we replace or mirror the logic
+    default: str | None = None  # of a field
+    role: str | None = None
+    methods: list[str] = field(default_factory=list)  # of a class that we extend or stand in for
+
+
+@dataclass(frozen=True)
+class Anchor:
+    text: str
+    around: str  # a hash of the statements near it
+    reads: list[str] = field(default_factory=list)  # the variables that the inserted lines read
 
 
 @dataclass(frozen=True)
 class UsedFile:
     digest: str  # of the unpatched text: while it matches, the file need not be parsed
-    names: dict[str, Use]  # by the dotted path from the module
+    names: dict[str, Use] = field(default_factory=dict)  # by the dotted path from the module
+    anchors: dict[str, Anchor] = field(default_factory=dict)  # by the patch's name
 
 
 Record = dict[str, UsedFile]  # by the file, relative to the vllm package
@@ -26,18 +43,28 @@ Record = dict[str, UsedFile]  # by the file, relative to the vllm package
 
 def read_record(path: Path = RECORD) -> Record:
     return {
-        file: UsedFile(each["digest"], {name: Use(**use) for name, use in each["names"].items()})
+        file: UsedFile(
+            each["digest"],
+            {name: Use(**use) for name, use in each.get("names", {}).items()},
+            {name: Anchor(**anchor) for name, anchor in each.get("anchors", {}).items()},
+        )
         for file, each in json.loads(path.read_text()).items()
     }
 
 
 def format_record(record: Record) -> str:
-    """JSON with one line for each name, so that its diff can be reviewed."""
-    files = []
-    for file, used in sorted(record.items()):
-        names = ",\n".join(
-            f'  "{name}": {json.dumps({key: each for key, each in asdict(use).items() if each})}'
-            for name, use in sorted(used.names.items())
-        )
-        files.append(f'"{file}": {{"digest": "{used.digest}", "names": {{\n{names}\n}}}}')
+    """JSON with one line for each name and anchor, so that its diff can be reviewed."""
+    files = (
+        f'"{file}": {{"digest": "{used.digest}"'
+        f"{_section('names', used.names)}{_section('anchors', used.anchors)}}}"
+        for file, used in sorted(record.items())
+    )
     return "{\n" + ",\n".join(files) + "\n}\n"
+
+
+def _section(title: str, entries: Mapping[str, Use | Anchor]) -> str:
+    lines = ",\n".join(
+        f'  "{name}": {json.dumps({key: each for key, each in asdict(entry).items() if each})}'
+        for name, entry in sorted(entries.items())
+    )
+    return f', "{title}": {{\n{lines}\n}}' if lines else ""

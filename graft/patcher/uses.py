@@ -3,15 +3,19 @@
 import ast
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from graft.patcher.fingerprint import fields_of
 from graft.patcher.inference import Inference, Other, Values, classes
+from graft.patcher.overrides import only_wraps, skips_constructor
 from graft.patcher.patch import Patch
+from graft.patcher.record import EXTENDS, REBUILDS, STANDS_IN, Anchor
 from graft.patcher.scopes import Function, Scope, module_name, own_nodes, scope_at, scopes_in
 from graft.patcher.sources import Symbol, is_vllm
+from graft.patcher.surroundings import lines_of, surroundings
 
 _PATH = r"vllm(?:\.\w+)+"
+_COPYING = ("copy", "deepcopy", "replace")
 _DECLARATION = re.compile(rf"\b(Mirrors|Uses)\s+(?:#\s+)?`?({_PATH})")
 
 
@@ -24,6 +28,8 @@ class User:
     replaced: set[Symbol] = field(default_factory=set)  # or mirrored: their bodies matter too
     missing: set[str] = field(default_factory=set)  # named in full, and not found
     untyped: set[str] = field(default_factory=set)  # attributes whose owner is not known
+    roles: set[tuple[Symbol, str]] = field(default_factory=set)
+    anchor: tuple[str, Anchor] | None = None  # of a patch, with its file
 
     def read_names(self, module: Scope) -> None:
         """The imports, dotted paths and declarations, which need no types."""
@@ -56,11 +62,14 @@ class User:
         """The inserted lines, as a part of the function or class that they go into."""
         sources, file = self.inference.sources, f"vllm/{patch.file}"
         module, text = sources.module(module_name(file)), sources.texts.get(file, "")
-        if module is None or len(starts := replace(patch, where="before").offsets(text)) != 1:
+        if module is None or (lines := lines_of(patch.anchor, text)) is None:
             self.missing.add(f"an anchor in {patch.file}")
             return
-        scope = scope_at(module, text.count("\n", 0, starts[0]) + 1)
-        for each in ast.walk(ast.parse(patch.insert)):
+        scope, inserted = scope_at(module, lines.start), [*ast.walk(ast.parse(patch.insert))]
+        names = {each.id for each in inserted if isinstance(each, ast.Name)}
+        reads = sorted(names & scope.bindings.keys() - {"self"})
+        self.anchor = file, Anchor(patch.anchor, surroundings(module, lines, reads).hash, reads)
+        for each in inserted:
             match each:
                 case ast.Name(name) if name != "self":
                     self._use(sources.visible(name, scope))
@@ -75,11 +84,19 @@ class User:
             self._use(Symbol(scope, name) for name in self.untyped if name in scope.bindings)
 
     def _read_class(self, scope: Scope) -> None:
-        for ancestor in self.inference.ancestors(scope):
-            self._use_class(ancestor)
+        theirs = [*filter(is_vllm, self.inference.ancestors(scope))]
+        role = EXTENDS
+        if skips_constructor(scope):
+            holders = set().union(*map(self._field_holders, theirs))
+            self._use(Symbol(each, "__init__") for each in holders)
+            if holders or any("__init__" in each.bindings for each in theirs):
+                role = STANDS_IN
+        for ancestor in theirs:
+            self._use_class(ancestor, role)
         bases = self.inference.relatives(scope)
         for name in scope.bindings:
-            self._use([Symbol(base, name) for base in bases if name in base.bindings], True)
+            overridden = [Symbol(base, name) for base in bases if name in base.bindings]
+            self._use(overridden, is_replaced=not only_wraps(scope, name))
 
     def _read(self, node: ast.AST, scope: Scope) -> None:
         values = self.inference.values
@@ -89,12 +106,15 @@ class User:
             case ast.Call(ast.Name("getattr" | "hasattr" | "setattr" as verb), [owner, key, *_]):
                 for name in self._strings(key, scope):
                     self._use_member(values(owner, scope), name, scope, verb == "setattr")
-            case ast.Call(ast.Name("replace") | ast.Attribute(attr="replace"), [owner], keywords):
-                for name in filter(None, (keyword.arg for keyword in keywords)):
-                    self._use_member(values(owner, scope), name, scope)
-            case ast.Call(called, _, keywords):
+            case ast.Call(ast.Name(verb) | ast.Attribute(attr=verb), [owner], keywords) if (
+                verb in _COPYING
+            ):
+                self._use_copy(owner, keywords, scope)
+            case ast.Call(ast.Attribute(owner, "_replace" | "replace"), [], keywords):
+                self._use_copy(owner, keywords, scope)
+            case ast.Call(called):
                 for made in classes(values(called, scope)):
-                    self._use_constructor(made, [each.arg for each in keywords if each.arg])
+                    self._use_constructor(made, node, scope)
 
     def _strings(self, node: ast.expr, scope: Scope, seen: tuple[str, ...] = ()) -> list[str]:
         """What the second argument of getattr or setattr may be."""
@@ -126,12 +146,40 @@ class User:
         if not found and owners != {Other.FOREIGN}:
             self.untyped.add(name)
 
-    def _use_constructor(self, made: Scope, keywords: list[str]) -> None:
+    def _use_constructor(self, made: Scope, call: ast.Call, scope: Scope) -> None:
         ancestors = self.inference.ancestors(made)
-        with_init = [each for each in ancestors if "__init__" in each.bindings]
-        self._use(Symbol(each, "__init__") for each in with_init or filter(fields_of, ancestors))
-        for each in () if with_init else ancestors:
-            self._use(Symbol(each, name) for name in keywords if name in each.bindings)
+        self._use(Symbol(each, "__init__") for each in ancestors if "__init__" in each.bindings)
+        holders = self._field_holders(made)
+        names = {node.arg for node in call.keywords if node.arg}
+        self._use(Symbol(each, name) for each in holders for name in names & each.bindings.keys())
+        is_rebuilt = holders and any(
+            made in self.inference.values(node.value, scope)
+            for argument in [*call.args, *call.keywords]
+            for node in ast.walk(argument)
+            if isinstance(node, ast.Attribute) and self.inference.members_of(made, node.attr)
+        )
+        fields = [Symbol(each, "__init__") for each in holders]
+        self._use(fields, role=REBUILDS if is_rebuilt else None)
+
+    def _use_copy(self, original: ast.expr, changes: list[ast.keyword], scope: Scope) -> None:
+        owners = self.inference.values(original, scope)
+        copied = classes(owners)
+        for name in filter(None, (keyword.arg for keyword in changes)):
+            self._use_member(owners, name, scope)
+            copied |= classes({each.scope for each in self.inference.members(owners, name, scope)})
+        is_rebuilt = any(
+            isinstance(node, ast.Attribute) and ast.dump(node.value) == ast.dump(original)
+            for change in changes
+            for node in ast.walk(change)
+        )
+        fields = (Symbol(each, "__init__") for one in copied for each in self._field_holders(one))
+        self._use(fields, role=REBUILDS if is_rebuilt else None)
+
+    def _field_holders(self, scope: Scope) -> set[Scope]:
+        """The class and its ancestors, if their annotations make up its constructor."""
+        ancestors = self.inference.ancestors(scope)
+        has_own = any("__init__" in each.bindings for each in ancestors)
+        return ancestors if not has_own and any(map(fields_of, ancestors)) else set()
 
     def _use_import(self, source: str, name: str) -> None:
         if source.partition(".")[0] == "vllm":
@@ -154,12 +202,18 @@ class User:
             self.missing.add(path)
         self._use(found, is_replaced)
 
-    def _use_class(self, scope: Scope) -> None:
+    def _use_class(self, scope: Scope, role: str | None = None) -> None:
         if scope.parent and isinstance(scope.node, ast.ClassDef):
-            self._use([Symbol(scope.parent, scope.node.name)])
+            self._use([Symbol(scope.parent, scope.node.name)], role=role)
 
-    def _use(self, symbols: Iterable[Symbol], is_replaced: bool = False) -> None:
+    def _use(
+        self, symbols: Iterable[Symbol], is_replaced: bool = False, role: str | None = None
+    ) -> None:
         in_vllm = {symbol for symbol in symbols if is_vllm(symbol.scope)}
         self.used |= in_vllm
+        if role:
+            self.roles |= {(symbol, role) for symbol in in_vllm}
         if is_replaced:
             self.replaced |= in_vllm
+            whole = (each for each in in_vllm if classes({*each.scope.inner(each.name)}))
+            self.roles |= {(symbol, STANDS_IN) for symbol in whole}

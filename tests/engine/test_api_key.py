@@ -58,11 +58,11 @@ def test_of_all_vllms_routes_four_answer_without_the_key(client, monkeypatch):
     routes += [(verb, path) for path in others for verb in ("get", "options")]
     assert {"/invocations", "/tokenize", "/collective_rpc"} <= listed.keys()
     for prefix, headers in (("", {}), ("/llm", {"Authorization": "Bearer wrong"})):
-        assert OPEN == {
+        assert {
             path
             for verb, path in routes
             if server.request(verb, prefix + path, headers=headers).status_code != 401
-        }
+        } == OPEN
         assert {server.get(prefix + path).status_code for path in OPEN} == {200}
         assert server.get(f"{prefix}/docs", headers=KEY).status_code == 200
 

@@ -1,6 +1,7 @@
 """The drift check fails on each change to what graft uses of vLLM, and on no other."""
 
 import ast
+import dataclasses
 from collections import defaultdict
 from contextlib import contextmanager
 
@@ -9,9 +10,9 @@ import pytest
 from graft.patcher.drift import compare, find_drift
 from graft.patcher.fingerprint import MODULE, fingerprint
 from graft.patcher.package import Package
-from graft.patcher.record import read_record
+from graft.patcher.record import EXTENDS, STANDS_IN, read_record
 from graft.patcher.scopes import Scope
-from tests.patcher.copies import contents, edit
+from tests.patcher.copies import PATCHES, contents, edit
 
 RECORD = read_record()
 SAMPLER = "v1/worker/gpu/spec_decode/rejection_sampler.py"
@@ -38,7 +39,7 @@ def changed(places, value):
 def assert_reported(file, tree, path, change):
     use = RECORD[file].names[path]
     (report,) = map(str, compare(file, tree, {path: use}))
-    assert f".{path} {change}" in report
+    assert f".{path.removesuffix('.__init__') if 'fields' in change else path} {change}" in report
     assert report.endswith(f"used by: {', '.join(use.users)}")
 
 
@@ -59,11 +60,7 @@ def test_renaming_any_name_is_reported(trees):
                 if isinstance(value, str):
                     places[value].append((node, field))
         for path, use in RECORD[file].names.items():
-            if use.signature.startswith("fields("):
-                first = use.signature.removeprefix("fields(").split(",")[0].strip("=.)")
-                with changed(places[first], "renamed"):
-                    assert_reported(file, tree, path, "has another signature")
-            elif path != MODULE:
+            if path != MODULE and not use.signature.startswith("fields("):
                 name = path.rpartition(".")[2]
                 with changed(places[name], "renamed"):
                     # A class with no constructor of its own may still take its fields.
@@ -88,9 +85,108 @@ def test_a_new_statement_in_any_body_that_we_replace_is_reported(trees):
             assert_reported(file, tree, path, "has another body")
 
 
+def recorded(trees, is_wanted):
+    """The file, tree, path and module of each such name."""
+    found = [
+        (file, tree, path, Scope(tree, f"vllm/{file}"))
+        for file, tree in trees.items()
+        for path, use in RECORD[file].names.items()
+        if is_wanted(use)
+    ]
+    assert found
+    return found
+
+
+def test_a_new_field_of_any_class_that_we_construct_or_copy_is_reported(trees):
+    for file, tree, path, module in recorded(trees, lambda use: use.signature[:7] == "fields("):
+        (node,) = fingerprint(module, path.removesuffix(".__init__")).definitions
+        with changed([(node, "body")], [*node.body, *ast.parse("brand_new: int = 0").body]):
+            assert_reported(file, tree, path, "has other fields")
+            (found,) = compare(file, tree, {path: RECORD[file].names[path]})
+            assert found.details == ("added: brand_new=...",)
+
+
+def test_a_new_method_of_any_class_that_we_extend_is_reported(trees):
+    for file, tree, path, module in recorded(trees, lambda use: use.role in (EXTENDS, STANDS_IN)):
+        use = dataclasses.replace(RECORD[file].names[path], body=None)
+        for node in fingerprint(module, path).definitions:
+            with changed([(node, "body")], [*node.body, *ast.parse("def brand_new(s): 0").body]):
+                (found,) = compare(file, tree, {path: use})
+                assert "has new methods" in str(found) and found.details == ("added: brand_new",)
+
+
+def test_another_default_of_any_field_that_we_use_is_reported(trees):
+    for file, tree, path, module in recorded(trees, lambda use: use.default):
+        places = [(node, "value") for node in fingerprint(module, path).nodes]
+        with changed([each for each in places if hasattr(*each)], ast.Constant("other")):
+            assert_reported(file, tree, path, "has another default")
+
+
+def test_every_patchs_anchor_is_recorded():
+    recorded = {
+        (name, file, anchor.text)
+        for file, used in RECORD.items()
+        for name, anchor in used.anchors.items()
+    }
+    assert recorded == {(name, patch.file, patch.anchor) for name, patch in PATCHES.items()}
+
+
+@pytest.mark.parametrize(
+    "file, old, new, headline",
+    [
+        (
+            "v1/attention/backend.py",
+            "    mm_req_doc_ranges: ",
+            "    brand_new: int = 0\n    mm_req_doc_ranges: ",
+            "CommonAttentionMetadata has other fields, and graft builds one from another",
+        ),
+        (
+            PATCHES["recur_mamba"].file,
+            PATCHES["recur_mamba"].anchor,
+            "        projected_states = projected_states[1:]\n" + PATCHES["recur_mamba"].anchor,
+            "patches.recur_mamba has other code around its anchor",
+        ),
+        (
+            "v1/worker/gpu/spec_decode/adaptive_verification.py",
+            "    def compact_batch(",
+            "    def brand_new(self): ...\n    def compact_batch(",
+            "AdaptiveVerificationManager has new methods, and graft stands in for it",
+        ),
+        (
+            "config/compilation.py",
+            "    cudagraph_mode: CUDAGraphMode = ",
+            "    cudagraph_mode: CUDAGraphMode = None  # ",
+            "CompilationConfig.cudagraph_mode has another default",
+        ),
+    ],
+    ids=["field", "anchor", "method", "default"],
+)
+def test_a_change_that_no_test_need_show_is_the_commands_first_finding(
+    root, patch, file, old, new, headline
+):
+    edit(root / file, old, new)
+    edit(root / "logger.py", "def init_logger(", "def renamed(")
+    code, report = patch("--check")
+    assert (code, headline in report.split("\n\n")[1]) == (1, True)
+    assert f"at: vllm/{file}:" in report and "\nFindings: " in report
+
+
+def test_a_new_field_of_a_large_config_takes_a_few_lines(root, patch):
+    edit(
+        root / "config/model.py",
+        "    tokenizer_mode: ",
+        "    brand_new: int = 0\n    tokenizer_mode: ",
+    )
+    finding = patch("--check")[1].split("\n\n")[1]
+    assert "ModelConfig has other fields" in finding and "\n  added: brand_new=...\n" in finding
+    assert "tokenizer_mode" not in finding
+
+
 def test_every_name_of_a_missing_file_is_reported(tmp_path):
     gone = {(each.file, each.path) for each in find_drift(Package(tmp_path), RECORD)}
-    assert gone == {(file, path) for file, used in RECORD.items() for path in used.names}
+    assert gone == {
+        (file, path) for file, used in RECORD.items() for path in (*used.names, *used.anchors)
+    }
 
 
 @pytest.mark.parametrize("flags", [[], ["--check"], ["--diff"]])
@@ -123,7 +219,8 @@ def test_a_file_that_does_not_compile_is_reported(root, patch):
 
 
 def test_a_change_to_what_we_do_not_use_passes(root, patch):
-    edit(root / SAMPLER, "    def _verify(", "    def new(self): ...\n\n    def _verify(  # a note")
+    edit(root / SAMPLER, "    def _verify(", "    def _verify(  # a note")
+    edit(root / SAMPLER, "\nclass RejectionSampler", "\ndef new(): ...\nclass RejectionSampler")
     assert patch("--check")[0] == 0
 
 

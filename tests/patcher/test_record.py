@@ -13,8 +13,9 @@ import torch
 
 from graft.patcher.package import Package
 from graft.patcher.record import COMMAND, RECORD, format_record
-from graft.patcher.scan import REPOSITORY, scan
+from graft.patcher.scan import REPOSITORY
 from graft.patcher.scopes import scopes_in
+from graft.patcher.usage import scan
 from graft.settings import Settings
 from tests.patcher.copies import PATCHES
 

@@ -10,11 +10,20 @@ from pathlib import Path
 
 import pytest
 
+from graft.cli import main
 from graft.patcher import Patch
 from graft.patcher.package import Package
 from graft.patcher.patch import MARKER
 from graft.patcher.plan import is_applied, make_plan
-from tests.patcher.copies import FILES, PATCHES, RUNNER, contents, edit
+from tests.patcher.copies import (
+    FILES,
+    PATCHES,
+    RUNNER,
+    contents,
+    edit,
+    write_files,
+    write_installers_record,
+)
 
 
 def test_revert_restores_every_byte_and_the_mode(root, patch):
@@ -80,6 +89,32 @@ def test_a_vllm_that_the_first_release_patched_is_taken_over(root, patch, flags)
     assert sum(text.count(b"graft:begin") for text in contents(root).values()) == len(blocks) > 0
     assert patch(*flags)[0] == 0
     assert contents(root) == expected
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+@pytest.mark.parametrize("has_patches", [True, False])
+def test_an_older_vllm_that_an_older_graft_patched_is_reverted(
+    tmp_path, monkeypatch, capsys, is_installed, has_patches
+):
+    blocks = json.loads(Path(__file__).with_name("blocks_for_0_35.json").read_text())
+    assert any("mask_rows" in block for _, block in blocks) and "mask_rows" not in PATCHES
+    stock = {"_version.py": "__version__ = '0.35.0'\n"} | {file: "# first\n" for file, _ in blocks}
+    patched = dict(stock)
+    for number, (file, block) in enumerate(blocks):
+        stock[file] += f"line = {number}\n"
+        patched[file] += f"{block}line = {number}\n"
+    root = write_files(tmp_path / "vllm", patched)
+    if is_installed:
+        write_installers_record(root)
+    copies = {file.replace(".py", "_backup.py"): patched[file] for file, _ in blocks}
+    write_files(root, copies)
+    if not has_patches:
+        monkeypatch.setattr("graft.patcher.patch.shipped_patches", dict)
+
+    assert main(["patch", "--revert", "--root", str(root)]) == 0
+
+    assert contents(root) == {root / file: text.encode() for file, text in (stock | copies).items()}
+    assert capsys.readouterr().out.count("restored ") == len(copies)
 
 
 @pytest.mark.parametrize("flags", [[], ["--revert"]])

@@ -6,9 +6,10 @@ import pytest
 
 from graft.errors import GraftError
 from graft.patcher import Patch
+from graft.patcher.accept import rewrite
 from graft.patcher.package import Package
 from graft.patcher.record import read_record
-from graft.patcher.scan import rewrite, scan
+from graft.patcher.usage import scan
 from tests.patcher.copies import edit, write_files
 
 VLLM = {
@@ -56,6 +57,8 @@ CASES = {
     CORE + "def launch(): ...\nfor f in [launch]: setattr(core, f.__name__, f)": "launch!",
     CORE + "core.Options(1, width=2)": "Options Options.__init__ Options.width",
     CORE + "class A(core.Greedy):\n    def verify(self): ...": "Greedy Sampler Sampler.verify!",
+    RUNNER + "copy.copy(runner.best)": "Runner Runner.best Options.__init__",
+    RUNNER + "runner.best._replace(depth=2)": "Runner Runner.best Options.depth Options.__init__",
     CORE + "class Mixin:\n    def f(self): super().verify(self.scale)\n"
     "class A(Mixin, core.Sampler): ...": "Sampler Sampler.scale Sampler.verify",
     RUNNER + "runner.best.depth": "Runner Runner.best Options.depth",
@@ -70,7 +73,9 @@ CASES = {
     RUNNER + "for key in ('depth', 'width'): hasattr(runner.best, key)": (
         "Runner Runner.best Options.depth Options.width"
     ),
-    RUNNER + "dataclasses.replace(runner.best, depth=2)": "Runner Runner.best Options.depth",
+    RUNNER + "dataclasses.replace(runner.best, depth=2)": (
+        "Runner Runner.best Options.depth Options.__init__"
+    ),
     RUNNER + "runner.sampler.is_greedy  # Uses vllm.core.Greedy": (
         "Runner Runner.sampler Greedy Greedy.is_greedy Sampler"
     ),
