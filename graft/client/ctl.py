@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     # A server that cannot write in its folder answers on /metrics.
     metrics = None if listen() else remote.ask(url)
     if metrics and remote.is_read_only(metrics) and (status := remote.status_in(metrics)):
-        theirs = f"The server at {url} follows {metrics.settings().get('control')}"
+        theirs = f"The server at {url} follows a control file"
         if not request:
             print(f"{theirs}, in a read-only folder.")
             return _show_status(status)

@@ -20,7 +20,7 @@ CHANGE_THE_SOURCE = (
 def of_server(metrics: Metrics) -> str | None:
     """What is wrong with the folder as the server sees it, through its mounts and as its user."""
     for state in metrics.by("graft:control_folder", "state").keys() - {WRITABLE}:
-        return f"the folder of {metrics.settings().get('control')} is {state} for the server"
+        return f"the control file's folder is {state} for the server"
     return None
 
 

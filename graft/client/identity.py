@@ -41,8 +41,8 @@ def require_same(control: Path, url: str, *, or_silent: bool = False) -> None:
             break
         deadline = deadline or time.monotonic() + HEARTBEAT_SECONDS
         time.sleep(0.2)
-    own = metrics.settings().get("control")
+    own = "its own" if "control" in metrics.settings() else "no file"
     raise GraftError(
         f"The server at {url} is not the one that watches {control}: it watches "
-        f"{f'its own {own}' if own else 'no file'}. Give the --url and --control of one server."
+        f"{own}. Give the --url and --control of one server."
     )

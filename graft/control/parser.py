@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from graft.control.quoting import QuotingError
 from graft.errors import GraftError
 from graft.settings import CHAIN, DEFAULT_UNCUT_EVERY, NODE_SIZES, Settings
 
@@ -35,7 +36,10 @@ def entries(content: bytes) -> dict[str, object]:
     except UnicodeDecodeError:
         raise GraftError("It is not UTF-8 text.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise GraftError(f"It is not valid YAML: {' '.join(str(error).split())[:200]}") from None
+        detail = " ".join(str(error).split())[:200]
+        raise QuotingError(
+            f"It is not valid YAML: {detail}", cause="It is not valid YAML."
+        ) from None
     if not isinstance(document, dict | None):
         raise GraftError("It must hold lines such as `tau: 0.3`.")
     return {key.replace("-", "_"): text for key, text in (document or {}).items()}
@@ -43,14 +47,19 @@ def entries(content: bytes) -> dict[str, object]:
 
 def parse_entry(key: str, text: object) -> Any:
     if key not in _SETTINGS:
-        raise GraftError(f"{key[:40]!r} is not one of {', '.join(_SETTINGS)}, off, chain.")
+        fault = f"is not one of {', '.join(_SETTINGS)}, off, chain."
+        raise QuotingError(f"{key[:40]!r} {fault}", cause=f"A key {fault}")
     if not isinstance(text, str):
         raise GraftError(f"{key} must have a single value.")
     if key in _SIZING and text == "0":  # which only a running server can be
         return 0
     if (key, text) == ("nodes", CHAIN):
         return CHAIN
-    return Settings.parse(_SETTINGS[key], "0" if (key, text) == ("tau", "off") else text, key)
+    try:
+        return Settings.parse(_SETTINGS[key], "0" if (key, text) == ("tau", "off") else text, key)
+    except GraftError as error:
+        expected = error.__context__  # the parser's ValueError, which says only what it takes
+        raise QuotingError(str(error), cause=f"{key} must be {expected}.") from None
 
 
 def override(boot: Settings, values: dict[str, Any]) -> Settings:

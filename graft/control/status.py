@@ -14,7 +14,7 @@ from graft.control import places
 
 VERSION = 1
 HEARTBEAT_SECONDS = 2
-_OPTIONAL = ("boot", "server", "trial")
+_OPTIONAL = ("boot", "server", "trial", "cause")
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Status:
     boot: dict[str, Any] | None = None  # in effect with no file; an older tag leaves it out
     server: str | None = None  # also on /metrics; a tag that leaves it out takes no trials
     trial: dict[str, Any] | None = None  # in effect: its run, holder, turn and error
+    cause: str | None = None  # `error` without the file's text, for /metrics
     time: float = field(default=0, compare=False)  # of the writing, by the server's clock
 
     def write(self, control: Path) -> None:

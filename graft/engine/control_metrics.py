@@ -1,4 +1,7 @@
-"""Puts the status file on /metrics, which another process than the watcher's serves."""
+"""Puts the status file on /metrics, which another process than the watcher's serves.
+
+/metrics needs no API key, so no label holds the control file's text or its path.
+"""
 
 import functools
 import math
@@ -40,7 +43,7 @@ class ControlCollector(Collector):
         yield values
         yield _fact("server", "the server's name in its status file", id=status.server or "")
         yield _fact(
-            "file", "the file last read", digest=status.digest or "", error=status.error or ""
+            "file", "the file last read", digest=status.digest or "", error=status.cause or ""
         )
         if status.trial:
             yield _fact("trial", "a command that is trying settings", holder=status.trial["holder"])

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from graft.control.parser import MAX_BYTES, override, parse, values_of
+from graft.control.quoting import cause_of
 from graft.control.salvage import readable, usable
 from graft.control.status import HEARTBEAT_SECONDS, Status, digest_of
 from graft.control.trial import Trial
@@ -127,11 +128,11 @@ class Watcher:
                 raise GraftError(reading)
             self._own = override(self.boot, {} if reading is None else parse(reading))
         except GraftError as error:
-            self.status.error = str(error)
+            self.status.error, self.status.cause = str(error), cause_of(error)
             self.status.refusals += 1
             logger.warning("graft: %s was refused, and the settings stay. %s", self.path, error)
         else:
-            self.status.error = None
+            self.status.error = self.status.cause = None
             source = "the boot settings" if reading is None else self.path
             logger.info("graft: now serving with %s: %s", source, values_of(self._own))
 

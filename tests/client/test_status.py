@@ -29,7 +29,7 @@ def test_the_speed_up_is_shown_for_now_and_since_boot_and_only_where_it_is_estim
         assert f"estimated speed-up {figures} " in text
 
 
-SETTING = Sample("graft:setting", {"name": "control", "value": "/control/c.yaml"}, 1)
+SETTING = Sample("graft:setting", {"name": "control", "value": "True"}, 1)
 LIVE = Sample("graft:control_value", {"name": "live"}, 4.0)
 
 
@@ -51,11 +51,11 @@ def folder(state):
         ([SETTING, folder("writable")], "unknown; the server reports no status: see `graft ctl`"),
         (
             [SETTING, folder("gone")],
-            "unknown; the folder of /control/c.yaml is gone for the server",
+            "unknown; the control file's folder is gone for the server",
         ),
         (
             [SETTING, LIVE, ok(1), folder("read-only")],
-            "live 4; the folder of /control/c.yaml is read-only for the server",
+            "live 4; the control file's folder is read-only for the server",
         ),
     ],
 )

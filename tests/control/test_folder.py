@@ -11,7 +11,7 @@ from tests.control.config_map import PYTHON
 API_PROCESS = """
 import pathlib, sys
 import prometheus_client
-from graft.control.metrics import collector
+from graft.engine.control_metrics import collector
 
 collector().path = pathlib.Path(sys.argv[1])
 setting = prometheus_client.Gauge("graft:setting", "", ["name", "value"])

@@ -71,7 +71,7 @@ def test_ctl_reads_the_state_from_another_machine(path, tmp_path, ctl, api_serve
     with serving(path, tmp_path / "pod", **shared) as url:
         elsewhere = ["--url", url, "--control", str(tmp_path / "none/control.yaml")]
         code, report = ctl(*elsewhere)
-        assert (code, f"follows {path}, in a read-only folder" in report) == (0, True)
+        assert (code, "follows a control file, in a read-only folder" in report) == (0, True)
         assert "In effect: live: 4, nodes: 7, max_nodes: 15\n" in report
 
         publish(path, "tau 0.5")

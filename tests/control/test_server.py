@@ -39,7 +39,7 @@ def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path
         assert graft_in_the_pod(*ctl) == (0, f"{path}: live: 1\nIn effect: live: 1\n")
         code, report = graft_in_the_pod(*ctl, "off")
         assert code == 1 and f"{path.parent} is read-only. If it is a ConfigMap" in report
-        assert "control live 1; the folder" in graft("status", live.url)[1]
+        assert "control live 1; the control file's folder" in graft("status", live.url)[1]
 
         path.parent.chmod(0o755)  # from here on it is an ordinary folder
         (tmp_path / "new").write_text("live one\n")
