@@ -1,30 +1,83 @@
 """The server's URL, API key and model, for the client commands."""
 
+import base64
 import os
+import re
+from dataclasses import dataclass, field, replace
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from graft.errors import GraftError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-def root_of(url: str) -> str:
-    """The server's base URL, without a closing slash or /v1."""
-    if not url.lower().startswith(("http://", "https://")):
-        raise GraftError(f"The URL must start with http:// or https://, and is {url!r}.")
-    return url.rstrip("/").removesuffix("/v1")
+@dataclass(frozen=True)
+class Address:
+    """A URL whose login and query are sent to the server, and are never printed or stored."""
+
+    public: str
+    query: str = field(repr=False)
+    login: bytes | None = field(repr=False)
+
+    @classmethod
+    def of(cls, url: str) -> "Address":
+        """The server's base URL, without a closing slash or /v1."""
+        if not url.lower().startswith(("http://", "https://")):
+            raise GraftError(
+                f"The URL must start with http:// or https://, and is {without_secrets(url)!r}."
+            )
+        try:
+            parts = urlsplit(url)
+            is_sound = parts.hostname and parts.port != 0
+        except ValueError:
+            is_sound = False
+        if not is_sound or url.count("@") != parts.netloc.count("@"):
+            raise GraftError(
+                "The URL has no valid host and port. In a password or a query, write "
+                "/ ? # @ as %2F %3F %23 %40."
+            )
+        login, _, host = parts.netloc.rpartition("@")
+        root = f"{parts.scheme}://{host}{parts.path.rstrip('/').removesuffix('/v1')}"
+        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+        return cls(root, parts.query, pair if login else None)
+
+    def __str__(self) -> str:
+        return self.public
+
+    def at(self, path: str) -> "Address":
+        return replace(self, public=self.public + path)
+
+    @property
+    def target(self) -> str:
+        """What a request is sent to. The login goes in `headers`."""
+        return f"{self.public}?{self.query}" if self.query else self.public
+
+    def headers(self) -> dict[str, str]:
+        """A login and the API key need the same header, and the URL's own login wins."""
+        if self.login:
+            return {"Authorization": f"Basic {base64.b64encode(self.login).decode()}"}
+        key = os.environ.get("VLLM_API_KEY", "").strip()
+        if not key.isprintable():
+            raise GraftError("VLLM_API_KEY holds a line break or another control character.")
+        return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def key_headers() -> dict[str, str]:
-    key = os.environ.get("VLLM_API_KEY", "").strip()
-    return {"Authorization": f"Bearer {key}"} if key else {}
+def without_secrets(text: str) -> str:
+    """Any text that may be a URL, less its login, query and fragment."""
+    return re.split(r"[?#]", re.sub(r"(?s)^(\w+://)?.*@", r"\1", text))[0]
 
 
-def first_model(listing: object, url: str) -> str:
+def without_queries(message: str) -> str:
+    """HTTP libraries and proxies quote the URL that failed."""
+    return re.sub(r"(?<=[\w/])\?[^\s'\"<]+", "", message)
+
+
+def first_model(listing: object, address: Address) -> str:
     """`listing` is the answer to /v1/models."""
     match listing:
         case {"data": [{"id": str(name)}, *_]}:
             return name
     raise GraftError(
-        f"{url}/v1/models lists no model: {str(listing)[:200]}. "
+        f"{address}/v1/models lists no model: {str(listing)[:200]}. "
         "Check the URL, or name the model with --model."
     )

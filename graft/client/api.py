@@ -9,10 +9,12 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from graft.client.address import first_model, key_headers, root_of
+from graft.client.address import Address, first_model, without_queries
+from graft.control.quoting import QuotingError
 from graft.errors import GraftError
 
 _SILENCE_SECONDS = 600
+_FAULTS = (aiohttp.ClientError, TimeoutError, ValueError, RecursionError)
 
 
 @dataclass
@@ -61,12 +63,12 @@ class Api:
     """An HTTP client for one server. Use it with `async with`."""
 
     def __init__(self, url: str) -> None:
-        self.url = root_of(url)
+        self.address = Address.of(url)
 
     async def __aenter__(self) -> "Api":
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            headers=key_headers(),
+            headers=self.address.headers(),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
             read_bufsize=8 << 20,  # a stream's first line holds all of the prompt's token ids
         )
@@ -76,35 +78,44 @@ class Api:
         await self.session.close()
 
     async def open(self, path: str, body: dict[str, Any] | None = None) -> aiohttp.ClientResponse:
-        url = self.url + path
+        url = self.address.at(path)
         try:
-            response = await self.session.request("POST" if body else "GET", url, json=body)
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise GraftError(f"No usable answer from {url}: {error}") from None
-        if not response.ok:
-            hint = " Set VLLM_API_KEY." if response.status == 401 else ""
-            detail = (await response.text(errors="replace"))[:300]
-            raise GraftError(f"{url} answered {response.status}: {detail}{hint}")
-        return response
+            response = await self.session.request("POST" if body else "GET", url.target, json=body)
+            if response.ok:
+                return response
+            detail = without_queries((await response.text(errors="replace"))[:300])
+        except _FAULTS as error:
+            raise failure(f"No usable answer from {url}", error) from None
+        # A server that rejects a request may quote its prompt.
+        hint = " Set VLLM_API_KEY." if response.status == 401 else ""
+        cause = f"{url} answered {response.status}"
+        raise QuotingError(f"{cause}: {detail}{hint}", cause=f"{cause}.{hint}")
 
     async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        response = await self.open(path, body)
         try:
-            return await (await self.open(path, body)).json()
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise GraftError(f"No usable answer from {self.url}{path}: {error}") from None
+            return await response.json()
+        except _FAULTS as error:
+            raise failure(f"No usable answer from {self.address}{path}", error) from None
 
     async def model(self) -> str:
-        return first_model(await self.json("/v1/models"), self.url)
+        return first_model(await self.json("/v1/models"), self.address)
 
     async def metrics(self) -> Metrics:
         try:
             families = text_string_to_metric_families(await (await self.open("/metrics")).text())
             return Metrics([sample for family in families for sample in family.samples])
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise GraftError(f"No usable metrics from {self.url}: {error}") from None
+        except _FAULTS as error:
+            raise failure(f"No usable metrics from {self.address}", error) from None
 
     async def metrics_within(self, seconds: float) -> Metrics:
         try:
             return await asyncio.wait_for(self.metrics(), seconds)
         except TimeoutError:
-            raise GraftError(f"No metrics from {self.url} within {seconds:g} s.") from None
+            raise GraftError(f"No metrics from {self.address} within {seconds:g} s.") from None
+
+
+def failure(what: str, error: Exception) -> QuotingError:
+    """The error's text may quote the server, and its repr holds the request's headers."""
+    kind = type(error).__name__
+    return QuotingError(f"{what}: {without_queries(str(error)) or kind}", cause=f"{what}: {kind}.")

@@ -2,16 +2,19 @@
 
 import argparse
 import functools
+import itertools
 import os
 from pathlib import Path
 from typing import Any
 
-from graft.client import faults, lease, remote
-from graft.client.address import DEFAULT_URL
+from graft.client import faults, identity, lease, remote
+from graft.client.address import DEFAULT_URL, Address
 from graft.client.writer import Listener, as_lines, held, merged, overlaid, parse_words
+from graft.control.folder import WRITABLE, state_of
+from graft.control.heartbeat import Heartbeat
 from graft.control.parser import parse, settings_of
 from graft.control.salvage import readable, refusal, usable
-from graft.control.status import Status, digest_of, write_atomically
+from graft.control.status import Status, write_atomically
 from graft.errors import GraftError
 from graft.settings import variable
 
@@ -29,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_control_argument(parser)
     parser.add_argument("--wait", type=float, metavar="SECONDS", default=5, help="%(default)s")
-    parser.add_argument(
-        "--url", default=DEFAULT_URL, help="asked if no server answers in the folder (%(default)s)"
-    )
+    parser.add_argument("--url", help="of the server; nothing changes unless it watches FILE")
     parser.add_argument("--force", action="store_true", help="end a run of ab or tune, if need be")
 
 
@@ -42,32 +43,48 @@ def add_control_argument(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path, request = args.control.expanduser(), " ".join(args.words)
-    url, force = getattr(args, "url", None), getattr(args, "force", False)
-    listen: Listener = functools.partial(Status.read, path)
-    # A server that cannot write in its folder answers on /metrics.
-    metrics = None if listen() else remote.ask(url)
-    if metrics and remote.is_read_only(metrics) and (status := remote.status_in(metrics)):
-        theirs = f"The server at {url} follows a control file"
-        if not request:
-            print(f"{theirs}, in a read-only folder.")
-            return _show_status(status)
-        if not path.parent.is_dir():
-            raise GraftError(f"{theirs}, in a read-only folder. {faults.CHANGE_THE_SOURCE}")
-        if status.digest == digest_of(path.read_bytes() if path.is_file() else None):
-            listen = functools.partial(_status_at, url)
-    if not path.parent.is_dir():
-        raise GraftError(
-            f"There is no folder {path.parent}. If it was deleted, make it again. "
-            "Otherwise name the server's file with --control."
-        )
-    code = _apply(path, request, args.wait, listen, force) if request else _show(path)
+    heartbeat, url = Heartbeat(path), args.url or DEFAULT_URL
+    Address.of(url)  # refuses a malformed one
+    heartbeat.find()
+    if request:
+        listen = _listener(heartbeat, url, is_named=bool(args.url))
+        code = _apply(path, request, args.wait, listen, args.force)
+    else:
+        code = _show(heartbeat, url, is_named=bool(args.url))
     if code == NOT_TAKEN:
         for cause in faults.causes(path, url):
             print(cause)
     return code
 
 
-def _status_at(url: str | None) -> Status | None:
+def _listener(heartbeat: Heartbeat, url: str, is_named: bool) -> Listener:
+    """Where the server will answer. A server that --url names must prove that it is the one."""
+    path = heartbeat.control
+    # A server that cannot write in its folder answers on /metrics.
+    metrics = None if heartbeat.read() else remote.ask(url)
+    is_read_only = metrics and remote.is_read_only(metrics) and remote.status_in(metrics)
+    if is_read_only and (state := state_of(path.parent)) != WRITABLE:
+        raise GraftError(
+            f"The server at {Address.of(url)} follows a control file in a read-only folder, and "
+            f"here {path.parent} is {state}. {faults.CHANGE_THE_SOURCE}"
+        )
+    _require_folder(path)
+    if is_read_only and identity.sees_folder(path, url):
+        return functools.partial(_status_at, url)
+    if is_named:
+        identity.require_same(heartbeat, url)
+    return heartbeat.read
+
+
+def _require_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise GraftError(
+            f"There is no folder {path.parent}. If it was deleted, make it again. "
+            "Otherwise name the server's file with --control."
+        )
+
+
+def _status_at(url: str) -> Status | None:
     metrics = remote.ask(url)
     return remote.status_in(metrics) if metrics else None
 
@@ -84,8 +101,8 @@ def _apply(path: Path, request: str, seconds: float, listen: Listener, force: bo
             changes = parse_words(request)
         except GraftError as error:
             raise GraftError(f"{request[:80]!r} was not written. {error}") from None
-        if running and not (force or changes in _OFF_SWITCHES):
-            _refuse_during_a_run(path, running)
+        if before and running and not (force or changes in _OFF_SWITCHES):
+            _refuse_during_a_run(path, running, before)
             running = None
         status = _change(path, changes, seconds, listen)
     if status is None:
@@ -97,9 +114,10 @@ def _apply(path: Path, request: str, seconds: float, listen: Listener, force: bo
     return 0
 
 
-def _refuse_during_a_run(path: Path, running: str) -> None:
+def _refuse_during_a_run(path: Path, running: str, server: Status) -> None:
     # The trial file is out of sight where the server answers only on /metrics.
-    if holder := lease.holder_of(path) if Status.read(path) else running:
+    is_in_sight = (local := Status.read(path)) and local.server == server.server
+    if holder := lease.holder_of(path) if is_in_sight else running:
         raise GraftError(
             f"{lease.in_use(holder)} `off`, `nodes 0`, `reset` and any change with --force "
             "end the run at once."
@@ -137,7 +155,8 @@ def _good_part(
 
 
 def _keep_aside(path: Path, old: bytes, fault: str, kept: dict[str, Any]) -> None:
-    saved = path.with_name(path.name + ".bad")
+    names = (f"{path.name}.bad{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    saved = next(each for each in map(path.with_name, names) if not os.path.lexists(each))
     try:
         write_atomically(saved, old)
     except OSError as error:  # the change holds all the same
@@ -151,7 +170,19 @@ def _in_effect(status: Status) -> str:
     return ", ".join(as_lines(status.values)) or "no settings that can change"
 
 
-def _show(path: Path) -> int:
+def _show(heartbeat: Heartbeat, url: str, is_named: bool) -> int:
+    path, status = heartbeat.control, heartbeat.read()
+    metrics = remote.ask(url) if is_named or not status else None
+    theirs = remote.status_in(metrics) if metrics else None
+    is_ours = status and theirs and status.server == theirs.server
+    if metrics and theirs and not is_ours and (is_named or remote.is_read_only(metrics)):
+        folder = "a read-only" if remote.is_read_only(metrics) else "another"
+        print(f"The server at {Address.of(url)} follows a control file, in {folder} folder.")
+        return _show_status(theirs)
+    if is_named and status and not is_ours:
+        print(f"No server at {Address.of(url)} tells of a control file.")
+        return NOT_TAKEN
+    _require_folder(path)
     if not path.is_file():
         print(f"{path}: none, so the boot settings hold")
     else:
@@ -159,7 +190,6 @@ def _show(path: Path) -> int:
             print(f"{path}: {', '.join(as_lines(parse(path.read_bytes())))}")
         except GraftError as error:
             print(f"{path}: {error}")
-    status = Status.read(path)
     if status is None:
         print("No server is watching it.")
         return NOT_TAKEN

@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from graft.client.address import DEFAULT_URL, first_model, key_headers, root_of
+from graft.client.address import DEFAULT_URL, Address, first_model, without_queries
 from graft.errors import GraftError
 
 DRIFTED = 3  # the exit code; 1 and 2 are errors
@@ -47,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.runs >= 2 and args.max_tokens >= 1 and 1 <= args.context <= 1 << 21):
         raise GraftError("Give --runs from 2, --max-tokens from 1 and --context from 1 to 2097152.")
-    url = root_of(args.url)
+    url = Address.of(args.url)
     request = _own_prompt(args.prompt) if args.prompt else _made_up_prompt(args.context)
     request |= {
-        "model": args.model or first_model(_call(f"{url}/v1/models"), url),
+        "model": args.model or first_model(_call(url.at("/v1/models")), url),
         "max_tokens": args.max_tokens,
         "temperature": 0,
         "ignore_eos": True,
@@ -87,9 +87,9 @@ def describe(answer: Answer, first: Answer) -> str:
     return "; ".join(findings) or f"{len(answer)} tokens, and were {len(first)}"
 
 
-def _complete(url: str, request: dict[str, Any]) -> tuple[Answer, int]:
+def _complete(url: Address, request: dict[str, Any]) -> tuple[Answer, int]:
     """The answer, and the prompt's length in tokens."""
-    reply = _call(f"{url}/v1/completions", request)
+    reply = _call(url.at("/v1/completions"), request)
     try:
         choice = reply["choices"][0]
         pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
@@ -114,17 +114,17 @@ def _own_prompt(path: Path) -> dict[str, Any]:
         raise GraftError(f"{path} is not UTF-8 text: {error}") from None
 
 
-def _call(url: str, body: dict[str, Any] | None = None) -> Any:
-    request = urllib.request.Request(url, json.dumps(body).encode() if body else None)
+def _call(url: Address, body: dict[str, Any] | None = None) -> Any:
+    request = urllib.request.Request(url.target, json.dumps(body).encode() if body else None)
     request.add_header("Content-Type", "application/json")
-    for name, value in key_headers().items():
+    for name, value in url.headers().items():
         request.add_unredirected_header(name, value)
     try:
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         hint = " Set VLLM_API_KEY." if error.code == 401 else ""
-        detail = error.read(500).decode(errors="replace")
+        detail = without_queries(error.read(500).decode(errors="replace"))
         raise GraftError(f"{url} answered {error.code}: {detail}{hint}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise GraftError(f"No usable answer from {url}: {error}") from None
+        raise GraftError(f"No usable answer from {url}: {without_queries(str(error))}") from None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graft.client import remote
+from graft.client.address import Address
 from graft.control.folder import WRITABLE, state_of
 
 if TYPE_CHECKING:
@@ -24,12 +25,12 @@ def of_server(metrics: Metrics) -> str | None:
     return None
 
 
-def causes(path: Path, url: str | None) -> list[str]:
+def causes(path: Path, url: str) -> list[str]:
     found = []
     if (state := state_of(path.parent)) != WRITABLE:
         found.append(f"The folder {path.parent} is {state}.")
     if (metrics := remote.ask(url)) and (fault := of_server(metrics)):
-        found.append(f"A server at {url} cannot answer: {fault}.")
+        found.append(f"A server at {Address.of(url)} cannot answer: {fault}.")
         if remote.is_read_only(metrics):
             found.append(CHANGE_THE_SOURCE)
     return found

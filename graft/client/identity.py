@@ -1,48 +1,62 @@
 """Checks that a URL and a control file belong to one server."""
 
-import sys
+import contextlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from graft.client import remote
-from graft.control.status import HEARTBEAT_SECONDS, Status
+from graft.client import faults, remote
+from graft.client.address import Address
+from graft.control import probe
+from graft.control.heartbeat import Heartbeat
+from graft.control.status import HEARTBEAT_SECONDS
 from graft.errors import GraftError
 
 _ASK_SECONDS = 30
 
 
-def require_same(control: Path, url: str, *, or_silent: bool = False) -> None:
+def require_same(heartbeat: Heartbeat, url: str, *, or_silent: bool = False) -> None:
     """With `or_silent`, a URL that gives no metrics just now passes."""
+    address, control = Address.of(url), heartbeat.control
     # Engines on other machines may write the same status file in turn, each under its own name.
     here: set[str | None] = set()
     there: set[str] = set()
-    deadline = None
-    while deadline is None or time.monotonic() < deadline:
+    for _ in _tries():
         try:
             metrics = remote.fetch(url, _ASK_SECONDS)
         except GraftError as error:
             if or_silent:
                 return
-            if not remote.serves_a_model(url):
-                raise GraftError(
-                    f"--url must be the address of the server that watches {control}. {error}"
-                ) from None
-            print(
-                f"WARNING: {url} hides its /metrics, so nothing shows that it is the server that "
-                f"watches {control}. If it is another, the verdict means nothing.",
-                file=sys.stderr,
-            )
-            return
+            raise GraftError(
+                f"Nothing shows that {address} is the server that watches {control}. "
+                f"Give a --url at which that server's /metrics answers. {error}"
+            ) from None
         there |= metrics.by("graft:control_server", "id").keys()
-        here |= {status.server} if (status := Status.read(control)) else set()
+        here |= {status.server} if (status := heartbeat.read()) else set()
         if here & there:
             return
         if "control" not in metrics.settings():
             break
-        deadline = deadline or time.monotonic() + HEARTBEAT_SECONDS
-        time.sleep(0.2)
-    own = "its own" if "control" in metrics.settings() else "no file"
+    why = "it watches its own" if "control" in metrics.settings() else "it watches no file"
     raise GraftError(
-        f"The server at {url} is not the one that watches {control}: it watches "
-        f"{own}. Give the --url and --control of one server."
+        f"The server at {address} is not the one that watches {control}: "
+        f"{faults.of_server(metrics) or why}. Give the --url and --control of one server."
     )
+
+
+def sees_folder(control: Path, url: str) -> bool:
+    """Whether the server's /metrics show a probe that we put beside the control file."""
+    with contextlib.suppress(OSError), probe.placed(control) as name:
+        for _ in _tries():
+            if (metrics := remote.ask(url)) and name in metrics.by("graft:control_probe", "id"):
+                return True
+    return False
+
+
+def _tries() -> Iterator[None]:
+    """Yields until every engine has written its status, counting from the first try's end."""
+    yield
+    deadline = time.monotonic() + 1.5 * HEARTBEAT_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.2)
+        yield

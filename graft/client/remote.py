@@ -35,19 +35,6 @@ def ask(url: str | None) -> Metrics | None:
         return None
 
 
-def serves_a_model(url: str) -> bool:
-    from graft.client.api import Api
-
-    async def first() -> str:
-        async with Api(url) as api:
-            return await asyncio.wait_for(api.model(), _ASK_SECONDS)
-
-    try:
-        return bool(asyncio.run(first()))
-    except (GraftError, TimeoutError):
-        return False
-
-
 def status_in(metrics: Metrics) -> Status | None:
     """Without `boot`, and of a trial only its holder. None for a tag that does not tell."""
     files = [each.labels for each in metrics.samples if each.name == "graft:control_file"]

@@ -48,7 +48,8 @@ async def _show(url: str, seconds: float, watch: bool) -> None:
                 before = None
             else:
                 if before and not (watch and _has_restarted(before, now)):
-                    print(_CLEAR * watch + screen(api.url, before, now, end - start), flush=True)
+                    text = screen(str(api.address), before, now, end - start)
+                    print(_CLEAR * watch + text, flush=True)
                     if not watch:
                         return
                 before, start = now, end

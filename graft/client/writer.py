@@ -11,6 +11,7 @@ from typing import Any
 
 from graft.client.faults import CHANGE_THE_SOURCE
 from graft.control import folder
+from graft.control.heartbeat import Heartbeat
 from graft.control.parser import parse
 from graft.control.status import Status, digest_of, write_atomically
 from graft.errors import GraftError
@@ -60,7 +61,7 @@ def held(path: Path, listen: Listener | None = None) -> Iterator["HeldFile"]:
     target = Path(os.path.realpath(path))
     try:
         with folder.locked(target.parent):
-            yield HeldFile(path, target, listen or (lambda: Status.read(path)))
+            yield HeldFile(path, target, listen or Heartbeat(path).read)
     except OSError as error:
         state = folder.state_of(target.parent)
         if state == folder.READ_ONLY:

@@ -9,7 +9,7 @@ class QuotingError(GraftError):
     `cause` quotes nothing, and stands for the message on /metrics and in reports.
     """
 
-    def __init__(self, message: str, *, cause: str = "") -> None:
+    def __init__(self, message: str, *, cause: str) -> None:
         super().__init__(message)
         self.cause = cause
 

@@ -39,26 +39,18 @@ class Status:
 
     @classmethod
     def read(cls, control: Path) -> "Status | None":
-        """None unless a running server keeps the file fresh."""
-        found = cls.locate(control)
-        return found[0] if found else None
+        """The latest status, however old. `Heartbeat` tells whether its server still runs."""
+        found = filter(None, map(cls.load, places.both(control, places.STATUS)))
+        return max(found, key=lambda status: status.time, default=None)
 
     @classmethod
-    def locate(cls, control: Path) -> "tuple[Status, Path] | None":
-        """The latest status, and its file."""
-        paths = places.both(control, places.STATUS)
-        fresh = [(status, path) for path in paths if (status := cls._fresh(path))]
-        return max(fresh, key=lambda found: found[0].time, default=None)
-
-    @classmethod
-    def _fresh(cls, path: Path) -> "Status | None":
+    def load(cls, path: Path) -> "Status | None":
         try:
             document = dict.fromkeys(_OPTIONAL) | json.loads(path.read_bytes())
-            is_fresh = time.time() - document["time"] < 3 * HEARTBEAT_SECONDS
-            status = cls(**{name: document[name] for name in cls.__dataclass_fields__})
-        except (OSError, ValueError, KeyError, TypeError):
+            document["time"] = float(document["time"])
+            return cls(**{name: document[name] for name in cls.__dataclass_fields__})
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
-        return status if is_fresh else None
 
     @staticmethod
     def remove(control: Path) -> None:

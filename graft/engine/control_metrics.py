@@ -14,8 +14,9 @@ from prometheus_client import REGISTRY, Gauge, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from graft.control import probe
 from graft.control.folder import state_of
-from graft.control.status import Status
+from graft.control.heartbeat import Heartbeat
 from graft.settings import CHAIN
 
 _SHARE_SECONDS = 0.5
@@ -24,11 +25,14 @@ _SHARE_SECONDS = 0.5
 class ControlCollector(Collector):
     path: Path | None = None
 
+    def __init__(self) -> None:
+        self._heartbeat = functools.cache(Heartbeat)  # by path
+
     def collect(self) -> Iterator[Metric]:
         if self.path is None:
             return
         yield _fact("folder", "the control folder's state", state=state_of(self.path.parent))
-        if not (status := Status.read(self.path)):
+        if not (status := self._heartbeat(self.path).read()):
             return
         yield CounterMetricFamily(
             "graft:control_refusals", "Control files refused.", status.refusals
@@ -45,6 +49,8 @@ class ControlCollector(Collector):
         yield _fact(
             "file", "the file last read", digest=status.digest or "", error=status.cause or ""
         )
+        if name := probe.seen_beside(self.path):
+            yield _fact("probe", "the file that `graft ctl` put beside the control file", id=name)
         if status.trial:
             yield _fact("trial", "a command that is trying settings", holder=status.trial["holder"])
 

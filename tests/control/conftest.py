@@ -21,9 +21,11 @@ def no_server():
 
 
 @pytest.fixture
-def ctl(path, no_server, capsys):
+def ctl(path, no_server, capsys, monkeypatch):
+    monkeypatch.setattr("graft.client.ctl.DEFAULT_URL", no_server)
+
     def run(*words):
-        code = main(["ctl", "--control", str(path), "--url", no_server, "--wait", "60", *words])
+        code = main(["ctl", "--control", str(path), "--wait", "60", *words])
         return code, "".join(capsys.readouterr())
 
     return run

@@ -19,13 +19,21 @@ setting.labels("control", sys.argv[1]).set(1)
 print(prometheus_client.start_http_server(0, "127.0.0.1")[0].server_port, flush=True)
 sys.stdin.read()
 """
+CLIENT = """
+import sys
+from graft import cli
+from graft.client import ctl
+
+ctl.DEFAULT_URL = sys.argv[1]
+sys.exit(cli.main(sys.argv[2:]))
+"""
 
 
 @pytest.mark.parametrize(("words", "code"), [(["off"], 1), (["reset"], 1), ([], NOT_TAKEN)])
 def test_ctl_says_that_its_folder_is_read_only(path, no_server, words, code):
     path.write_text("live 4")
     path.parent.chmod(0o555)
-    command = [*PYTHON, "-m", "graft", "ctl", "--control", path, "--url", no_server, *words]
+    command = [*PYTHON, "-c", CLIENT, no_server, "ctl", "--control", path, *words]
     result = subprocess.run(command, capture_output=True, text=True)
     path.parent.chmod(0o755)
     assert f"The folder {path.parent} is read-only" in result.stdout + result.stderr
@@ -43,7 +51,8 @@ def test_ctl_says_that_its_folder_is_gone(path, ctl):
 
 
 @pytest.mark.parametrize("state", ["read-only", "gone"])
-def test_both_name_what_only_the_server_sees(tmp_path, ctl, capsys, state):
+def test_both_name_what_only_the_server_sees(tmp_path, ctl, capsys, monkeypatch, state):
+    monkeypatch.setattr("graft.client.identity.HEARTBEAT_SECONDS", 0)
     mount = tmp_path / "mount"  # the server's view of the folder
     if state == "read-only":
         mount.mkdir(0o555)
@@ -53,6 +62,6 @@ def test_both_name_what_only_the_server_sees(tmp_path, ctl, capsys, state):
         reports = [ctl("--url", url, "--wait", "0", *words) for words in ([], ["off"])]
         assert main(["status", url, "--seconds", "0.01"]) == 0
     cause = f"is {state} for the server"
-    assert [(code, cause in report) for code, report in reports] == [(NOT_TAKEN, True)] * 2
+    assert [(code, cause in report) for code, report in reports] == [(NOT_TAKEN, True), (1, True)]
     screen = " ".join(capsys.readouterr().out.split())
     assert cause in screen and "REFUSED" not in screen

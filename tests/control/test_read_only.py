@@ -94,6 +94,20 @@ def test_ctl_changes_a_folder_that_only_the_server_has_read_only(path, tmp_path,
         assert (ctl("--url", url, "reset")[0], path.exists()) == (0, False)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root writes where the server cannot")
+def test_an_equal_file_is_not_taken_for_that_of_a_read_only_server(
+    path, tmp_path, ctl, monkeypatch
+):
+    monkeypatch.setattr("graft.client.identity.HEARTBEAT_SECONDS", 0.2)
+    publish(path, "nodes 7")
+    (other := tmp_path / "other/control.yaml").parent.mkdir()
+    other.write_text("nodes 7")
+    with serving(path, tmp_path / "container") as url:
+        code, report = ctl("--url", url, "--control", str(other), "nodes", "0")
+    assert (code, "is not the one that watches" in report) == (1, True)
+    assert ([*other.parent.iterdir()], other.read_text()) == ([other], "nodes 7")
+
+
 def test_tune_runs_beside_the_server_and_names_what_it_cannot_keep(path, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise PermissionError(13, "Permission denied")

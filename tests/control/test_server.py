@@ -13,7 +13,9 @@ from tests.servers import server, wait_until
 pytestmark = pytest.mark.emulated
 
 
-def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path, capsys):
+def test_a_server_follows_the_file_through_faults_until_it_dies(
+    models, tmp_path, capsys, monkeypatch
+):
     path = tmp_path / "mount/control.yaml"
     publish(path, "live 3\n")
     flags = ["--drafter", models.dflash, "--trunc", "0", "--control", str(path)]
@@ -32,6 +34,7 @@ def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path
             return main([*words]), " ".join("".join(capsys.readouterr()).split())
 
         ctl = ["ctl", "--control", str(path), "--url", live.url]
+        monkeypatch.setattr("graft.client.ctl.DEFAULT_URL", live.url)
         assert verified_per_step() == 3
         publish(path, "live 1\n")
         wait_until(lambda: live.metric("graft:control_value", name="live") == 1)
@@ -73,7 +76,7 @@ def test_a_server_follows_the_file_through_faults_until_it_dies(models, tmp_path
             api.kill()
             wait_until(lambda: api.status() == psutil.STATUS_ZOMBIE)
             for words in ("reset", "live 3"):
-                assert graft(*ctl, "--wait", "1", words)[0] == NOT_TAKEN
+                assert graft(*ctl[:3], "--wait", "1", words)[0] == NOT_TAKEN
             wait_until(lambda: "the API server is gone" in live.log.read_text())
             assert [each.name for each in path.parent.iterdir()] == ["control.yaml"]
         finally:

@@ -1,16 +1,14 @@
 """`graft ab` and `graft tune` borrow a server, and can leave it changed in no way."""
 
 import contextlib
-import functools
-import http.server
 import json
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
@@ -18,6 +16,7 @@ from prometheus_client import CollectorRegistry, Gauge, start_http_server
 from graft.cli import main
 from graft.client import identity, lease, remote
 from graft.client.ab.sides import Controls
+from graft.control import heartbeat
 from graft.control.parser import parse
 from graft.control.status import Status
 from graft.control.trial import Trial
@@ -25,6 +24,7 @@ from graft.engine.control_metrics import ControlCollector
 from graft.engine.watcher import Watcher
 from graft.errors import GraftError
 from graft.settings import Settings
+from tests.client.ab.fake_server import fake_server
 from tests.servers import wait_until
 
 BOOT = Settings(tree="best-first", nodes="auto", max_nodes=63, trunc=0.3)
@@ -234,44 +234,60 @@ def test_only_keeping_writes_the_file(path, server, run):
     assert (server.settings.nodes, server.settings.trunc, server.status.trial) == (7, 0.5, None)
 
 
-@pytest.mark.parametrize(
-    ("other", "cause"),
-    [("graft", "it watches its own"), ("stock", "it watches no file"), ("none", "No usable")],
-)
-def test_the_url_of_another_server_is_refused(path, server, no_server, other, cause):
-    theirs = path.with_name("theirs.yaml")
-    theirs.write_bytes(MINE)
+@pytest.fixture(params=["it watches its own", "it watches no file", "answered 404", "No usable"])
+def other(request, path, no_server):
+    """The URL of a server that does not show that it watches `path`, and the words that say so."""
+    (theirs := path.with_name("theirs.yaml")).write_bytes(MINE)
     Watcher(theirs, BOOT).poll()
-    with (
-        metrics_of(theirs if other == "graft" else None) as url,
-        pytest.raises(GraftError, match=cause),
-        Controls(path, no_server if other == "none" else url),
-    ):
+    if request.param == "No usable":
+        yield no_server, request.param
+    elif request.param == "answered 404":  # a proxy that hides /metrics
+        with fake_server() as (url, _):
+            yield url, request.param
+    else:
+        with metrics_of(theirs if "own" in request.param else None) as url:
+            yield url, request.param
+
+
+def test_a_run_refuses_the_url_of_another_server(path, server, other, trial_file):
+    with pytest.raises(GraftError, match=other[1]), Controls(path, other[0]):
         pass
-    assert server.settings.nodes == 7
+    assert (server.settings.nodes, trial_file.exists()) == (7, False)
 
 
-def test_a_proxy_that_hides_the_metrics_gets_a_warning(path, server, tmp_path, capsys):
-    (tmp_path / "v1").mkdir()
-    (tmp_path / "v1/models").write_text(json.dumps({"data": [{"id": "oak"}]}))
-
-    class Files(http.server.SimpleHTTPRequestHandler):
-        def guess_type(self, path):
-            return "application/json"
-
-    handler = functools.partial(Files, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        with Controls(path, f"http://127.0.0.1:{proxy.server_port}") as controls:
-            controls.activate("chain")
-            assert server.settings.nodes == "chain"
-            controls.confirm()
-        proxy.shutdown()
-    assert "hides its /metrics" in capsys.readouterr().err
+def test_ctl_refuses_the_url_of_another_server(path, server, run, other, ctl):
+    for words in ("nodes 0", "reset"):
+        code, report = ctl("--url", other[0], words)
+        assert (code, other[1] in report, path.read_bytes()) == (1, True, MINE)
+    assert "nodes: 15" not in ctl("--url", other[0])[1]
+    run.confirm()
 
 
-def test_the_metrics_tell_a_remote_client_of_the_chain(path, server, url):
-    assert main(["ctl", "--control", str(path), "chain", "max_nodes", "15"]) == 0
+def test_ctl_changes_the_server_that_its_url_names(path, server, url, ctl):
+    assert (ctl("--url", url, "nodes 0")[0], server.settings.nodes) == (0, 0)
+    assert f"{path}: nodes: 0\nIn effect: " in ctl("--url", url)[1]
+
+
+@pytest.mark.parametrize("seconds", [10, -10, 86400])
+def test_a_clock_that_is_off_finds_the_server_only_while_it_runs(
+    path, server, url, ctl, monkeypatch, seconds
+):
+    clock = SimpleNamespace(**vars(time) | {"time": lambda: time.time() + seconds})
+    monkeypatch.setattr(heartbeat, "time", clock)
+    monkeypatch.setattr("graft.engine.watcher.HEARTBEAT_SECONDS", 0.02)
+    wait_until(lambda: remote.status_in(remote.fetch(url, 30)))  # the API server's is off too
+    assert (ctl("--url", url, "nodes 3")[0], ctl()[0], server.settings.nodes) == (0, 0, 3)
+    with Controls(path, url) as controls:
+        controls.activate("nodes 1")
+        assert server.settings.nodes == 1
+
+    monkeypatch.setattr(server.status, "write", lambda path: None)
+    monkeypatch.setattr(heartbeat, "HEARTBEAT_SECONDS", 0.05)
+    wait_until(lambda: "No server is watching" in ctl()[1], 30)
+
+
+def test_the_metrics_tell_a_remote_client_of_the_chain(server, url, ctl):
+    assert ctl("chain", "max_nodes", "15")[0] == 0
     values = remote.status_in(remote.fetch(url, 30)).values
     assert (values["nodes"], values["max_nodes"]) == ("chain", 15)
 

@@ -89,18 +89,22 @@ def test_ctl_checks_before_it_writes(path, ctl):
     assert (code, "from 0 to 1" in report, path.read_text()) == (1, True, "live 4")
 
 
-def test_ctl_keeps_a_bad_file_that_it_replaces(path, ctl, running):
+def test_ctl_keeps_each_bad_file_that_it_replaces(path, ctl, running):
     path.write_text("tua: 0.2")
     assert ctl("off")[0] == 0
-    assert path.with_name("control.yaml.bad").read_text() == "tua: 0.2"
+    path.write_text("tua: 0.3")
+    assert ctl("off")[0] == 0
+    kept = [path.with_name(f"control.yaml.{end}").read_text() for end in ("bad", "bad-2")]
+    assert kept == ["tua: 0.2", "tua: 0.3"]
 
 
-def test_ctl_says_when_no_server_answers(path, ctl):
+def test_ctl_says_when_no_server_answers(path, ctl, monkeypatch):
     assert ctl("--wait", "0", "off")[0] == command.NOT_TAKEN
     Watcher(path, BOOT).poll()  # a server that takes it, and stops
     assert ctl("--wait", "0", "off")[0] == command.NOT_TAKEN
     status = path.with_name("control.yaml.status")
     status.write_text(json.dumps(json.loads(status.read_text()) | {"time": 0}))
+    monkeypatch.setattr("graft.control.heartbeat.HEARTBEAT_SECONDS", 0.05)
     assert "No server is watching" in ctl()[1]
 
 

@@ -15,7 +15,9 @@ from tqdm import tqdm
 from graft.client.ab import conclusion, greedy, load, options, outputs, verdict
 from graft.client.ab.replay import BARE_TEMPERATURE, BARE_TOKENS, Replay
 from graft.client.ab.sides import Urls
+from graft.client.address import without_secrets
 from graft.client.api import Api
+from graft.control.quoting import cause_of
 from graft.errors import GraftError
 
 VERSION = 1
@@ -42,7 +44,7 @@ class Rounds:
         self, names: list[str], rounds: int, with_outputs: bool = False
     ) -> list[dict[str, Any]]:
         """Measure every side in each round. The order alternates, so that slow drift cancels."""
-        self.sides: list[dict[str, Any]] = [{"name": name} for name in names]
+        self.sides: list[dict[str, Any]] = [{"name": without_secrets(name)} for name in names]
         self.outputs: dict[int, list[outputs.Output | GraftError]] = {}
         # On one server, a side must not find the prompts that another has left in the cache.
         self.caches = [uuid.uuid4().hex if self.args.keep_cache else None for _ in names]
@@ -50,7 +52,8 @@ class Rounds:
         with tqdm(total=rounds * len(names) * len(self.loads), unit="run") as bar:
             for round in range(rounds):
                 for side in range(len(names))[:: -1 if round % 2 else 1]:
-                    bar.set_description(f"round {round + 1} of {rounds}, {names[side][:30]}")
+                    name = self.sides[side]["name"][:30]
+                    bar.set_description(f"round {round + 1} of {rounds}, {name}")
                     url = self.switch.activate(names[side])
                     visit = asyncio.run(self._visit(url, side, round, with_outputs, bar))
                     self.switch.confirm()
@@ -58,13 +61,18 @@ class Rounds:
         return results
 
     def compare(self, a: str, b: str) -> dict[str, Any]:
-        """The results, as ab.json holds them."""
+        """The results, which `report` prints and stores."""
         args, rounds = self.args, self.run([a, b], self.args.rounds, with_outputs=True)
         summary, compared = verdict.summarise(rounds), outputs.compare(*self.outputs.values())
         errors = [
             [error for each in rounds if each["side"] == side for error in each["errors"]] + more
             for side, more in enumerate(compared.pop("errors"))
         ]
+        for side, own in zip(self.sides, errors, strict=True):
+            if own:  # the results keep only its cause
+                print(f"The first failure on {side['name']}: {own[0]}", file=sys.stderr)
+        for each in rounds:
+            each["errors"] = [*map(cause_of, each["errors"])]
         for found in compared["differences"] + compared["unjudged"]:
             request = self.replay.to_compare("")[found["prompt"] - 1]
             found |= {"prompt": request.number, "place": request.place}
@@ -85,7 +93,7 @@ class Rounds:
             "outputs": compared,
             "outputs_agree": all(gap is not None and gap <= args.near_tie for gap in gaps),
             "failed": [len(each) for each in errors],
-            "first_errors": [next(iter(each), None) for each in errors],
+            "first_errors": [next(map(cause_of, each), None) for each in errors],
             "rounds": rounds,
         }
         return results | {"conclusion": conclusion.of(results)}
@@ -121,8 +129,8 @@ class Rounds:
         return results
 
 
-def _check_warm_up(side: dict[str, Any], errors: list[str], count: int) -> None:
+def _check_warm_up(side: dict[str, Any], errors: list[GraftError], count: int) -> None:
     if len(errors) == count:
-        is_unknown = "model" in errors[0] and "does not exist" in errors[0]
+        is_unknown = all(words in str(errors[0]) for words in ("model", "does not exist"))
         hint = " --model overrides the requests' own model." * is_unknown
         raise GraftError(f"Every request to {side['name']} failed. {errors[0]}{hint}")

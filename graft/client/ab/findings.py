@@ -66,7 +66,8 @@ def difference(found: dict[str, Any], without_gap: str = "no near-tie") -> str:
     a, b = ("ends" if text is None else f"has {text!r}" for text in found["texts"])
     gap = without_gap if found["gap"] is None else f"logprob gap {found['gap']:.3f}"
     prompt = f"Prompt {found['prompt']}" + (f" ({found['place']})" if "place" in found else "")
-    return f"{prompt}, token {found['token']}, after {found['before']!r}: A {a}, and B {b} ({gap})."
+    after = f", after {found['before']!r}" if found["before"] else ""
+    return f"{prompt}, token {found['token']}{after}: A {a}, and B {b} ({gap})."
 
 
 def unjudged(results: dict[str, Any]) -> list[str]:

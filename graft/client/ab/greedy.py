@@ -53,15 +53,20 @@ def _of_chat(choice: dict[str, Any]) -> Output:
 
 
 def _of_item(item: dict[str, Any]) -> Output:
-    """Only a message has logprobs. Reasoning and tool calls are compared word by word."""
+    """Only a message has logprobs. Reasoning and tool calls are compared by `_pieces`."""
     tokens = []
     call = " ".join(str(item[name]) for name in ("name", "arguments", "input") if item.get(name))
     for part in item.get("content") or [{"text": call}]:
         if logprobs := part.get("logprobs"):
             tokens += [Token(each["token"], each["token"], _best(each)) for each in logprobs]
         else:
-            tokens += [Token(word, word, {}) for word in re.findall(r"\s*\S+", part["text"])]
+            tokens += _pieces(part["text"])
     return tokens
+
+
+def _pieces(text: str) -> Output:
+    """Text with no logprobs is cut into pieces of a token's size, so a report quotes no more."""
+    return [Token(piece, piece, {}) for piece in re.findall(r"\s?\S{1,4}|\s", text)]
 
 
 def _best(token: dict[str, Any]) -> dict[str, float]:

@@ -16,13 +16,17 @@ import aiohttp
 
 from graft.client.ab import figures
 from graft.client.ab.stream import Timing, timed
-from graft.client.api import Api, Metrics
+from graft.client.api import Api, Metrics, failure
 from graft.client.prompts.request import Prompt, Request
+from graft.control.quoting import QuotingError, cause_of
 from graft.errors import GraftError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_BROKEN = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
+_BROKEN = (
+    *(aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError),
+    *(ValueError, LookupError, TypeError, AttributeError, RecursionError),
+)
 _Send = Callable[[Request, float], Awaitable[None]]  # takes the time at which it was due
 
 
@@ -88,7 +92,7 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
         "estimated_speed_up": after.speed_up(before) if has_metrics else None,
         "cache_hits": hits / queries if has_metrics and queries else None,  # of the prompts' tokens
         "requests": len(results),
-        "errors": [str(each) for each in results if isinstance(each, GraftError)],
+        "errors": [each for each in results if isinstance(each, GraftError)],
     }
 
 
@@ -157,7 +161,8 @@ async def _attempt(answer: Awaitable[Result], place: str) -> Result | GraftError
     try:
         return await answer
     except GraftError as error:
-        cause = str(error)
+        fault = error
     except _BROKEN as error:
-        cause = f"The answer broke off or was malformed: {error!r}"
-    return GraftError(f"{place}: {cause}" if place else cause)
+        fault = failure("The answer broke off or was malformed", error)
+    where = f"{place}: " if place else ""
+    return QuotingError(f"{where}{fault}", cause=where + cause_of(fault))

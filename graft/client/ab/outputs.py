@@ -58,5 +58,5 @@ def compare(a: list[Output | GraftError], b: list[Output | GraftError]) -> dict[
         "equal": compared - len(differences) - len(unjudged),
         "differences": differences,
         "unjudged": unjudged,
-        "errors": [[str(each) for each in side if isinstance(each, GraftError)] for side in (a, b)],
+        "errors": [[each for each in side if isinstance(each, GraftError)] for side in (a, b)],
     }

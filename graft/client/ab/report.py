@@ -66,7 +66,16 @@ def as_html(results: dict[str, Any]) -> str:
     )
 
 
+def _without_answers(results: dict[str, Any]) -> dict[str, Any]:
+    """An answer often repeats its prompt, so the files leave out the text before a difference."""
+    outputs = results["outputs"]
+    names = outputs.keys() & {"differences", "unjudged"}
+    bare = {name: [each | {"before": ""} for each in outputs[name]] for name in names}
+    return results | {"outputs": outputs | bare}
+
+
 def write(results: dict[str, Any], folder: Path) -> None:
-    (folder / "ab.json").write_text(json.dumps(results, indent=1) + "\n")
-    (folder / "ab.html").write_text(as_html(results), encoding="utf-8", errors="replace")
+    stored = _without_answers(results)
+    (folder / "ab.json").write_text(json.dumps(stored, indent=1) + "\n")
+    (folder / "ab.html").write_text(as_html(stored), encoding="utf-8", errors="replace")
     print(f"{as_text(results)}\n\nWritten: {folder / 'ab.json'} and {folder / 'ab.html'}")

@@ -13,8 +13,11 @@ from typing import Any
 
 from graft.client import identity, lease, remote, writer
 from graft.client.ab.compose import Service, docker
+from graft.client.address import Address, without_secrets
 from graft.control import places
+from graft.control.heartbeat import Heartbeat
 from graft.control.parser import parse, settings_of
+from graft.control.quoting import cause_of
 from graft.control.salvage import refusal
 from graft.control.status import Status, digest_of
 from graft.control.trial import LEASE_SECONDS
@@ -39,6 +42,7 @@ class Urls:
 
     def check(self, side: str) -> None:
         """Raise GraftError if this side cannot be used. Runs before anything is measured."""
+        Address.of(side)
 
     def activate(self, side: str) -> str:
         return side
@@ -58,7 +62,8 @@ class Controls(Urls):
     def __init__(self, path: Path, url: str, command: str = "ab") -> None:
         self.path, self.url, self.command = path, url, command
         self._lease: lease.Lease | None = None
-        if not (found := Status.locate(path)):
+        self._heartbeat = Heartbeat(path)
+        if not (found := self._heartbeat.find()):
             raise GraftError(
                 f"No server is watching {path}. Name its file with --control. If the server has "
                 "that folder read-only, run this command in its container."
@@ -79,11 +84,11 @@ class Controls(Urls):
         self.in_effect, self._boot = status.values, settings_of(status.boot or {})
 
     def __enter__(self) -> "Controls":
-        identity.require_same(self.path, self.url)
+        identity.require_same(self._heartbeat, self.url)
         print(
-            f"graft {self.command} changes the settings of the live server at {self.url}, for all "
-            f"of its traffic. It returns to {self.path} when this command ends, or within "
-            f"{LEASE_SECONDS:g} s if it is killed.",
+            f"graft {self.command} changes the settings of the live server at "
+            f"{Address.of(self.url)}, for all of its traffic. It returns to {self.path} when this "
+            f"command ends, or within {LEASE_SECONDS:g} s if it is killed.",
             file=sys.stderr,
             flush=True,
         )
@@ -94,7 +99,7 @@ class Controls(Urls):
             run = self._lease.trial.run
             self._lease.release()
             self._lease = None
-            if Status.read(self.path):
+            if self._heartbeat.read():
                 with contextlib.suppress(GraftError):  # a server that has stopped keeps no trial
                     self._wait(lambda now: not now.trial or now.trial["run"] != run)
 
@@ -115,12 +120,13 @@ class Controls(Urls):
 
     def confirm(self) -> None:
         self._answer()
-        identity.require_same(self.path, self.url, or_silent=True)  # it may be a load balancer
+        # The URL may be a load balancer.
+        identity.require_same(self._heartbeat, self.url, or_silent=True)
 
     def keep(self, side: str) -> None:
         """Writes this side to the control file, which ends the run."""
         values = self._values(side)
-        with writer.held(self.path) as file:
+        with writer.held(self.path, self._heartbeat.read) as file:
             self._require_valid()
             if side.lower() != "current":
                 content = writer.merged({}, values) if values else None
@@ -137,7 +143,8 @@ class Controls(Urls):
         try:
             changes = {} if side.lower() == "current" else writer.parse_words(side)
         except GraftError as error:
-            raise GraftError(f"{side[:80]!r} is not a control setting. {error}") from None
+            shown = without_secrets(side)[:80]
+            raise GraftError(f"{shown!r} is not a control setting. {cause_of(error)}") from None
         return writer.overlaid(parse(self.original) if self.original else {}, changes)
 
     def _require_valid(self) -> None:
@@ -164,7 +171,7 @@ class Controls(Urls):
     def _wait(self, condition: Callable[[Status], bool]) -> Status:
         deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
-            if (status := Status.read(self.path)) and condition(status):
+            if (status := self._heartbeat.read()) and condition(status):
                 return status
             time.sleep(0.05)
         raise GraftError(f"The server of {self.path} has not answered within {_WAIT_SECONDS} s.")
@@ -183,8 +190,10 @@ class Tags(Urls):
     def __enter__(self) -> "Tags":
         if docker("compose", "ps", "--quiet", "vllm"):
             raise GraftError("Comparing tags restarts the server. Run `docker compose stop` first.")
-        if remote.ask(self.url):
-            raise GraftError(f"{self.url} already answers, so it is not the server of these tags.")
+        if self.url and remote.ask(self.url):
+            raise GraftError(
+                f"{Address.of(self.url)} already answers, so it is not the server of these tags."
+            )
         self._service = Service()
         return self
 
@@ -194,7 +203,8 @@ class Tags(Urls):
 
     def check(self, side: str) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,127}", side, re.ASCII):
-            raise GraftError(f"{side[:80]!r} is not a URL, a control setting or an image tag.")
+            shown = without_secrets(side)[:80]
+            raise GraftError(f"{shown!r} is not a URL, a control setting or an image tag.")
         if not docker("images", "--quiet", f"graft:{side}"):
             raise GraftError(f"There is no image graft:{side}. Run `make image TAG={side}`.")
 

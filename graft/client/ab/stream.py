@@ -8,6 +8,7 @@ from typing import Any
 
 from graft.client.api import Api
 from graft.client.prompts.request import RESPONSES, Request
+from graft.control.quoting import QuotingError
 from graft.errors import GraftError
 
 _FAILED_ENDS = ("abort", "error")
@@ -45,8 +46,9 @@ async def timed(api: Api, request: Request, due: float) -> Timing:
             if line.startswith(b"data: {"):
                 event = json.loads(line.removeprefix(b"data: "))
                 if "error" in event or event.get("type") in ("error", "response.failed"):
-                    cause = event.get("response", event).get("error") or event
-                    raise GraftError(f"The stream ended in an error: {str(cause)[:300]}")
+                    detail = str(event.get("response", event).get("error") or event)[:300]
+                    cause = "The stream ended in an error"
+                    raise QuotingError(f"{cause}: {detail}", cause=f"{cause}.")
                 read(event, time.perf_counter() - due)
     return stream.timing(due)
 

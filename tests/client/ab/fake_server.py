@@ -41,12 +41,22 @@ def answer(path):
 
 
 @contextlib.contextmanager
-def fake_server(before_answer=lambda: None, events=events):
-    """Yields its URL, and a list of each request's path and body."""
+def fake_server(before_answer=lambda: None, events=events, heard=None):
+    """Yields its URL, and a list of each request's path and body.
+
+    `heard` is a list that gets each request's path, with its query, and its Authorization header.
+    """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *words): ...
+
+        def parse_request(self):
+            is_sound = super().parse_request()
+            if heard is not None:
+                heard.append((self.path, self.headers["Authorization"]))
+            self.path = self.path.partition("?")[0]
+            return is_sound
 
         def reply(self, code, text):
             self.send_response(code)
@@ -63,6 +73,8 @@ def fake_server(before_answer=lambda: None, events=events):
             before_answer()
             if body.get("model") == "unknown":
                 self.reply(404, "The model `unknown` does not exist.")
+            elif "reject" in body:  # as vLLM's validation does, it quotes the input
+                self.reply(body["reject"], json.dumps({"error": {"message": str(body)}}))
             elif body.get("stream"):
                 lines = (f"data: {json.dumps(each)}\n\n" for each in events(self.path, body))
                 self.reply(200, "".join(lines))
