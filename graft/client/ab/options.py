@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from graft.client import prompts
+from graft.client.ab import out
 from graft.client.address import DEFAULT_URL
 from graft.client.ctl import add_control_argument
 from graft.client.prompts.reader import FORMATS
@@ -76,9 +77,7 @@ def prepare(args: argparse.Namespace) -> None:
     if args.requests and not args.rate and args.requests < args.concurrency[-1]:
         raise GraftError("--requests must be at least the highest --concurrency.")
     args.out = args.out or Path("results", time.strftime(f"{args.command}-%Y%m%d-%H%M%S"))
-    if (args.out / "ab.json").exists():
-        raise GraftError(f"{args.out} holds earlier results. Give another --out.")
-    args.out.mkdir(parents=True, exist_ok=True)
+    out.require_usable(args.out)
     # Treat these signals as Ctrl-C, so that the trial ends and the container is removed at once.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

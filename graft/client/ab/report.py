@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from tabulate import tabulate
 
-from graft.client.ab import conclusion, findings, plots
+from graft.client.ab import conclusion, findings, out, plots
 from graft.client.ab.verdict import FIGURES, TAILS, USER_SPEED, load_of, speed_figure
 
 _HEADERS = ["figure", "A", "B", "B / A", "interval", "verdict"]
@@ -75,7 +75,13 @@ def _without_answers(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(results: dict[str, Any], folder: Path) -> None:
-    stored = _without_answers(results)
-    (folder / "ab.json").write_text(json.dumps(stored, indent=1) + "\n")
-    (folder / "ab.html").write_text(as_html(stored), encoding="utf-8", errors="replace")
-    print(f"{as_text(results)}\n\nWritten: {folder / 'ab.json'} and {folder / 'ab.html'}")
+    """Prints the verdict and then stores it. A failure of either does not lose the other."""
+    try:
+        print(as_text(results), end="\n\n", flush=True)
+    finally:
+        stored = _without_answers(results)
+        texts = {".json": json.dumps(stored, indent=1) + "\n", ".html": as_html(stored)}
+        paths = out.save(
+            folder, {end: text.encode(errors="replace") for end, text in texts.items()}
+        )
+    print(f"Written: {' and '.join(map(str, paths))}")

@@ -58,11 +58,18 @@ def run(args: argparse.Namespace) -> int:
             best, tried = max(speeds, key=speeds.__getitem__), tried | speeds
         # Fresh rounds, since the best of many noisy figures is flattered by its luck.
         results = rounds.compare("current", best) | {"sweep": tried}
-        report.write(results, args.out)
         code = exit_code(results, require_faster=True)
-        outcome = _keep(controls, best) if code == 0 else f"{controls.path} is as it was."
-    print(outcome)
+        try:
+            report.write(results, args.out)
+        except GraftError:  # of the folder, which takes nothing from the verdict
+            print(_outcome(controls, best, code))
+            raise
+        print(_outcome(controls, best, code))
     return code if code in (OUTPUTS_DIFFER, REQUESTS_FAILED) else 0
+
+
+def _outcome(controls: Controls, best: str, code: int) -> str:
+    return _keep(controls, best) if code == 0 else f"{controls.path} is as it was."
 
 
 def _keep(controls: Controls, best: str) -> str:

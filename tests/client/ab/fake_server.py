@@ -1,15 +1,34 @@
-"""A server that answers the three endpoints in vLLM's formats, with four tokens in three steps."""
+"""A server that answers the four endpoints in vLLM's formats, with four tokens in three steps."""
 
 import contextlib
 import json
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 STEPS = [[1], [2, 3], [4]]
 TOKEN = {"token": "x", "logprob": 0, "top_logprobs": [{"token": "x", "logprob": 0}]}
 
 
+def message_events(text="x", stop_reason="tool_use"):
+    def delta(**fields):
+        return {"type": "content_block_delta", "delta": fields}
+
+    call = {"type": "tool_use", "id": uuid.uuid4().hex, "name": "f", "input": {}}
+    yield {"type": "message_start", "message": {"usage": {"output_tokens": 0}}}
+    yield delta(type="thinking_delta", thinking=text)
+    yield delta(type="signature_delta", signature=uuid.uuid4().hex)
+    yield {"type": "content_block_start", "content_block": call}
+    yield delta(type="input_json_delta", partial_json="{")
+    end = {"delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": 4}}
+    yield {"type": "message_delta"} | end
+    yield {"type": "message_stop"}
+
+
 def events(path, body):
+    if path == "/v1/messages":
+        yield from message_events()
+        return
     if path == "/v1/responses":
         yield {"type": "response.created", "response": {"error": None, "usage": None}}
         yield from [{"type": "response.function_call_arguments.delta", "delta": "{"}] * len(STEPS)

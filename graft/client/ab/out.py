@@ -1,0 +1,61 @@
+"""The folder of a run's results, which is checked before the run and never overwritten."""
+
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
+from graft.errors import GraftError
+
+_ROOM_BYTES = 1 << 20  # more than the files of a usual run take
+
+
+def require_usable(folder: Path) -> None:
+    """Makes the folder, and writes in it, since nothing else shows a full disk or a quota."""
+    try:
+        if (folder / "ab.json").exists():
+            raise GraftError(f"{folder} holds earlier results. Give another --out.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(_ROOM_BYTES))  # zeros may be compressed away
+            probe.flush()
+            os.fsync(probe.fileno())
+    except OSError as error:
+        raise GraftError(f"{_fault(folder, error)} Give another --out.") from None
+
+
+def save(folder: Path, contents: dict[str, bytes]) -> list[Path]:
+    """`contents` is by suffix. If the folder has failed since its check, a temporary one serves."""
+    try:
+        return _add(folder, contents)
+    except OSError as error:
+        fault = _fault(folder, error)
+    try:
+        spare = _add(Path(tempfile.mkdtemp(prefix="graft-ab-")), contents)
+    except OSError:
+        raise GraftError(fault) from None
+    raise GraftError(f"{fault} They are in {spare[0].parent} instead.")
+
+
+def _add(folder: Path, contents: dict[str, bytes]) -> list[Path]:
+    """Another run may have the same folder, so this takes the first free name: ab, ab-2, ..."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        made = []
+        try:
+            for suffix, content in contents.items():
+                path = folder / ("ab" + f"-{number}" * (number > 1) + suffix)
+                with path.open("xb") as file:
+                    made.append(path)
+                    file.write(content)
+            break
+        except OSError as error:
+            for path in made:
+                path.unlink()
+            if not isinstance(error, FileExistsError):
+                raise
+    return made
+
+
+def _fault(folder: Path, error: OSError) -> str:
+    return f"The results cannot be written in {folder}: {error.strerror}."
