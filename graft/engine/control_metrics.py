@@ -49,8 +49,8 @@ class ControlCollector(Collector):
         yield _fact(
             "file", "the file last read", digest=status.digest or "", error=status.cause or ""
         )
-        if name := probe.seen_beside(self.path):
-            yield _fact("probe", "the file that `graft ctl` put beside the control file", id=name)
+        if seen := probe.seen_beside(self.path):
+            yield _fact("probe", "the file that `graft ctl` put beside the control file", id=seen)
         if status.trial:
             yield _fact("trial", "a command that is trying settings", holder=status.trial["holder"])
 

@@ -34,7 +34,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, seed):
         ("a.jsonl", b'"one"\n\n{', "line 3 is not JSON"),
         ("a.jsonl", b'{"text": "one"}', 'line 1 must be a text, or have a "prompt"'),
         ("a.json", b'["one", [1]]', "item 2 must be"),
+        ("a.json", b"// mine\n[]", "must hold a list.* begins with '/'"),
         ("a.json", b"{}", "must hold a list"),
+        ("a.json", b"\n", "holds no prompt"),
         ("a.txt", b"\n\n", "holds no prompt"),
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
     ],
@@ -49,3 +51,8 @@ def test_the_built_in_sets_are_chats():
     assert all(
         each[0]["role"] == "user" for name in prompts.BUILT_IN for each in prompts.load(name)
     )
+
+
+def test_a_messages_body_keeps_its_system_prompt(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"system": "s", "messages": CHAT}))
+    assert prompts.load(str(tmp_path / "a.jsonl")) == [[{"role": "system", "content": "s"}, *CHAT]]

@@ -11,10 +11,11 @@ import pytest
 
 from graft.client.prompts import json_files, records, sample
 from graft.client.prompts.reader import Reader
-from graft.client.prompts.request import CHAT, COMPLETIONS, RESPONSES, Request
+from graft.client.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Request
 from graft.errors import GraftError
 
 USER = {"role": "user", "content": "a"}
+SYSTEM = {"role": "system", "content": "s"}
 PIECES = [*"ab,;\t|\"'[]{}\\é😀\u2028", " x", "\nx", "prompt."]
 
 
@@ -45,6 +46,16 @@ def talk(*speakers):
         ({"input": [USER], "tools": []}, RESPONSES, {"input": [USER], "tools": []}),
         ({"custom_id": "1", "url": RESPONSES, "body": {"input": "a"}}, RESPONSES, {"input": "a"}),
         ({"time": 1, "request": '{"prompt": "a"}'}, COMPLETIONS, {"prompt": "a"}),
+        (
+            {"url": "https://a/v1/messages?beta=1", "body": {"messages": [USER]}},
+            MESSAGES,
+            {"messages": [USER]},
+        ),
+        ({"custom_id": "1", "params": {"messages": [USER]}}, MESSAGES, {"messages": [USER]}),
+        ({"system": "s", "messages": [USER], "n": 2}, CHAT, {"messages": [SYSTEM, USER], "n": 2}),
+        ({"question_id": 1, "Turns": ["a", "b"], "reference": ["c"]}, CHAT, {"messages": [USER]}),
+        ({"turns": [{"content": "a"}], "system": "s"}, CHAT, {"messages": [SYSTEM, USER]}),
+        ({"turns": [SYSTEM, USER]}, CHAT, {"messages": [SYSTEM, USER]}),
         (talk("gpt", "Human", "gpt"), CHAT, {"messages": [USER]}),
         (
             talk("system", "human", "gpt", "human", "function_call", "human"),
@@ -56,6 +67,65 @@ def talk(*speakers):
 def test_each_shape_gives_its_request(read, record, path, body):
     assert read("a.jsonl", json.dumps(record)) == [(path, body)]
     assert read("a.JSON.gz", gzip.compress(json.dumps([record]).encode())) == [(path, body)]
+
+
+def parts(**part):
+    return {"messages": [USER | {"content": [part]}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ({"system": "s"}, MESSAGES),
+        ({"system": [{"type": "text", "text": "s"}]}, MESSAGES),
+        ({"stop_sequences": ["a"], "stop": None}, MESSAGES),
+        ({"tools": [{"name": "f", "input_schema": {}}]}, MESSAGES),
+        ({"tool_choice": {"type": "any"}}, MESSAGES),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, MESSAGES),
+        (parts(type="tool_result", tool_use_id="1"), MESSAGES),
+        (parts(type="image", source={}), MESSAGES),
+        (parts(type="text", text="a"), CHAT),
+        ({"system": None, "max_tokens": 5, "tool_choice": "auto"}, CHAT),
+        ({"thinking": {"type": "enabled"}}, CHAT),
+        ({"stop_sequences": [], "tools": [{"type": "function", "function": {}}]}, CHAT),
+    ],
+)
+def test_its_fields_tell_a_messages_body_from_a_chat(read, fields, path):
+    body = {"messages": [USER]} | fields
+    assert read("a.jsonl", json.dumps(body)) == [(path, body)]
+
+
+def test_it_says_once_that_later_turns_are_not_sent(read):
+    for turns, notes in ((["a"], 0), (["a", "b"], 1)):
+        read("a.json", json.dumps([{"turns": turns}] * 3), reader := Reader())
+        assert ["only the first" in note for note in reader.notes] == [True] * notes
+
+
+@pytest.mark.parametrize("depth", [100, 101, 600, 950, 990, 100_000])
+def test_a_record_is_read_or_refused_by_its_depth_wherever_it_stands(read, depth):
+    record = '{"prompt": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    files = [("a.jsonl", record), ("a.json", f"[{record}]")]
+    for name, content in [*files, ("a.jsonl", json.dumps({"body": record}))]:
+        if depth == 100:
+            assert read(name, content) == [(COMPLETIONS, json.loads(record))]
+        else:
+            with pytest.raises(GraftError, match="1 is nested over the limit of 100 levels"):
+                read(name, content)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_record_gives_a_request_or_a_cause(read, seed):
+    generator = random.Random(seed)
+    names = """messages prompt input turns system body params custom_id url role content type
+        tools thinking tool_choice conversations from value""".split()  # noqa: SIM905
+
+    def value(depth):
+        inner = [value(depth - 1) for _ in range(generator.randint(0, 3) if depth else 0)]
+        fields = dict(zip(generator.sample(names, len(inner)), inner, strict=True))
+        return generator.choice([fields, fields, inner, [USER | fields], "user", MESSAGES, 1, None])
+
+    reader, lines = Reader(skip_broken=True), [json.dumps(value(3)) for _ in range(1000)]
+    assert len(read("a.jsonl", "\n".join(lines), reader)) + reader.left_out.total() == 1000
 
 
 def test_what_cannot_be_replayed_is_counted(read):
@@ -110,9 +180,15 @@ def test_a_list_reads_as_json_does_wherever_it_is_cut(monkeypatch, seed):
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,well, then', "line 4 .* header's 2 cells, but 3"),
         ("a.csv", 'id,prompt\n1,"a\n2,b', "line 2 has a stray or unclosed quote"),
         ("a.txt", "id;prompt\n1;a", "looks like CSV.* --format csv"),
-        ("a.log", '\n{"prompt": "a"}', "line 2 looks like JSONL"),
+        ("a.txt", '\n{"prompt": "a"}', "line 2 looks like JSONL"),
+        ("a.log", '\n{"prompt": "a"}', "does not say what it holds.* give --format jsonl"),
+        ("a.log", 'INFO {"prompt": "a"}', "does not say what it holds.* --format text"),
+        ("a.yaml", '- {"prompt": "a"}', "does not say what it holds"),
+        ("prompts", "a", "does not say what it holds"),
+        ("a.jsonl", '{"turns": "a"}', 'must be a text.*"turns"'),
+        ("a.jsonl", '{"turns": []}', "only records with no prompt"),
         ("a.json", '["a"]\n["b"]', "must hold a list"),
-        ("a.json", "[" * 100_000, "item 1 is not JSON"),
+        ("a.json", "[" * 100_000, "item 1 is nested over"),
         ("a.jsonl", '[\n"a"\n]', "--format json"),
         ("a.jsonl", '{"instruction": "a", "input": "b"}', "no Responses body"),
         ("a.jsonl", '{"url": "/v1/responses", "body": {"prompt": "a"}}', 'has no "input"'),
@@ -130,7 +206,7 @@ def test_the_options_settle_an_ambiguous_file(read):
     reader = Reader("csv", "Question")
     assert read("a.txt", "id,question\n1,a", reader) == [(COMPLETIONS, {"prompt": "a"})]
     assert reader.notes[0].endswith("only the column question is sent, and not id.")
-    assert read("a.txt", "prompt", Reader("text")) == [(COMPLETIONS, {"prompt": "prompt"})]
+    assert read("a.log", "prompt", Reader("text")) == [(COMPLETIONS, {"prompt": "prompt"})]
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.txt", "a.csv"])

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from graft.client.ab import load, replay
+from graft.client.ab import load, replay, stream
 from graft.client.ab.outputs import Output, Token
 from graft.client.api import Api
-from graft.client.prompts.request import CHAT, COMPLETIONS, RESPONSES, Request
+from graft.client.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Request
 from graft.errors import GraftError
 
 _RUNNERS_UP = 5
@@ -21,6 +21,7 @@ _WANTED: dict[str, dict[str, Any]] = {
     CHAT: {"logprobs": True, "top_logprobs": _RUNNERS_UP, "return_token_ids": True},
     COMPLETIONS: {"logprobs": _RUNNERS_UP, "return_token_ids": True},
     RESPONSES: {"include": ["message.output_text.logprobs"], "top_logprobs": _RUNNERS_UP},
+    MESSAGES: {},  # which has neither token ids nor logprobs
 }
 
 
@@ -33,7 +34,10 @@ async def answers(
         fields = dict.fromkeys(_UNSET) | _WANTED[request.path] | {"temperature": 0}
         if not has_default:
             fields |= replay.limited(request, min(replay.limit_of(request) or most, most))
-        answer = await api.json(request.path, load.salted(request.changed(**fields)).body)
+        request = load.salted(request.changed(**fields))
+        if request.path == MESSAGES:
+            return _pieces(await stream.message_text(api, request))
+        answer = await api.json(request.path, request.body)
         if request.path == RESPONSES:
             return [token for item in answer["output"] for token in _of_item(item)]
         read = _of_chat if request.path == CHAT else _of_completion

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from graft.client.prompts import sample
 from graft.client.prompts.reader import Broken, Reader
-from graft.client.prompts.request import CHAT, COMPLETIONS, RESPONSES, Request
+from graft.client.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Request
 from graft.errors import GraftError
 
 BARE_TOKENS, BARE_TEMPERATURE = 128, 0.0
@@ -22,12 +22,18 @@ _BODY_FIELDS = frozenset(
     temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias
     tools tool_choice response_format structured_outputs chat_template_kwargs reasoning_effort
     seed logprobs top_logprobs stop_token_ids bad_words use_beam_search cache_salt instructions
+    stop_sequences thinking output_config
     """.split()  # noqa: SIM905
 )
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # They tie a request to its first exchange, or leave something on the server.
 _DROPPED = ("background", "request_id", "kv_transfer_params", "ec_transfer_params")
-_ENDPOINTS = {CHAT: "chat", COMPLETIONS: "completions", RESPONSES: "Responses"}
+_ENDPOINTS = {
+    CHAT: "chat",
+    COMPLETIONS: "completions",
+    RESPONSES: "Responses",
+    MESSAGES: "Messages",
+}
 
 
 class Replay:
@@ -47,7 +53,7 @@ class Replay:
         """The sample repeats if it is too short. A seed makes both sides draw alike."""
         some = {n: self.requests[n % len(self.requests)] for n in range(start, start + count)}
         return [
-            each.changed(model=each.body.get("model") or model, seed=_given(each, "seed", number))
+            each.changed(model=each.body.get("model") or model, seed=_seed(each, number))
             for number, each in some.items()
         ]
 
@@ -94,6 +100,8 @@ class Replay:
         if args.max_tokens or is_bare:
             cause = "--max-tokens" if args.max_tokens else "the default for bare prompts"
             request = self._set(request, cause, **limited(request, args.max_tokens or BARE_TOKENS))
+        elif request.path == MESSAGES and body.get("max_tokens") is None:
+            request = self._set(request, "graft", **limited(request, BARE_TOKENS))  # it needs one
         if args.temperature is not None:
             request = self._set(request, "--temperature", temperature=args.temperature)
             if args.temperature == 0 and body.get("n") not in (None, 1):  # which vLLM refuses
@@ -124,7 +132,7 @@ def _whole(value: Any) -> int:
     return int(found[1]) if found else 0
 
 
-def limited(request: Request, tokens: int) -> dict[str, int]:
+def limited(request: Request, tokens: int) -> dict[str, Any]:
     """The fields that give the request this token limit, by the names that it uses."""
     usual = "max_output_tokens" if request.path == RESPONSES else "max_tokens"
     names = [name for name in _LIMITS if name in request.body]
@@ -132,11 +140,18 @@ def limited(request: Request, tokens: int) -> dict[str, int]:
         names.append(usual)
     if _whole(request.body.get("min_tokens")) > tokens:
         names.append("min_tokens")
-    return dict.fromkeys(names, tokens)
+    fields: dict[str, Any] = dict.fromkeys(names, tokens)
+    match request.body.get("thinking"):
+        # The server refuses a budget that the limit makes unreachable. Adaptive sets none.
+        case {"budget_tokens": budget} if request.path == MESSAGES and _whole(budget) >= tokens:
+            fields["thinking"] = {"type": "adaptive"}
+    return fields
 
 
-def _given(request: Request, name: str, default: Any) -> Any:
-    return default if request.body.get(name) is None else request.body[name]
+def _seed(request: Request, default: int) -> Any:
+    """The Messages API has no seed."""
+    own = request.body.get("seed")
+    return default if own is None and request.path != MESSAGES else own
 
 
 def _counted(counts: Counter[str]) -> str:

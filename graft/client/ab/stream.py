@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graft.client.api import Api
-from graft.client.prompts.request import RESPONSES, Request
+from graft.client.prompts.request import MESSAGES, RESPONSES, Request
 from graft.control.quoting import QuotingError
 from graft.errors import GraftError
 
@@ -34,13 +34,23 @@ async def timed(api: Api, request: Request, due: float) -> Timing:
         seconds, tokens = time.perf_counter() - due, answer["usage"]["completion_tokens"]
         return Timing(tokens, seconds, seconds, due, 0, [(seconds, tokens)], is_streamed=False)
 
-    stream = _Stream()
-    if request.path == RESPONSES:
-        read, request = stream.read_response, request.changed(stream=True)
-    else:
-        usage = {"include_usage": True}
+    return (await _follow(api, request, due)).timing(due)
+
+
+async def message_text(api: Api, request: Request) -> str:
+    """The thinking, text and tool calls of a Messages answer, joined.
+
+    It is streamed, since vLLM cannot give a tool call that the token limit cuts in any other way.
+    """
+    return "".join((await _follow(api, request, time.perf_counter())).texts)
+
+
+async def _follow(api: Api, request: Request, due: float) -> "_Stream":
+    stream, request = _Stream(), request.changed(stream=True)
+    read = {RESPONSES: stream.read_response, MESSAGES: stream.read_message}.get(request.path)
+    if read is None:
         read = stream.read_choices
-        request = request.changed(stream=True, stream_options=usage, return_token_ids=True)
+        request = request.changed(stream_options={"include_usage": True}, return_token_ids=True)
     async with await api.open(request.path, request.body) as response:
         async for line in response.content:
             if line.startswith(b"data: {"):
@@ -50,13 +60,24 @@ async def timed(api: Api, request: Request, due: float) -> Timing:
                     cause = "The stream ended in an error"
                     raise QuotingError(f"{cause}: {detail}", cause=f"{cause}.")
                 read(event, time.perf_counter() - due)
-    return stream.timing(due)
+    stream.require_whole()
+    return stream
+
+
+def _text_of(event: dict[str, Any]) -> str:
+    """What the model wrote in a Messages event. Ids and signatures are random, and not its own."""
+    match event:
+        case {"type": "content_block_start", "content_block": {"type": "tool_use", "name": name}}:
+            return f" {name} "
+        case {"type": "content_block_delta", "delta": delta}:
+            return delta.get("text") or delta.get("thinking") or delta.get("partial_json") or ""
+    return ""
 
 
 class _Stream:
     """An event with no token ids counts as one token, and the usage at the end scales the counts.
 
-    Responses events have no ids, and neither has a chat that hides its reasoning.
+    Responses and Messages events have no ids, and neither has a chat that hides its reasoning.
     """
 
     def __init__(self) -> None:
@@ -64,6 +85,7 @@ class _Stream:
         self.counts: Counter[int] = Counter()  # by choice
         self.ended: set[int] = set()
         self.usage: int | None = None
+        self.texts: list[str] = []  # of a Messages answer
 
     def read_choices(self, event: dict[str, Any], seconds: float) -> None:
         for choice in event["choices"]:
@@ -86,14 +108,25 @@ class _Stream:
             if event["response"].get("status") not in ("cancelled", "failed"):
                 self.ended.add(0)
 
+    def read_message(self, event: dict[str, Any], seconds: float) -> None:
+        if text := _text_of(event):
+            self.texts.append(text)
+            self._add(0, 1, seconds)
+        elif event["type"] == "message_delta":
+            self.usage = event["usage"]["output_tokens"]
+            if event["delta"].get("stop_reason"):  # an aborted request has none
+                self.ended.add(0)
+
     def _add(self, choice: int, tokens: int, seconds: float) -> None:
         self.counts[choice] += tokens
         if tokens:
             self.arrivals.append((seconds, tokens))
 
-    def timing(self, due: float) -> Timing:
+    def require_whole(self) -> None:
         if not self.ended or self.counts.keys() - self.ended:
             raise GraftError("The stream ended before the answer did.")
+
+    def timing(self, due: float) -> Timing:
         seen = self.counts.total()
         tokens = seen if self.usage is None else self.usage
         if not seen:  # a parser held all of it back

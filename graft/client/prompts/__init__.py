@@ -1,8 +1,9 @@
 """Reads files of requests or of prompts, and the built-in sets beside this module."""
 
+from graft.client.prompts import anthropic
 from graft.client.prompts.reader import BUILT_IN, Reader, path_of
 from graft.client.prompts.records import MAX_BYTES
-from graft.client.prompts.request import CHAT, Prompt
+from graft.client.prompts.request import CHAT, MESSAGES, Prompt
 from graft.errors import GraftError
 
 __all__ = ["BUILT_IN", "MAX_BYTES", "Prompt", "load"]
@@ -16,6 +17,8 @@ def load(source: str) -> list[Prompt]:
     for place, request in Reader().requests(source):
         if request.path == CHAT:
             found.append(request.body["messages"])
+        elif request.path == MESSAGES:
+            found.append(anthropic.as_chat(request.body).body["messages"])
         elif isinstance(request.body.get("prompt"), str):
             found.append(request.body["prompt"])
         else:

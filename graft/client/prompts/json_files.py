@@ -17,7 +17,9 @@ def each_line(text: IO[str], name: str) -> records.Records:
         if not line.isspace():
             try:
                 yield place, json.loads(line)
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                yield place, GraftError(records.too_deep(place))
+            except ValueError as error:
                 hint = " For one JSON list, give --format json." * (line.strip() == "[")
                 yield place, GraftError(f"{place} is not JSON: {_cause(error)}.{hint}")
 
@@ -25,8 +27,10 @@ def each_line(text: IO[str], name: str) -> records.Records:
 def each_item(text: IO[str], name: str) -> records.Records:
     values = _Values(text)
     no_list = f"{name} must hold a list. For a prompt on each line, use .jsonl or --format jsonl."
+    if not (first := values.peek()):
+        raise GraftError(f"{name} holds no prompt.")
     if not values.take("["):
-        raise GraftError(no_list)
+        raise GraftError(f"{no_list} It begins with {first!r}.")
     for number in itertools.count(1):
         place = f"{name}, item {number}"
         if values.take("]"):
@@ -72,7 +76,9 @@ class _Values:
             try:
                 value, self.at = self.decode(self.held, self.at)
                 return value
-            except (ValueError, RecursionError) as error:  # or the rest is yet to be read
+            except RecursionError:
+                raise GraftError(records.too_deep(place)) from None
+            except ValueError as error:  # or the rest is yet to be read
                 cause = _cause(error)
             if len(self.held) - self.at > records.MAX_BYTES:
                 raise GraftError(f"{records.too_long(place)} Or it is not JSON: {cause}.")

@@ -15,7 +15,10 @@ from graft.errors import GraftError
 
 BUILT_IN = ("chat", "edit")
 FORMATS = ("jsonl", "json", "csv", "text")
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+_SUFFIXES = {
+    **{".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"},
+    **{".csv": "csv", ".tsv": "csv", ".txt": "text"},
+}
 
 
 class Broken(GraftError):
@@ -37,11 +40,12 @@ class Reader:
     def requests(self, source: str) -> Iterator[tuple[str, Request]]:
         """Each with its place in the file."""
         is_empty, reason = True, ""
+        shortened: set[str] = set()
         for place, record in self._records(source):
             try:
                 if isinstance(record, GraftError):
                     raise record
-                request = shapes.request_of(record, place)
+                request = shapes.request_of(record, place, shortened.add)
             except shapes.Unreplayable as error:
                 self.left_out[str(error)] += 1
                 reason = f" It has only records {error}."
@@ -53,13 +57,14 @@ class Reader:
             else:
                 is_empty = False
                 yield place, request
+        self.notes += [f"Of {source}, {what}." for what in shortened]
         if is_empty:
             raise GraftError(f"{source} holds no prompt.{reason}")
 
     def _records(self, source: str) -> records.Records:
         path = path_of(source)
         name = path.name.lower()
-        by_suffix = _SUFFIXES.get(Path(name.removesuffix(".gz")).suffix, "text")
+        by_suffix = _SUFFIXES.get(Path(name.removesuffix(".gz")).suffix)
         opener: Any = gzip.open if name.endswith(".gz") else open
         try:
             with opener(path, "rt", encoding="utf-8-sig") as text:
@@ -70,8 +75,10 @@ class Reader:
                         yield from json_files.each_item(text, source)
                     case "csv":
                         yield from tables.each_cell(text, source, self.column, self.notes.append)
-                    case _:
+                    case "text":
                         yield from self._texts(text, source)
+                    case _:
+                        raise GraftError(self._no_format(text, source))
         except UnicodeDecodeError:
             raise GraftError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -86,6 +93,16 @@ class Reader:
                     f"Give --format {other}, or --format text to send each line as it is."
                 )
             yield place, line.removesuffix("\n")
+
+    def _no_format(self, text: IO[str], source: str) -> str:
+        first = next((line for _, line in records.lines(text, source) if not line.isspace()), "")
+        remedy = "Give --format jsonl, json or csv"
+        if guess := self._looks_like(first):
+            remedy = f"It looks like {guess.upper()}: give --format {guess}"
+        return (
+            f"The name of {source} does not say what it holds. {remedy}, "
+            "or --format text to send each line as it is."
+        )
 
     def _looks_like(self, line: str) -> str | None:
         if re.match(r'\s*\[\s*($|\{\s*("|$))', line):

@@ -6,6 +6,7 @@ from typing import IO, Any
 from graft.errors import GraftError
 
 MAX_BYTES = 64 << 20  # of one record
+MAX_DEPTH = 100  # of its lists and objects; Python's own limit depends on the caller's stack
 
 # Each record's place, such as "a.csv, line 3", and its value, or the GraftError of a broken one.
 Records = Iterator[tuple[str, Any]]
@@ -21,3 +22,16 @@ def lines(text: IO[str], name: str) -> Iterator[tuple[str, str]]:
 
 def too_long(place: str) -> str:
     return f"{place} is over the limit of {MAX_BYTES >> 20} MiB for one request."
+
+
+def too_deep(place: str) -> str:
+    return f"{place} is nested over the limit of {MAX_DEPTH} levels."
+
+
+def require_shallow(record: Any, place: str) -> None:
+    level = [record]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, (dict, list))]):
+            return
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    raise GraftError(too_deep(place))

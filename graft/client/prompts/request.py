@@ -1,9 +1,10 @@
-"""One request to an OpenAI-compatible server."""
+"""One request to one of vLLM's endpoints."""
 
 from typing import Any, NamedTuple
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+MESSAGES = "/v1/messages"  # Anthropic's API
+PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input", MESSAGES: "messages"}
 
 Prompt = str | list[dict[str, Any]]  # a text to continue, or a chat's messages
 

@@ -1,12 +1,21 @@
-"""Makes a request of one record: a text, a body, a line of a batch file, or a ShareGPT talk."""
+"""Makes a request of one record: a text, a body, a line of a batch file, or a data set's talk."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
-from graft.client.prompts.request import CHAT, COMPLETIONS, PROMPT_FIELDS, RESPONSES, Request
+from graft.client.prompts import anthropic, records
+from graft.client.prompts.request import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PROMPT_FIELDS,
+    RESPONSES,
+    Request,
+)
 from graft.errors import GraftError
 
-_ENVELOPES = ("body", "request", "request_body")
+_ENVELOPES = ("body", "request", "request_body", "params")
 _TALKS = ("conversations", "conversation")
 _SPEAKERS = {
     "system": "system",
@@ -19,7 +28,9 @@ class Unreplayable(GraftError):
     """A sound record that cannot be sent. The message completes "Left out: 3 ..."."""
 
 
-def request_of(record: Any, place: str) -> Request:
+def request_of(record: Any, place: str, say: Callable[[str], None]) -> Request:
+    """`say` is told when only a part of the record is sent."""
+    records.require_shallow(record, place)
     if isinstance(record, str) and record:
         return Request(COMPLETIONS, {"prompt": record})
     if record is None:
@@ -31,15 +42,19 @@ def request_of(record: Any, place: str) -> Request:
     if not any(map(fields.get, PROMPT_FIELDS.values())):
         if talk := next((name for name in _TALKS if name in fields), None):
             return Request.of(_talk(fields[talk], fields.get("system"), place))
+        if "turns" in fields:
+            return Request.of(_questions(fields["turns"], fields.get("system"), place, say))
         if envelope := next((name for name in _ENVELOPES if fields.get(name)), None):
-            path, fields = _path(fields), _opened(fields[envelope], place)
+            is_batch = envelope == "params" and "custom_id" in fields  # of Anthropic's
+            path = MESSAGES if is_batch else _path(fields)
+            fields = _opened(fields[envelope], place)
     if fields.get("previous_response_id"):
         raise Unreplayable("that continue a stored response")
 
     prompt, text = fields.get("prompt"), fields.get("input")
     if given := fields.get("messages") or (_is_chat(prompt) and prompt):
         fields.pop("prompt", None)
-        request = Request(CHAT, fields | {"messages": _messages(given, place)})
+        request = _chat(fields | {"messages": _messages(given, place)}, path)
     elif (prompt and isinstance(prompt, str | list)) or fields.get("prompt_embeds"):
         request = Request(COMPLETIONS, fields)
     elif text and isinstance(text, str | list):
@@ -59,10 +74,17 @@ def request_of(record: Any, place: str) -> Request:
     return request
 
 
+def _chat(body: dict[str, Any], path: str | None) -> Request:
+    """Two endpoints take `messages`. Where the record names neither, its fields tell."""
+    if path in (CHAT, MESSAGES):
+        return Request(path, body)
+    return Request(MESSAGES, body) if anthropic.is_messages(body) else anthropic.as_chat(body)
+
+
 def _misshapen(place: str) -> GraftError:
     return GraftError(
         f'{place} must be a text, or have a "prompt", "messages" with roles, an "input", '
-        '"conversations", or a "body" with one of those.'
+        '"conversations", "turns", or a "body" with one of those.'
     )
 
 
@@ -84,10 +106,13 @@ def _path(envelope: dict[str, Any]) -> str | None:
 def _opened(body: Any, place: str) -> dict[str, Any]:
     try:
         body = json.loads(body) if isinstance(body, str) else body
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise GraftError(records.too_deep(place)) from None
+    except ValueError:
         raise GraftError(f"{place} has a body that is not JSON.") from None
     if not isinstance(body, dict):
         raise _misshapen(place)
+    records.require_shallow(body, place)
     return _lowered(body)
 
 
@@ -104,6 +129,24 @@ def _messages(given: Any, place: str) -> list[dict[str, Any]]:
             raise _misshapen(place)
         message["role"] = str(message["role"]).strip().lower()
     return messages
+
+
+def _questions(
+    turns: Any, system: Any, place: str, say: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    """MT-Bench lists only the user's turns, and each but the first needs the answer before it."""
+    if not isinstance(turns, list):
+        raise _misshapen(place)
+    first = _lowered(turns[0]) if _is_chat(turns) else {"content": next(iter(turns), "")}
+    if first.keys() & {"role", "from"}:
+        return _talk(turns, system, place)
+    if not isinstance(first.get("content"), str):
+        raise _misshapen(place)
+    if not first["content"]:
+        raise Unreplayable("with no prompt")
+    if turns[1:]:
+        say("only the first of a record's turns is sent, since the next needs an answer to it")
+    return _talk([first | {"role": "user"}], system, place)
 
 
 def _talk(turns: Any, system: Any, place: str) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """ab, tune and status on a real server with a tree, truncation and a control file."""
 
+import asyncio
 import functools
 import json
 import re
@@ -12,7 +13,10 @@ import pytest
 
 from graft.cli import INTERRUPTED, main
 from graft.client import status
-from graft.client.ab import load
+from graft.client.ab import greedy, load
+from graft.client.ab.stream import timed
+from graft.client.api import Api
+from graft.client.prompts.request import MESSAGES, Request
 from graft.control.status import Status
 from tests.servers import API_KEY, server, wait_until
 
@@ -65,6 +69,32 @@ def test_ab_compares_two_settings_and_leaves_the_file(flags, live, control, tmp_
     assert results["sides"][0]["settings"]["tree"] == "star"
     assert control.read_bytes() == ORIGINAL
     assert live.metric("vllm:prefix_cache_hits_total") == 0
+
+
+def test_a_messages_body_is_served_with_its_system_prompt(flags, live, tmp_path):
+    chat = [{"role": "user", "content": "gfe"}]
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    body = {"system": "abcd" * 5, "messages": chat, "max_tokens": 6, "min_tokens": 6}
+    request = Request(MESSAGES, body | {"temperature": 0})
+
+    async def ask():
+        async with Api(live.url) as api:
+            named = request.changed(model=await api.model())
+            return await timed(api, named, 0), await greedy.answers(api, [named], 1, None)
+
+    timing, (answer,) = asyncio.run(ask())
+    messages = [{"role": "system", "content": body["system"]}, *chat]
+    own = live.chat(messages=messages, max_tokens=6, min_tokens=6, temperature=0, ignore_eos=False)
+    assert "".join(each.text for each in answer) == own["choices"][0]["message"]["content"] != ""
+    assert timing.tokens == own["usage"]["completion_tokens"] == 6
+
+    logged = body | {"max_tokens": 2000, "thinking": thinking}
+    (tmp_path / "p.jsonl").write_text(json.dumps(logged))
+    before = live.metric("graft:nodes_verified_total")
+    main(["ab", "nodes 0", "nodes 7", *flags])
+    results = json.loads((tmp_path / "ab.json").read_text())
+    assert (results["replay"]["endpoints"], results["failed"]) == ({MESSAGES: 1}, [0, 0])
+    assert results["outputs"]["equal"] == 1 and live.metric("graft:nodes_verified_total") > before
 
 
 @pytest.mark.parametrize(("best", "kept"), [(200, True), (100, False)])
@@ -131,7 +161,7 @@ def test_a_setting_that_the_server_refuses_stops_ab(flags, control, capsys):
 
 
 def test_the_counters_add_up_and_feed_status_and_the_dashboard(flags, live, control, capsys):
-    assert main(["ctl", "--control", str(control), "live 12 nodes 16"]) == 0
+    assert main(["ctl", "--control", str(control), "--url", live.url, "live 12 nodes 16"]) == 0
     before = live.metrics()
     live.chat(max_tokens=20, temperature=0)
     screen = " ".join(status.screen(live.url, before, live.metrics(), 1).split())

@@ -8,9 +8,9 @@ from graft.client.ab import figures, load
 from graft.client.ab.load import Load
 from graft.client.ab.stream import Timing, timed
 from graft.client.api import Api
-from graft.client.prompts.request import CHAT, COMPLETIONS, RESPONSES, Request
+from graft.client.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Request
 from graft.errors import GraftError
-from tests.client.ab.fake_server import events, fake_server
+from tests.client.ab.fake_server import events, fake_server, message_events
 
 TEXT = Request.of("a")
 
@@ -31,6 +31,7 @@ def call(function, *arguments, **script):
         (CHAT, {"n": 3}, 12, 3),
         (CHAT, {"include_reasoning": False}, 4, 3),
         (RESPONSES, {}, 4, 3),
+        (MESSAGES, {}, 4, 3),
         (COMPLETIONS, {"use_beam_search": True, "stream": True}, 4, 0),
     ],
 )
@@ -45,6 +46,9 @@ def test_every_token_of_a_stream_is_counted(path, body, tokens, later):
     [
         (CHAT, -2, [], "ended before"),
         (CHAT, -2, [{"choices": [{"index": 1, "finish_reason": "abort"}]}], "ended before"),
+        (MESSAGES, -2, [], "ended before"),
+        (MESSAGES, 0, [*message_events(stop_reason=None)], "ended before"),
+        (MESSAGES, -2, [{"type": "error", "error": {"message": "lost"}}], "lost"),
         (RESPONSES, -1, [], "ended before"),
         (RESPONSES, -1, [{"type": "response.failed", "response": {"error": "lost"}}], "lost"),
         (RESPONSES, -1, [{"type": "error", "message": "lost"}], "lost"),

@@ -7,7 +7,7 @@ import pytest
 
 from graft.cli import main
 from graft.client.prompts.request import CHAT, COMPLETIONS, RESPONSES
-from tests.client.ab.fake_server import fake_server
+from tests.client.ab.fake_server import events, fake_server, message_events
 
 MARKUP = "<script>alert(1)</script>"
 MESSAGES = [{"role": "user", "content": "a"}]
@@ -37,11 +37,11 @@ def ab(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *handler: None)
     monkeypatch.setattr("graft.client.ab.plots.svg", lambda *words: "")  # slow to draw
 
-    def run(records, *flags):
+    def run(records, *flags, by_b=events):
         (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
         places = ["--prompts", str(log), "--out", str(tmp_path), "--rounds", "2"]
         load = [] if "--rate" in flags else ["--concurrency", "3"]
-        with fake_server() as (a, seen), fake_server() as (b, run.seen_by_b):
+        with fake_server() as (a, seen), fake_server(events=by_b) as (b, run.seen_by_b):
             run.code = main(["ab", a, b, *places, *load, "--requests", "3", *flags])
         run.text = "".join(capsys.readouterr())
         run.greedy = {path: body for path, body in seen if not body.get("stream")}
@@ -95,6 +95,25 @@ def test_a_bare_prompt_gets_128_greedy_tokens(ab, flags, paths):
     sent = ab(["a", {"messages": MESSAGES, "id": 1}], *flags)
     assert {(body["max_tokens"], body["temperature"]) for _, body in sent} == {(128, 0)}
     assert dict(sent).keys() == paths
+
+
+@pytest.mark.parametrize(("text", "equal"), [("x", 1), ("y", 0)])
+def test_a_messages_body_goes_whole_to_its_endpoint_and_its_answers_are_compared(ab, text, equal):
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    body = {"system": "b", "messages": MESSAGES, "max_tokens": 2000, "thinking": thinking}
+    sent = ab([body], by_b=lambda *request: message_events(text))
+    (compared,) = [each for _, each in sent if "temperature" in each]
+    assert {path for path, _ in sent} == {"/v1/messages"} and "(1 Messages)" in ab.text
+    assert body.items() <= sent[0][1].items()
+    assert sent[0][1].keys() - body.keys() == {"model", "stream", "cache_salt"}
+    assert (compared["max_tokens"], compared["thinking"]) == (512, {"type": "adaptive"})
+    assert f"{equal} of 1 greedy answers are equal" in ab.text and "No request failed" in ab.text
+    assert ("A has 'x', and B has 'y' (no logprobs)" in ab.text) != equal
+
+
+def test_a_messages_body_with_no_limit_gets_one(ab):
+    sent = ab([{"system": "b", "messages": MESSAGES, "top_k": 3}])
+    assert {body["max_tokens"] for _, body in sent} == {128}
 
 
 def test_the_requests_come_from_all_of_the_file_and_none_repeats(ab):
