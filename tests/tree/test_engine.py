@@ -11,7 +11,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 
 from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
-from tests.tree.traffic import Request, constrained, grammars, serve
+from tests.tree.traffic import ENDLESS, Request, constrained, grammars, serve
 
 pytestmark = pytest.mark.emulated
 
@@ -124,6 +124,12 @@ def test_each_kind_of_grammar_gets_a_tree_and_no_fallback_is_counted(tree, plain
     assert "stop" in {output.finish_reason for output in run.outputs}
     for reason in ("structured_output", "bad_words", "thinking_budget"):
         assert REGISTRY.get_sample_value("graft:chain_fallbacks_total", {"reason": reason}) == 0
+
+
+def test_grammars_that_force_text_without_end_get_their_answers(tree, plain):
+    params = [greedy(10, logprobs=1, structured_outputs=Grammar(**kind)) for kind in ENDLESS]
+    prompts = ending_with(G)
+    assert_same_logprobs(tree.generate(prompts, params), plain.generate(prompts, params))
 
 
 def test_a_grammar_starts_and_ends_inside_one_tree(tree, plain, monkeypatch):

@@ -22,6 +22,13 @@ LETTERS = 'ab{}":g'  # of that tokenizer
 BACKENDS = ("xgrammar", "guidance", "outlines")
 WITHOUT_A = {"regex": '([b{][}":g])+'}  # so that it starts no more reasoning
 
+# Each forces more text than any memory holds, or than a step has time to read.
+ENDLESS = [
+    {"grammar": 'root ::= item\nitem ::= "ab:" item'},
+    {"json": {"type": "string", "pattern": "^a{100000000}$"}},
+    {"regex": "a{5000000}"},
+]
+
 
 def grammars(backend):
     """Each kind that the backend takes. A forced tool call is a schema, and a strict one a tag."""

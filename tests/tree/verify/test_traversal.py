@@ -14,7 +14,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from graft.experimental.tree.verify.grammar.allowance import Allowance
+from graft.experimental.tree.verify.grammar.allowance import MOST_SECONDS, Allowance
 from graft.experimental.tree.verify.grammar.masker import TreeMasker
 from graft.experimental.tree.verify.grammar.messages import NO_MASK, pack
 from tests.engines import with_settings
@@ -40,7 +40,7 @@ class Grammars:
     def __init__(self, config, backend, reasoner=None):
         self.stock, self.backend = StructuredOutputManager(config), backend
         self.stock.reasoner_cls, self.stock._use_async_grammar_compilation = reasoner, False
-        self.masker = TreeMasker(self.stock, Allowance())
+        self.masker = TreeMasker(self.stock, Allowance(math.inf))
         self.masker.workload.threads = 2
 
     def request(self, grammar, tokens=()):
@@ -148,9 +148,16 @@ def test_with_no_time_left_only_the_root_gets_a_mask(config, backend, reasoner):
 
 def test_the_allowance_is_a_quarter_of_a_usual_step_whatever_the_idle_spells_and_empty_steps():
     ends = np.cumsum([0.01] * 10 + [60] + [0.01] * 4 + [60]).tolist()
-    allowance = Allowance(iter(ends).__next__)
+    allowance = Allowance(clock=iter(ends).__next__)
     for _ in ends:
-        assert allowance.seconds() == math.inf
+        assert allowance.seconds() == MOST_SECONDS
         for tokens in (1, 0, 0):
             allowance.see_result(SimpleNamespace(total_num_scheduled_tokens=tokens), {})
     assert allowance.seconds() == pytest.approx(0.0025)
+
+
+def test_slow_steps_do_not_raise_the_allowance_past_its_limit():
+    allowance = Allowance(clock=iter(range(20)).__next__)
+    for _ in range(20):
+        allowance.see_result(SimpleNamespace(total_num_scheduled_tokens=1), {})
+    assert allowance.seconds() == MOST_SECONDS

@@ -1,6 +1,5 @@
 """How long a step's masks may take, so that the GPU does not wait for them."""
 
-import math
 import statistics
 import time
 from collections import deque
@@ -14,11 +13,14 @@ from vllm.v1.core.sched.output import SchedulerOutput
 # from which their next allowance is taken.
 _SHARE = 0.25
 _STEPS = 15
+MOST_SECONDS = 0.05  # whatever the steps take, since every other request waits for the masks
 
 
 class Allowance:
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock = clock
+    def __init__(
+        self, most: float = MOST_SECONDS, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.most, self.clock = most, clock
         self.ends: deque[float] = deque(maxlen=_STEPS + 1)
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
@@ -27,7 +29,7 @@ class Allowance:
             self.ends.append(self.clock())
 
     def seconds(self) -> float:
-        """Unlimited until some steps have been seen. The median passes over idle spells."""
+        """The most until some steps have been seen. The median passes over idle spells."""
         if len(self.ends) <= _STEPS:
-            return math.inf
-        return _SHARE * statistics.median(b - a for a, b in pairwise(self.ends))
+            return self.most
+        return min(self.most, _SHARE * statistics.median(b - a for a, b in pairwise(self.ends)))

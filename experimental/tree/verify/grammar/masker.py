@@ -5,9 +5,12 @@ Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids
 Mirrors vllm.v1.core.sched.scheduler.Scheduler.update_draft_token_ids_in_output
 """
 
+import math
 import time
 import zlib
 from functools import lru_cache, partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,32 +22,41 @@ from graft.engine.state import SchedulerState
 
 from ...build.hints import HINT_TOKENS
 from ...config import shape_of
-from .allowance import Allowance
+from .allowance import MOST_SECONDS, Allowance
 from .messages import NO_MASK, Masks, Tree
-from .outlook import stretches
+from .outlook import Outlook
 from .traversal import CopyingTraversal, Traversal
 from .workload import Workload
 
 _HINTS_SHARE = 1 / 8  # of the masks' time, at most
-_GRAMMARS_KEPT = 256
 _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
 
 def mask_trees(scheduler: Scheduler) -> None:
-    config, allowance = scheduler.vllm_config, Allowance()
+    config = scheduler.vllm_config
     shape = shape_of(config.speculative_config)
-    # Otherwise a run is repeatable, or each rank has its own scheduler: the clock may have no say.
+    # Where each rank has its own scheduler, the clock may have no say. The nodes bound the work.
     has_one_scheduler = config.parallel_config.distributed_executor_backend != "external_launcher"
-    if (shape.is_tuned or shape.is_auto) and has_one_scheduler:
+    allowance = Allowance(MOST_SECONDS if has_one_scheduler else math.inf)
+    if (shape.is_tuned or shape.is_auto) and has_one_scheduler:  # other runs are meant to repeat
         SchedulerState.of(scheduler).observers.append(allowance.see_result)
     stock = scheduler.structured_output_manager
     scheduler.structured_output_manager = TreeMasker(stock, allowance, shape.is_calibrated)
 
 
-@lru_cache(_GRAMMARS_KEPT)
-def _number_of(grammar: object) -> int:
-    """The same in every process, and never 0."""
-    return 1 + zlib.crc32(ascii(grammar).encode())
+class _Source(NamedTuple):
+    """What follows from a grammar's text, which is read only once since it may be long."""
+
+    number: int  # the same in every process, and never 0
+    must_copy: bool
+
+    @classmethod
+    def of(cls, request: Request) -> "_Source":
+        structured = request.structured_output_request
+        return cls(
+            1 + zlib.crc32(ascii(structured.structured_output_key).encode()),
+            CopyingTraversal.is_needed(structured.grammar, structured.params.grammar),
+        )
 
 
 def _without_dead_end(drafts: list[int]) -> list[int]:
@@ -62,6 +74,8 @@ class TreeMasker(StructuredOutputManager):
         self.allowance, self.gives_hints, self.turn = allowance, gives_hints, 0
         self.encode = lru_cache(_STRETCHES_KEPT)(self._encode)
         self.workload = Workload()
+        self.sources: WeakKeyDictionary[Request, _Source] = WeakKeyDictionary()
+        self.outlook: Outlook | None = None
         self.room = np.empty(
             (0, -(-self.vllm_config.model_config.get_vocab_size() // 32)), np.int32
         )
@@ -85,9 +99,14 @@ class TreeMasker(StructuredOutputManager):
         if len(self.room) < starts[-1]:
             self.room = np.empty((starts[-1], self.room.shape[1]), np.int32)
 
+        masked = [requests[name] for name in names]
+        for request in masked:
+            if request not in self.sources:
+                self.sources[request] = _Source.of(request)
+
         def fill(index: int, seconds: float) -> None:
             bits = self.room[starts[index] : starts[index + 1]]
-            rows = self._fill(requests[names[index]], drafts[index], bits, seconds)
+            rows = self._fill(masked[index], drafts[index], bits, seconds)
             of_node[index, : len(rows)] = rows
 
         self.workload.run(fill, len(names), allowed)
@@ -97,9 +116,8 @@ class TreeMasker(StructuredOutputManager):
         rows = (of_node + starts[:-1, None])[has_mask]
         used, of_node[has_mask] = np.unique(rows, return_inverse=True)
         deadline = min(deadline, time.perf_counter() + _HINTS_SHARE * allowed)
-        hints = self._hints([requests[name] for name in names], deadline)
-        keys = (requests[name].structured_output_request.structured_output_key for name in names)
-        return Masks(self.room[used], of_node, hints, [*map(_number_of, keys)])
+        numbers = [self.sources[request].number for request in masked]
+        return Masks(self.room[used], of_node, self._hints(masked, deadline), numbers)
 
     def _hints(self, requests: list[Request], deadline: float) -> np.ndarray | None:
         """In the time that the masks have left. Requests take turns, since a hint lasts."""
@@ -112,7 +130,11 @@ class TreeMasker(StructuredOutputManager):
             self.turn = (self.turn + 1) % len(requests)
             grammar = requests[self.turn].structured_output_request.grammar
             if isinstance(grammar, XgrammarGrammar) and not grammar.is_terminated():
-                texts = (text[:_LONGEST_STRETCH] for text in stretches(grammar.matcher))
+                if self.outlook is None:
+                    vocabulary = grammar.ctx.tokenizer_info.decoded_vocab
+                    self.outlook = Outlook(vocabulary, self.room.shape[1])
+                stretches = self.outlook.stretches(grammar.matcher, deadline)
+                texts = (text[:_LONGEST_STRETCH] for text in stretches)
                 tokens = [token for text in texts for token in self.encode(text)][:HINT_TOKENS]
                 hints[self.turn, : len(tokens)] = tokens
         return hints if hints.max() >= 0 else None
@@ -127,8 +149,7 @@ class TreeMasker(StructuredOutputManager):
         self, request: Request, drafts: list[int], bits: np.ndarray, seconds: float
     ) -> np.ndarray:
         structured = request.structured_output_request
-        must_copy = CopyingTraversal.is_needed(structured.grammar, structured.params.grammar)
-        kind = CopyingTraversal if must_copy else Traversal
+        kind = CopyingTraversal if self.sources[request].must_copy else Traversal
         traversal = kind(structured.grammar, Tree.unpack(drafts), bits, seconds)
         bounds_of = partial(self._get_constraint_bounds, request)
         if bounds_of([]).constraint_start == 0:
