@@ -9,19 +9,36 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graft.errors import GraftError
 from graft.launch.drafter import speculative_config
 from scripts.lib.stock import stock_environment
 
-GRAFT, PLAIN, CHAIN, _FULL = "graft", "plain", "chain", "full"
-RIVALS = (PLAIN, _FULL, CHAIN, "block", "adaptive", "suffix")
-_CHANGES: dict[str, dict[str, Any]] = {  # to the chain
-    "block": {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"},
-    "adaptive": {"enable_adaptive_verification": True},
+GRAFT, PLAIN, CHAIN = "graft", "plain", "chain"
+_BLOCK = {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"}
+_REPLAY = ["--use-replayssm"]
+
+
+class _Mode(NamedTuple):
+    chain: dict[str, Any] | None  # its changes to the drafter's chain; None for no such drafter
+    flags: Sequence[str] = ()
+
+
+_MODES = {
+    PLAIN: _Mode(None),
+    "full": _Mode(None, ["--compilation-config.cudagraph_mode=FULL"]),
+    CHAIN: _Mode({}),
+    "block": _Mode(_BLOCK),
+    "cooled": _Mode(_BLOCK | {"draft_temperature_scale": 0.7}),
+    "adaptive": _Mode({"enable_adaptive_verification": True}),
+    "suffix": _Mode(None, ["--speculative-config", json.dumps({"method": "suffix"})]),
+    "replay": _Mode(None, _REPLAY),
+    "replay-block": _Mode(_BLOCK, _REPLAY),
 }
+RIVALS = tuple(_MODES)
 _BOOT_SECONDS = 1800
 _IN_THE_LOG = {
     "KV cache tokens": r"KV cache size: ([\d,]+) tokens",
@@ -38,6 +55,7 @@ class Server:
         self.name, self.log, self.url = name, log, f"http://127.0.0.1:{port}"
         inherited = {name: value for name, value in os.environ.items() if "GRAFT_" not in name}
         local = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        local["VLLM_USE_RUST_FRONTEND"] = "0"  # every server gets the frontend that graft needs
         address = ["--host", "127.0.0.1", "--port", str(port)]
         self.started = time.monotonic()
         with log.open("w") as output:
@@ -67,17 +85,25 @@ class Server:
         self.process.wait()
 
 
+def rivals_for(model: str) -> list[str]:
+    """Every mode that vLLM offers for the model."""
+    from vllm.config import ModelConfig  # slow to import
+
+    can_replay = ModelConfig(model, skip_tokenizer_init=True).supports_replayssm
+    return [name for name, mode in _MODES.items() if can_replay or mode.flags != _REPLAY]
+
+
 class Launcher:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.chain = args, speculative_config(args.model, args.drafter, args.depth)
         self.stock = stock_environment(folder / "servers")
 
     def start(self, name: str, flags: list[str], purpose: str) -> Server:
-        speculation = {"method": name} if name == "suffix" else self.chain | _CHANGES.get(name, {})
-        own = [] if name in (PLAIN, _FULL) else ["--speculative-config", json.dumps(speculation)]
+        changes, own = _MODES[CHAIN if name == GRAFT else name]
+        if changes is not None:
+            own = [*own, "--speculative-config", json.dumps(self.chain | changes)]
         if name == GRAFT:
-            own += ["--tree", "best-first", "--memory", str(getattr(self.args, "memory", 0))]
-        flags = [self.args.model, *own, *flags, *shlex.split(self.args.server_args)]
-        flags += ["--compilation-config.cudagraph_mode=FULL"] if name == _FULL else []
+            own = [*own, "--tree", "best-first", "--memory", str(getattr(self.args, "memory", 0))]
+        flags = [self.args.model, *flags, *shlex.split(self.args.server_args), *own]
         variables = {} if name == GRAFT else self.stock
         return Server(name, flags, variables, self.args.out / f"{purpose}-{name}.log")

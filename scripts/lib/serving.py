@@ -22,7 +22,7 @@ from graft.client.api import Api
 from graft.client.prompts.request import Request
 from graft.errors import GraftError
 from scripts.lib import serving_tables, traffic
-from scripts.lib.servers import CHAIN, GRAFT, RIVALS, Launcher, Server
+from scripts.lib.servers import CHAIN, GRAFT, RIVALS, Launcher, Server, rivals_for
 
 _TOKENS, _KV_GIB = 192, 12
 _BUSY_CLIENT = 0.9  # of a core, from which the client may be what limits the throughput
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the serving section").add_argument
     add("--users", type=int, nargs="+", default=[1, 8, 32, 64, 256])
     add("--cases", nargs="+", choices=traffic.CASES, default=[*traffic.CASES])
-    add("--rivals", nargs="+", choices=RIVALS, default=RIVALS, help="stock vLLM's modes")
+    add("--rivals", nargs="+", choices=RIVALS, help="stock vLLM's modes (default: all that fit)")
     add("--seconds", type=float, default=5, help="that count in each run")
     add("--ramp", type=float, default=2, help="seconds of load before those")
     add("--graph-tokens", type=int, nargs=2, default=[2048, 2048], metavar=("DECODE", "PREFILL"))
@@ -43,13 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def compare(args: argparse.Namespace, launcher: Launcher) -> dict[str, list[dict[str, Any]]]:
     flags, runs = _same_for_all(args), []
     at_once, missing = max(1, args.together - 1), []
+    modes = args.rivals or rivals_for(args.model)
     with (
         closing(launcher.start(GRAFT, flags, "serving")) as ours,
         (args.out / "serving.jsonl").open("w", buffering=1) as record,
     ):
-        for wave in range(0, len(args.rivals), at_once):
+        for wave in range(0, len(modes), at_once):
             with ExitStack() as stack:
-                names = args.rivals[wave : wave + at_once]
+                names = modes[wave : wave + at_once]
                 rivals = [launcher.start(name, flags, "serving") for name in names]
                 for rival in rivals:
                     stack.callback(rival.close)
