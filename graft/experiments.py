@@ -113,7 +113,11 @@ class Experiment:
         return None
 
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
-        """Raise GraftError if the target's layers will not do. They have no weights yet."""
+        """Raise GraftError if the target's layers will not do. They may have no weights yet."""
+
+    def drafter_config(self, config: VllmConfig) -> VllmConfig:
+        """The configuration from which to build the drafter's layers. Copy it to change it."""
+        return config
 
     def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
         """The most requests to capture for each number of rows a request; empty for vLLM's own."""

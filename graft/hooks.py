@@ -12,6 +12,7 @@ from graft import experiments
 from graft.engine import defaults, delivered, pairing
 from graft.engine.state import (
     LayerState,
+    ModelState,
     RunnerState,
     SamplerState,
     SchedulerState,
@@ -91,8 +92,22 @@ def allow_experts(
 
 def check_model(config: VllmConfig, model_config: ModelConfig, model: nn.Module) -> None:
     if model_config.runner_type != "draft":
+        check_loaded(config, model)
+
+
+def check_loaded(config: VllmConfig, model: nn.Module) -> None:
+    """Most loaders have shown the model to `check_model` already, before fetching its weights."""
+    if _stored(config) and not (state := ModelState.of(model)).is_checked:
+        state.is_checked = True
         for experiment in _turned_on(config):
             experiment.check_model(config, model)
+
+
+def drafter_config(config: VllmConfig, model_config: ModelConfig) -> VllmConfig:
+    if model_config.runner_type == "draft":
+        for experiment in _turned_on(config):
+            config = experiment.drafter_config(config)
+    return config
 
 
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
@@ -272,7 +287,16 @@ def report_step(runner: GPUModelRunner, output: ModelRunnerOutput) -> ModelRunne
     return ReportingOutput(output, reports)
 
 
-def topk_is_replaced(selector: SparseIndexerTopk) -> bool:
+def may_chunk_scores() -> bool:
+    state = SelectorState.find()
+    return state is None or not state.needs_all_rows
+
+
+def may_fuse_topk() -> bool:
+    return not topk_is_replaced()
+
+
+def topk_is_replaced(selector: SparseIndexerTopk | None = None) -> bool:
     state = SelectorState.find(selector)
     return state is not None and state.topk is not None
 

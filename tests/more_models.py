@@ -24,6 +24,29 @@ class MoreModels(LatentModels):
         return write_config(self.folder / "first", config | {"architectures": ["LlamaForCausalLM"]})
 
     @functools.cached_property
+    def bfloat16_dflash(self):
+        """vLLM keeps it in bfloat16 beside a target in float16."""
+        config = json.loads(Path(self.dflash, "config.json").read_text())
+        return write_config(self.folder / "brain-float", config | {"dtype": "bfloat16"})
+
+    @functools.cached_property
+    def beam_dflash2(self):
+        """Its layers take their block's size from the engine's number of drafts."""
+        config = json.loads(Path(self.dflash2, "config.json").read_text())
+        config |= {"architectures": ["DFlash2BeamDraftModel"], "is_causal": False}
+        window = {"sliding_window": 512, "use_sliding_window": True}
+        config["layer_types"] = ["sliding_attention"]
+        config["dflash_config"] |= {"final_logit_softcapping": 30.0, "output_multiplier": 1.0}
+        return write_config(self.folder / "beam", config | window)
+
+    @functools.cached_property
+    def wider_eagle(self):
+        """Pads its vocabulary further than the dense model."""
+        config = json.loads(Path(self.eagle3, "config.json").read_text())
+        wider = dict.fromkeys(("vocab_size", "draft_vocab_size"), VOCABULARY + 4)
+        return write_config(self.folder / "wider", config | wider)
+
+    @functools.cached_property
     def windowed_dflash(self):
         return self._windowed_dflash(512)
 

@@ -38,14 +38,18 @@ def replay(output, prompt, params, device):
     logprobs = torch.tensor(rows, dtype=torch.float64)
     assert (logprobs.logsumexp(1).abs() < 1e-3).all(), "the reference needs ALL_LOGPROBS"
 
-    steps, vocabulary = logprobs.shape
+    return logprobs, noise_for(prompt, params, *logprobs.shape, device)
+
+
+def noise_for(prompt, params, steps, vocabulary, device):
+    """The temperature times the noise: [steps, vocabulary], on the CPU."""
     # A token's noise is drawn at the position of the token before it.
     positions = len(prompt["prompt_token_ids"]) - 1 + torch.arange(steps, device=device)
     tokens = torch.arange(vocabulary, device=device).repeat(steps, 1)
     temperatures = torch.tensor([params.temperature], dtype=torch.float32, device=device)
-    seeds = torch.tensor([params.seed], device=device)
+    seeds = torch.tensor([params.seed or 0], device=device)
     draws = Noise(gumbel_noised_argmax, temperatures, seeds, use_fp64=False)
-    return logprobs, noise_of(tokens, torch.zeros_like(positions), positions, draws).cpu()
+    return noise_of(tokens, torch.zeros_like(positions), positions, draws).cpu()
 
 
 def gap(token, logprobs, noise, params):

@@ -7,6 +7,7 @@ import torch
 import triton
 
 import scripts.lib.random_weights  # noqa: F401  (registers its load format)
+import tests.loaders  # noqa: F401
 from graft.control.parser import values_of
 from graft.engine.state import RunnerState
 from graft.experimental.tree.layers.attention import hopper
@@ -48,14 +49,26 @@ class Probe:
         sizes = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
         return [size >> 20 for size in (*sizes, psutil.Process().memory_info().rss)]
 
-    def scale_kv(self):
-        """Scales other than 1, as a checkpoint made for an fp8 KV cache has."""
-        for layer in self.model_runner.compilation_config.static_forward_context.values():
-            if not hasattr(layer, "_k_scale"):
-                continue
-            for name, scale in (("_q_scale", 0.5), ("_k_scale", 0.25), ("_v_scale", 2.0)):
-                getattr(layer, name).fill_(scale)
-                setattr(layer, f"{name}_float", scale)
+    def drafter_dtype(self):
+        return str(self.model_runner.speculator.dtype)
+
+    def add_drift(self):
+        """Moves the second rank's scores, and so its trees and its shares of a step's rows."""
+        drafter = self.model_runner.speculator
+        rank = drafter.rank
+        if self.rank == 1:
+            drafter.rank = lambda logits, *rest: rank(logits + torch.randn_like(logits), *rest)
+
+    def fast_paths(self):
+        runner, drafter = self.model_runner, self.model_runner.speculator
+        graphs = drafter.query_cudagraph_manager.graphs
+        return {
+            "graphs": runner.compilation_config.cudagraph_mode.name,
+            "async scheduling": runner.scheduler_config.async_scheduling,
+            "tuned scores": drafter.tuned is not None,
+            "backlog": drafter.can_defer,
+            "drafter's graphs": bool(drafter.backlog.graph and graphs),
+        }
 
     def take_counts(self):
         from vllm.utils.gpu_sync_debug import gpu_sync_allowed

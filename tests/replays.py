@@ -14,21 +14,30 @@ from vllm.config import CUDAGraphMode
 from graft.engine.state import RunnerState
 
 
-@contextlib.contextmanager
-def decode_graphs():
-    """Engines that start in here are in the mode FULL_DECODE_ONLY. Yields their replays."""
+def default_mode(mode):
+    """Engines that start in here come to that mode as on a GPU, and capture nothing."""
     from graft.emulator.platform import EmulatedPlatform
-    from graft.emulator.worker import EmulatedWorker
 
-    defaults, warm_up = (
-        EmulatedPlatform.apply_config_platform_defaults,
-        EmulatedWorker.compile_or_warm_up_model,
-    )
-    kinds, replays = [], []
+    defaults = EmulatedPlatform.apply_config_platform_defaults
 
     def with_graphs(config):
         defaults(config)
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        config.compilation_config.cudagraph_mode = mode
+
+    return mock.patch.multiple(
+        EmulatedPlatform,
+        apply_config_platform_defaults=staticmethod(with_graphs),
+        support_static_graph_mode=staticmethod(lambda: True),
+        get_global_graph_pool=staticmethod(lambda: None),
+    )
+
+
+@contextlib.contextmanager
+def decode_graphs():
+    """Engines that start in here are in the mode FULL_DECODE_ONLY. Yields their replays."""
+    from graft.emulator.worker import EmulatedWorker
+
+    warm_up, kinds, replays = EmulatedWorker.compile_or_warm_up_model, [], []
 
     def capture_all(worker):
         for step in RunnerState.of(worker.model_runner).steps:
@@ -55,12 +64,7 @@ def decode_graphs():
         return replay
 
     with (
-        mock.patch.multiple(
-            EmulatedPlatform,
-            apply_config_platform_defaults=staticmethod(with_graphs),
-            support_static_graph_mode=staticmethod(lambda: True),
-            get_global_graph_pool=staticmethod(lambda: None),
-        ),
+        default_mode(CUDAGraphMode.FULL_DECODE_ONLY),
         mock.patch.object(EmulatedWorker, "compile_or_warm_up_model", capture_all),
         mock.patch("vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager.capture", capture),
     ):

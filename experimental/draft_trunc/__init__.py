@@ -31,6 +31,7 @@ class TruncationExperiment(Experiment):
         "attach",
         "before_forward",
         "before_verify",
+        "check_loaded",
         "check_model",
         "configure",
         "count_delivered",

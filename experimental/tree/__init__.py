@@ -53,15 +53,18 @@ class TreeExperiment(Experiment):
         "attend_latent",
         "before_forward",
         "begin_step",
+        "check_loaded",
         "check_model",
         "choose_attention",
         "configure",
         "count_delivered",
         "decode_graphs",
         "draft_states",
+        "drafter_config",
         "filter_rows",
         "join_scheduler",
         "latent_rows",
+        "may_chunk_scores",
         "may_pad",
         "recur_convolution",
         "recur_delta",
@@ -95,6 +98,11 @@ class TreeExperiment(Experiment):
         from .limits import check_model
 
         check_model(config, model)
+
+    def drafter_config(self, config: VllmConfig) -> VllmConfig:
+        from .config import layers_config
+
+        return layers_config(config)
 
     def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
         from .config import decode_graphs

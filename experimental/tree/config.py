@@ -7,7 +7,6 @@ The engine gets the nodes N there. The drafter gets a copy that still holds its 
 from __future__ import annotations
 
 import copy
-import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
@@ -31,7 +30,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 from graft.errors import GraftError
 from graft.settings import Settings
 
-from .drafters.fit import fit_drafter
+from .drafters.fit import check_drafter
 from .graphs import (
     GRAPH_TOKENS,
     has_only_plain_attention,
@@ -84,7 +83,7 @@ class DSparkTreeConfig(_BlockTreeConfig, DSparkSpeculatorConfig):
 
 
 class DSpineTreeConfig(_BlockTreeConfig, DSpineSpeculatorConfig):
-    speculator_class = f"{__package__}.drafters.dspine.DSpineTreeSpeculator"
+    speculator_class = f"{__package__}.drafters.dflash2.DSpineTreeSpeculator"
 
 
 class StandaloneTreeConfig(_ChainTreeConfig, StandaloneARSpeculatorConfig):
@@ -158,7 +157,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             f"A tree of {shape.nodes} nodes and its root do not fit in a step. Raise "
             "--max-num-batched-tokens, or lower --nodes."
         )
-    fit_drafter(spec, shape.depth)
+    check_drafter(spec, shape.depth)
     is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
     may_share = is_open and has_only_plain_attention(model) and not ranks_step_together(config)
     shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))
@@ -167,8 +166,6 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
 
     if is_recurrent(model):
         fit_blocks(config)
-    if model.use_mla:  # on Blackwell, an indexer would take a tree's rows in parts
-        os.environ["VLLM_SPARSE_INDEXER_MAX_DECODE_LOGITS_MB"] = "0"  # before the workers start
     limit_graphs(config, shape)
     logger.info(
         "graft: %s trees of %s nodes, depth %d, %s scores.",
@@ -222,6 +219,17 @@ def drafter_config(config: VllmConfig) -> VllmConfig:
     config = copy.copy(config)
     config.speculative_config = spec
     return config
+
+
+def layers_config(config: VllmConfig) -> VllmConfig:
+    """The configuration from which the drafter's layers are built.
+
+    A block drafter's layers take their block's size from the number of drafts, which must be K.
+    The layers of any other drafter get all N + 1 rows of a tree in its first pass.
+    """
+    spec = config.speculative_config
+    is_block = spec is not None and isinstance(spec.speculator_config, _BlockTreeConfig)
+    return drafter_config(config) if is_block else config
 
 
 def _method_for(spec: SpeculativeConfig) -> str:

@@ -71,6 +71,11 @@ class RunnerState(_State):
 
 
 @dataclass
+class ModelState(_State):
+    is_checked: bool = False  # by every experiment
+
+
+@dataclass
 class LayerState(_State):
     # Takes the layer, query, key, value, metadata and output. True if it has filled the output.
     attend: Callable[..., bool] | None = None
@@ -94,9 +99,34 @@ class SpeculatorState(_State):
 
 @dataclass
 class SelectorState(_State):
-    """Of the object that picks the keys for sparse attention."""
+    """Of the object that picks the keys for sparse attention.
+
+    All the engines of a process share that object. So this is kept on the first layer of the engine
+    that is being built or run, and the owner that `of` and `find` get makes no difference.
+    """
 
     topk: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] | None = None
+    needs_all_rows: bool = False  # of a decode step's scores at once
+
+    @classmethod
+    def of(cls, owner: object = None) -> Self:
+        return cls.find() or vars(_first_layer()).setdefault("graft_selector", cls())
+
+    @classmethod
+    def find(cls, owner: object = None) -> Self | None:
+        return getattr(_first_layer(), "graft_selector", None)
+
+
+def _first_layer() -> object:
+    from vllm.config import get_current_vllm_config_or_none
+    from vllm.forward_context import get_forward_context, is_forward_context_available
+
+    layers = {}
+    if is_forward_context_available():
+        layers = get_forward_context().no_compile_layers
+    elif (config := get_current_vllm_config_or_none()) is not None:
+        layers = config.compilation_config.static_forward_context
+    return next(iter(layers.values()), None)
 
 
 def expose_in_worker() -> None:

@@ -6,7 +6,6 @@ Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward_prefil
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 from graft.engine.limits import uses_monokernel
@@ -30,19 +29,25 @@ COVERED = (
     "Glm5NextForCausalLM",
     "Glm5NextForConditionalGeneration",
 )
-# Blackwell's fused kernel selects while it scores, so it leaves no scores to select from.
-_FUSED_KERNEL = "VLLM_USE_FUSED_MQA_TOPK"
 
 
 class StableTopk(Experiment):
     switch = "stable_topk"
     title = "stable top-k"
-    patches = ("attach", "configure", "topk_decode", "topk_is_replaced", "topk_prefill")
+    patches = (
+        "attach",
+        "check_loaded",
+        "check_model",
+        "configure",
+        "may_fuse_topk",
+        "topk_decode",
+        "topk_is_replaced",
+        "topk_prefill",
+    )
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
         if not self.why_idle(config):
             _check_sparse_model(config)
-            os.environ[_FUSED_KERNEL] = "0"  # before the workers start
 
     def why_idle(self, config: VllmConfig) -> str | None:
         is_sparse = getattr(config.model_config.hf_text_config, "index_topk", None)
@@ -51,22 +56,15 @@ class StableTopk(Experiment):
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
         if _has_indexer(model):
             _check_sparse_model(config)
+            SelectorState.of().topk = stable_topk  # before vLLM plans for its own
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
-        from vllm import envs
         from vllm.logger import init_logger
-        from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 
         logger = init_logger("vllm.graft.topk")
         if not _has_indexer(runner.model):
             logger.info_once("graft: the model has no sparse attention for the stable top-k.")
             return StepHooks()
-        _check_sparse_model(runner.vllm_config)
-        if envs.VLLM_USE_FUSED_MQA_TOPK:
-            raise _refusal(f"the fused top-k kernel (set {_FUSED_KERNEL}=0 for this worker)")
-
-        backend = runner.vllm_config.kernel_config.sparse_indexer_topk_backend
-        SelectorState.of(get_indexer_topk(backend)).topk = stable_topk
         _compile_kernels(runner)
         logger.info_once("graft: sparse attention picks its keys with the stable top-k.")
         return StepHooks()

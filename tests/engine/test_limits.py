@@ -91,3 +91,13 @@ def test_expert_parallelism_leaves_the_output_unchanged(models, forked_ranks):
         run = ranks.generate(prompts, params)
     assert_same_logprobs(run, expected)
     assert run.counts["side_branches"] > 0 and run.verified_per_step < run.drafts_per_step
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("VLLM_USE_RUST_FRONTEND", "auto"), ("VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME", "1")],
+)
+def test_variables_are_refused_too(models, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"not work with {name}={value}"):
+        configure(models, FEATURES[0])

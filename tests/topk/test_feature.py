@@ -1,13 +1,16 @@
 """--stable-topk in the patched vLLM: what is rerouted, switched off and refused."""
 
+import contextlib
 import os
-import types
 import typing
 
 import pytest
 import torch
 from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
 from vllm.config.kernel import SparseIndexerTopkBackend
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.kernels.attention.dsa import fused_mqa_topk
 from vllm.model_executor.layers import indexer_topk
 from vllm.model_executor.models import ModelRegistry
 
@@ -25,28 +28,32 @@ class Indexer(torch.nn.Module):
     """The emulator cannot run a sparse model, so this stands for one in a runner."""
 
 
-@pytest.fixture(autouse=True)
-def fresh_selectors():
-    yield
-    indexer_topk.get_indexer_topk.cache_clear()
-
-
 def configure(model, **arguments):
     arguments = EngineArgs(model, skip_tokenizer_init=True, dtype="float32", **arguments)
     return arguments.create_engine_config()
 
 
-def attach(config, device):
-    hooks.attach(types.SimpleNamespace(vllm_config=config, model=Indexer(), device=device))
+def load(config):
+    """Shows graft a sparse model, as the engine of that configuration would."""
+    config.compilation_config.static_forward_context["layer"] = model = Indexer()
+    with set_current_vllm_config(config):
+        hooks.check_loaded(config, model)
+    return config
+
+
+@pytest.fixture
+def running():
+    """Enters a forward pass of a configuration's engine."""
+    with contextlib.ExitStack() as stack:
+        yield lambda config: stack.enter_context(set_forward_context(None, config))
 
 
 @pytest.mark.parametrize("backend", typing.get_args(SparseIndexerTopkBackend))
-def test_prefill_and_decode_are_rerouted_for_every_backend(tmp_path, device, backend):
+def test_prefill_and_decode_are_rerouted_for_every_backend(tmp_path, device, running, backend):
     with with_settings(stable_topk=1):
         config = configure(write_config(tmp_path, SPARSE_MLA), sparse_indexer_topk_backend=backend)
-        assert os.environ["VLLM_USE_FUSED_MQA_TOPK"] == "0"
-        attach(config, device)
-    selector = indexer_topk.get_indexer_topk(backend)
+    running(load(config))
+    selector = indexer_topk.SparseIndexerTopk(backend)
     torch.manual_seed(0)
     scores, out = torch.randn(4, 90).round(), torch.zeros(4, 20, dtype=torch.int32)[:, :16]
     starts, ends = torch.tensor([[0, 3, 40, 9], [90, 70, 45, 9]], dtype=torch.int32)
@@ -81,22 +88,24 @@ def test_paths_around_the_seam_are_refused_before_weights_load(
         configure(write_config(tmp_path, SPARSE_MLA | changes), **arguments)
 
 
-def test_an_indexer_that_the_config_does_not_announce_is_refused(models, device):
+def test_an_indexer_that_the_config_does_not_announce_is_refused(models):
     with with_settings(stable_topk=1), pytest.raises(GraftError, match="--no-stable-topk"):
-        attach(configure(models.dense), device)
+        load(configure(models.dense))
 
 
-def test_a_worker_that_would_use_the_fused_kernel_is_refused(tmp_path, device):
+def test_a_second_engine_in_the_process_inherits_nothing(tmp_path, monkeypatch, running):
+    monkeypatch.setattr(fused_mqa_topk, "fused_mqa_topk_available", lambda: True)
+    monkeypatch.setenv("VLLM_USE_FUSED_MQA_TOPK", "1")
+    model, variables = write_config(tmp_path, SPARSE_MLA), dict(os.environ)
+    shape = {"query_shape": (32, 128), "topk": 2048, "fp4_cache": False, "full_context": True}
     with with_settings(stable_topk=1):
-        config = configure(write_config(tmp_path, SPARSE_MLA))
-    with pytest.raises(GraftError, match="VLLM_USE_FUSED_MQA_TOPK=0"):
-        attach(config, device)
-
-
-def test_switched_off_it_leaves_the_selector_alone(tmp_path, device):
-    with with_settings(stable_topk=0):
-        attach(configure(write_config(tmp_path, SPARSE_MLA)), device)
-    assert not hooks.topk_is_replaced(indexer_topk.get_indexer_topk("auto"))
+        stable = load(configure(model))
+        assert dict(os.environ) == variables | {"GRAFT_STABLE_TOPK": "1"}
+    stock = load(configure(model))
+    for config in (stable, stock, stable):
+        running(config)
+        assert hooks.topk_is_replaced(indexer_topk.get_indexer_topk("auto")) == (config is stable)
+        assert fused_mqa_topk.use_fused_mqa_topk(**shape) == (config is stock)
 
 
 def test_a_dense_model_is_served_as_before_also_with_trees(models):

@@ -20,6 +20,7 @@ from tests.engines import (
 )
 from tests.image_models import IMAGES_ONLY, image_prompts
 from tests.near_ties import ALL_LOGPROBS, seeded_gaps
+from tests.precise import Precise, assert_as_exact_as_stock
 from tests.tree.traffic import WITHOUT_A, constrained, grammars
 
 pytestmark = pytest.mark.gpu
@@ -33,10 +34,13 @@ RAGGED = {"tree": "best-first", "nodes": "auto"}  # with a mean of 15 nodes, or 
 DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 COMPILED = {"compilation_config": {}}
 TRITON = {"attention_backend": "TRITON_ATTN"}
+SCALED_FP8 = {"kv_cache_dtype": "fp8", "load_format": "graft_scaled_kv"}
 BOTH = {
     "m-rope": {"language_model_only": True},
-    "fp8": {"kv_cache_dtype": "fp8"},
-    "latent-fp8": {"kv_cache_dtype": "fp8"},
+    "fp8": SCALED_FP8,
+    "fp8-ragged": SCALED_FP8,
+    "latent-fp8": SCALED_FP8,
+    "float16": TRITON | {"dtype": "float16"},
     "sparse-fp8": {"kv_cache_dtype": "fp8"},
     "latent-triton": {"attention_backend": "TRITON_MLA"},
     "lora": {"enable_lora": True},
@@ -75,6 +79,8 @@ SETUPS = {
     "sinks": ("sinks", "standalone", BEST_FIRST, {}),
     "m-rope": ("mrope", "standalone", BEST_FIRST, {}),
     "fp8": ("dense", "standalone", BEST_FIRST, {}),
+    "fp8-ragged": ("heads_of_128", None, RAGGED, {}),
+    "float16": ("dense", "bfloat16_dflash", RAGGED, {}),
     "lora": ("dense", "standalone", BEST_FIRST, {}),
     "compiled": ("dense", "standalone", RAGGED, COMPILED),
     "delta-mtp": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", BEST_FIRST, DECODE_GRAPHS),
@@ -113,8 +119,6 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
         ]
 
     def generate(started, sampled):
-        if setup == "fp8":  # an MLA layer's graph was captured for a scale of 1
-            started.llm.collective_rpc("scale_kv")
         return started.generate(prompts, params, **adapter), started.generate(short, sampled)
 
     with engine(target, enforce_eager=True, max_logprobs=-1, **both) as plain:
@@ -126,6 +130,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
                 "choose_nodes", args=(7 if "latent" in setup or "sparse" in setup else 15,)
             )
         run, seeded_run = generate(tree, seeded())
+        if setup == "float16":
+            assert tree.llm.collective_rpc("drafter_dtype") == ["torch.bfloat16"]
         # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
         alone = tree.generate(short[:1], greedy(8))
 
@@ -133,11 +139,12 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     sampled_gaps = seeded_gaps(seeded_run, seeded_reference, short, seeded(), device)
     print(f"FIGURE {setup}: greedy gaps {gaps}, seeded gaps {sampled_gaps}")
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
-    tolerance = NEAR_TIE * (3 if setup.endswith("fp8") else 1)
-    # Rounding also decides which tokens an indexer selects. With vLLM's own chain, that too gives
-    # a few gaps of up to 0.4.
-    exceptions = 3 if setup.startswith("sparse") else 0
-    assert sum(gap > tolerance for gap in gaps + sampled_gaps) <= exceptions
+    tolerance = NEAR_TIE * (3 if "fp8" in setup else 1)
+    if setup.startswith("sparse"):  # rounding also decides which tokens an indexer selects
+        parts = ((run, seeded_run), (reference, seeded_reference), (prompts, short))
+        assert_as_exact_as_stock(Precise(target, device), *parts, (params, seeded()))
+    else:
+        assert all(gap <= tolerance for gap in gaps + sampled_gaps)
     paths = ["side_branches", "mixed_steps", "graph_replays"]
     paths += ["ragged_replays"] if settings is RAGGED else []
     is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]

@@ -1,5 +1,6 @@
 """What a tree cannot serve stops the boot, with the reason."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -36,6 +37,8 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
         ({"speculation": {"draft_sample_method": "probabilistic"}}, "draft_sample_method"),
         ({"speculation": {"enable_adaptive_verification": True}}, "enable_adaptive_verification"),
         ({"speculation": {"method": "ngram", "model": None}}, "is Ngram. Leave out --tree"),
+        ({"attention_config": {"hisparse_config": {"auto_total_host_mem_gib": 1}}}, "HiSparse"),
+        ({"speculation": {"prefill_skip_draft_verification": True}}, "prefill_skip_draft_verif"),
         ({"compilation_config": {"pass_config": {"fuse_attn_quant": True}}}, "fuse_attn_quant"),
         ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
     ],
@@ -97,6 +100,7 @@ def test_mla_gets_smaller_trees_by_default(models):
     [
         ("nemotron_h", {}, "a standalone drafter that has recurrent layers"),
         ("standalone", {"use_replayssm": True}, "replayssm"),
+        ("standalone", {"mamba_ssm_cache_dtype": "int8"}, "--mamba-ssm-cache-dtype int8"),
         ("standalone", {"cpu_offload_gb": 1}, "--cpu-offload-gb"),
     ],
 )
@@ -165,7 +169,8 @@ def test_a_small_gpu_gets_fewer_decode_graphs(monkeypatch, gib, share, limits):
         cache_config=CacheConfig(gpu_memory_utilization=share),
         parallel_config=SimpleNamespace(data_parallel_size=1),
     )
-    graphs.limit_graphs(config, Shape.of(Settings(tree="best-first"), depth=15))
+    shape = Shape.of(Settings(tree="best-first"), depth=15)
+    graphs.limit_graphs(config, replace(shape, is_small_gpu=graphs.is_small_gpu(config)))
     most = (sizes.max_decode_cudagraph_capture_requests, sizes.max_decode_cudagraph_capture_tokens)
     assert most == limits
     assert sizes.max_prefill_cudagraph_capture_tokens == (limits[1] or own or 2048)

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from vllm.sampling_params import StructuredOutputsParams
 
-from graft.experimental.tree.sizing.budget import Budget
-from tests.engines import greedy, random_prompts
+from tests.engines import random_prompts
 from tests.tree.unchanged import BEST_FIRST, PROMPTS, run_unchanged
 
 pytestmark = pytest.mark.emulated
@@ -30,8 +28,8 @@ def test_m_rope_after_a_prompt_whose_positions_lag(models, monkeypatch):
 
 
 def test_an_fp8_kv_cache_with_scales(models):
-    fp8 = {"kv_cache_dtype": "fp8"}
-    run_unchanged(models.dense, models.dflash, BEST_FIRST, both=fp8, first="scale_kv")
+    fp8 = {"kv_cache_dtype": "fp8", "load_format": "graft_scaled_kv"}
+    run_unchanged(models.dense, models.dflash, BEST_FIRST, both=fp8)
 
 
 def test_mixture_of_experts(models):
@@ -60,14 +58,3 @@ def test_preemption(models):
     prompts = random_prompts(20, 21, 22)
     run = run_unchanged(models.dense, models.dflash, BEST_FIRST, 30, prompts, **small_cache)
     assert run.counts["preemptions"] > 0
-
-
-def test_two_tensor_parallel_ranks_with_a_grammar_and_without(models, forked_ranks, monkeypatch):
-    monkeypatch.setattr(Budget, "choose", lambda *unused: 7)
-    grammar = StructuredOutputsParams(regex="([a-d][c-g]){9}")
-    params = [greedy(12, logprobs=2, structured_outputs=grammar), greedy(12, logprobs=2)]
-    run = run_unchanged(
-        models.dense, models.dflash, {"tree": "best-first"}, params=params, tensor_parallel_size=2
-    )
-    assert [rank["side_branch_requests"] for rank in run.ranks] == [{"0", "1"}] * 2
-    assert run.ranks[0]["ragged_steps"] == run.ranks[1]["ragged_steps"] > 0

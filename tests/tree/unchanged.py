@@ -16,16 +16,13 @@ def run_unchanged(
     tokens=12,
     prompts=PROMPTS,
     both=None,
-    first=None,
     params=None,
     **arguments,
 ):
-    """`both` holds arguments for both engines, and `first` names a probe's method for both."""
+    """`both` holds arguments for both engines."""
 
     def generate(*setup, **options):
         with engine(model, *setup, **options, **both or {}) as started:
-            if first:
-                started.llm.collective_rpc(first)
             return started.generate(prompts, params or greedy(tokens, logprobs=2))
 
     expected, run = generate(), generate(drafter, settings=settings, **arguments)

@@ -72,4 +72,5 @@ class TunedBuilder:
         if self.hints:
             add_hints(lookup, self.hints, text, lengths, slots, num_sampled)
         state = (lookup, calibration, temperatures, self.evidence, self.scratch, trees)
-        return build_tuned(choices, follows, *state, slots, nodes, self.memory, depth, self.guesses)
+        extras = (self.memory, depth, self.guesses, self.requests.vocab_size)
+        return build_tuned(choices, follows, *state, slots, nodes, *extras)

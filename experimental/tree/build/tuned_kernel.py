@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..trees import Choices, Trees
 from .calibration import LANES, OTHER, RECALLED, STRIDE, Calibration, Evidence, features_of
-from .lookup import ORDERS, Lookup, extend, look_up
+from .lookup import MAX_VOCABULARY, ORDERS, Lookup, extend, look_up
 from .memory import Memory, recall
 from .sketches import Guesses, was_forbidden
 
@@ -94,6 +94,7 @@ def _tuned_kernel(
     sketches: tl.tuple,  # or None
     written: tl.int64,
     grammars_ptr: tl.tensor,
+    VOCABULARY: tl.constexpr,
     SIZE: tl.constexpr,
     MAX_DEPTH: tl.constexpr,
     LISTS: tl.constexpr,
@@ -156,6 +157,8 @@ def _tuned_kernel(
         if memory is not None:
             drafted = tl.where(is_recalled & (own_list >= 0), last - 1, drafted)
         token, matches = _with_lookup(token, found, DRAFTED)
+        # The target cannot embed a prompt's media placeholder, or a drafter's padding.
+        token = tl.where(token < VOCABULARY, token, -1)
 
         kind = first_kind + (own_list < 0).to(tl.int32)
         features = features_of(drafted, matches, depth + 1, memory is not None)
@@ -225,6 +228,7 @@ def build_tuned(
     memory: Memory | None = None,
     depth: int | None = None,  # the lists that are filled, if not all. Needs `follows` to be None.
     guesses: Guesses | None = None,  # needs `memory`
+    vocabulary: int = MAX_VOCABULARY,  # the target's. No node gets a token past it.
 ) -> Tensor:
     """Write the parents, and return [requests, N] tokens in falling order of their chance."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
@@ -252,6 +256,7 @@ def build_tuned(
         kept and (kept.table, kept.bits, kept.owners),
         kept.written if kept else 0,
         guesses and guesses.grammars,
+        VOCABULARY=vocabulary,
         SIZE=trees.size,
         MAX_DEPTH=trees.max_depth,
         LISTS=choices.tokens.shape[1],

@@ -1,5 +1,7 @@
 """Trees from DFlash2, which scores each depth's candidates anew under each possible parent.
 
+DSpine does the same.
+
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash2.speculator.DFlash2Speculator._score_candidates
 """
 
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
+from vllm.v1.worker.gpu.spec_decode.dspine.speculator import DSpineSpeculator
 
 from ..build.shortlist import noise_of
 from ..trees import Choices
@@ -49,3 +52,6 @@ class DFlash2TreeSpeculator(DFlashTreeSpeculator, DFlash2Speculator):
         for kept, new in zip((*self.choices, self.follows), lists, strict=True):
             new = torch.cat([new.gather(2, parents).squeeze(2), new.flatten(1, 2)], 1)
             kept[:num_reqs] = new[..., : kept.shape[-1]]
+
+
+class DSpineTreeSpeculator(DFlash2TreeSpeculator, DSpineSpeculator): ...

@@ -11,12 +11,12 @@ from graft.errors import GraftError
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
-# Other DSpark models have a head with a state, sample in kernels of their own, or read N as K.
+# Other DSpark models have a head with a state, or sample in kernels of their own.
 _DSPARK_MODELS = ("Qwen3DSparkModel", "Gemma4DSparkModel")
 
 
-def fit_drafter(spec: SpeculativeConfig, depth: int) -> None:
-    """Ready the drafter to be built in an engine that verifies N nodes, or refuse it."""
+def check_drafter(spec: SpeculativeConfig, depth: int) -> None:
+    """Refuse a drafter that cannot give a tree of this depth."""
     if spec.method == "dspark" and spec.draft_model_config.architecture not in _DSPARK_MODELS:
         raise GraftError(
             f"Trees take DSpark drafters of the architectures {' and '.join(_DSPARK_MODELS)}, and "
@@ -25,9 +25,7 @@ def fit_drafter(spec: SpeculativeConfig, depth: int) -> None:
         )
     if isinstance(spec.speculator_config, DSpineSpeculatorConfig):
         config = spec.draft_model_config.hf_config
-        # Moved, since the model would compare it with N.
-        block = config.dflash_config.pop("block_size", getattr(config, "block_size", depth + 1))
-        config.block_size = block
+        block = config.dflash_config.get("block_size", getattr(config, "block_size", depth + 1))
         if block != depth + 1:
             raise GraftError(
                 f"The DSpine drafter {spec.model} drafts {block - 1} tokens, and no other number. "

@@ -21,6 +21,7 @@ from ..build.star import build_star
 from ..build.tuned import TunedBuilder
 from ..config import shape_of
 from ..trees import Choices, Trees
+from .ranks import from_first_rank
 
 
 def _drafting_temperature(params: SamplingParams) -> float:
@@ -46,6 +47,10 @@ class Proposer(BaseSpeculator):
         self.tuned = None
         if shape.is_calibrated:
             self.tuned = TunedBuilder(self.trees, requests, shape.memory)
+        self.target_vocabulary = config.model_config.get_vocab_size()
+        # A drafter may pad its vocabulary further than the target. Tuned scores leave that out.
+        drafter = config.speculative_config.draft_model_config
+        self.may_overshoot = not self.tuned and drafter.get_vocab_size() > self.target_vocabulary
         self.arrivals: dict[int, SamplingParams] = {}  # by slot
         self.owners: dict[int, int] = {}  # of the arrivals, by slot
         self.own_temperatures: dict[int, float] = {}  # by slot
@@ -122,7 +127,11 @@ class Proposer(BaseSpeculator):
         if nodes == 0 or is_dummy:
             return slots.new_zeros(len(slots), self.shape.nodes)
         _, _, _, _, num_sampled, *_ = args
-        return self.build(slots, num_sampled, nodes)
+        drafts = self.build(slots, num_sampled, nodes)
+        if self.may_overshoot:
+            drafts.masked_fill_(drafts >= self.target_vocabulary, -1)
+        survival = self.tuned.scratch.survival if self.tuned else None
+        return from_first_rank(drafts, slots, self.trees.parents, survival)
 
     def build(self, slots: Tensor, num_sampled: Tensor, nodes: int) -> Tensor:
         choices, follows = self.choices, self.follows

@@ -64,6 +64,7 @@ def assert_likeliest_paths(builder, nodes):
 
 class Builder:
     memory = guesses = None
+    vocabulary = 2**20
 
     def __init__(self, device, nodes, lists, count, max_depth=9, seed=0):
         torch.manual_seed(seed)
@@ -98,7 +99,7 @@ class Builder:
         greedy = torch.zeros(4, device=self.device)
         state = (self.lookup, self.calibration, greedy, self.evidence, self.scratch, self.trees)
         step = (self.slots, nodes, self.memory)
-        drafts = build_tuned(self.choices, None, *state, *step, guesses=self.guesses)
+        drafts = build_tuned(self.choices, None, *state, *step, None, self.guesses, self.vocabulary)
         self.trees.tokens[self.slots, 1:] = drafts.int()
         tables = (self.trees.tokens, self.trees.parents, self.scratch.survival)
         return [
@@ -161,3 +162,12 @@ def test_nan_scores_leave_the_evidence_finite(device):
     builder.choices.scores[0] = torch.nan
     assert len(builder.build(15)[0]) == 16
     assert builder.evidence.chances.isfinite().all() and builder.evidence.drafted.isfinite().all()
+
+
+@pytest.mark.parametrize("placeholder", [5, 2**20 + 6])
+def test_no_node_gets_a_token_past_the_targets_vocabulary(device, placeholder):
+    """The drafter lists the tokens up to 9, and the text is full of a media placeholder."""
+    builder = Builder(device, 31, lists=3, count=8)
+    builder.vocabulary, builder.texts = 5, [[1, placeholder] * 20 + [1]] * 3
+    for tree in builder.build(31):
+        assert len(tree) > 8 and max(token for path in tree for token in path) == 4

@@ -57,3 +57,21 @@ def test_best_first_from_an_mtp_head(models):
         run = tree.generate(PROMPTS, PARAMS)
     assert_same_logprobs(run, expected)
     assert run.counts["side_branches"] >= 3
+
+
+def test_a_block_drafters_layers_are_built_for_its_own_depth(models):
+    with engine_with(models, "beam_dflash2", {"tree": "best-first", "nodes": 15}, DEPTH) as tree:
+        drafter = tree.llm.llm_engine.model_executor.driver_worker.model_runner.speculator.model
+        layers = [each for each in drafter.modules() if "GroupedConv" in type(each).__name__]
+        assert {layer.block_size for layer in layers} == {DEPTH + 1}
+
+
+@pytest.mark.parametrize("builder", ["star", "best-first"])
+def test_a_drafters_tokens_past_the_targets_vocabulary_are_left_out(models, monkeypatch, builder):
+    monkeypatch.setattr("graft.engine.pairing._PADDING", 1)  # 1% of so few tokens is none
+    with engine(models.dense) as plain:
+        expected = plain.generate(PROMPTS, PARAMS)
+    with engine_with(models, "wider_eagle", {"tree": builder, "nodes": 12}, 1) as tree:
+        run = tree.generate(PROMPTS, PARAMS)
+    assert_same_logprobs(run, expected)
+    assert run.counts["side_branches"] > 0

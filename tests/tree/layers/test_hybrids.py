@@ -140,3 +140,20 @@ def test_a_context_is_refused_just_where_the_gpus_warm_up_would_overflow_it(mode
 def test_a_block_holds_a_short_convolutions_window_with_the_largest_tree(models, arguments):
     with engine_with(models, None, {"tree": "best-first"}, target=models.lfm2, **arguments) as tree:
         assert len(tree.generate(WITH_REPEATS[:1], greedy(3)).tokens[0]) == 3
+
+
+@pytest.mark.parametrize("family", ["lfm2", thorough("nemotron_h")])
+def test_a_prefill_beside_a_tree_leaves_its_checkpoint_for_the_prefix_cache(models, family):
+    target, settings = getattr(models, family), {"tree": "best-first", "nodes": 15}
+    with engine(target, models.standalone, 4, settings) as tree:
+        core = tree.llm.llm_engine
+        block = core.vllm_config.cache_config.block_size
+        prompts, params = random_prompts(2 * block + 2), greedy(3, logprobs=2)
+        core.add_request("running", PROMPTS[0], greedy(40))
+        core.step(), core.step()
+        core.add_request("first", prompts[0], params)
+        while core.has_unfinished_requests():
+            core.step()
+        run = tree.generate(prompts, params)
+    assert run.counts["mixed_steps"] > 0 and run.counts["prefix_cache_hits"] >= block
+    assert_same_logprobs(run, unspeculated(target, prompts, params))

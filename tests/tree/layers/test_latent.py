@@ -45,6 +45,7 @@ class Case:
         key_scale=1,
         contexts=(150, 0, 29),
         half=torch.bfloat16,
+        **options,
     ):
         torch.manual_seed(nodes)
         dtype = half if device.type == "cuda" else torch.float32
@@ -63,7 +64,9 @@ class Case:
             self.cache[self.table[request, position // 16], 0, position % 16] = keys
             keys = keys[:, None].float().cpu() * key_scale
             own = query[start : start + len(parents)].float().cpu()
-            self.expected.append(reference(own, keys, keys[..., :latent], parents, SCALE))
+            self.expected.append(
+                reference(own, keys, keys[..., :latent], parents, SCALE, **options)
+            )
             seen = keys[: contexts[request] + 1, 0]
             scores = SCALE * own @ seen.T
             self.before_nodes.append((scores.softmax(2) @ seen[:, :latent], scores.logsumexp(2)))
@@ -116,16 +119,17 @@ def test_on_hopper_the_nodes_are_added_by_a_cuda_kernel(device, seed):
     launch.assert_called_once()
 
 
-@pytest.mark.parametrize("option", [None, "sinks", "window", "soft_cap"])
-def test_that_kernel_gets_no_call_with_an_option_that_it_lacks(device, option):
-    case = Case(device, 7, 2, 96, 32)
-    values = {"sinks": torch.zeros(2, device=device), "window": 200, "soft_cap": 30.0}
-    options = {"scale": SCALE, "tail": case.tail, "prior": case.attend_to_context()}
-    options |= {option: values[option]} if option else {}
-    batch = (case.table, case.batch.row_starts, case.lengths, case.batch.trees)
-    with mock.patch.multiple(hopper_nodes, can_run=lambda *_: True, launch=mock.DEFAULT) as calls:
-        tree_attention(case.query, case.cache, case.output, *batch, **options)
-    assert calls["launch"].called == (option is None)
+@pytest.mark.parametrize("option", ["sinks", "window", "soft_cap", "scales", "plans"])
+def test_a_result_for_the_context_spoils_no_option(device, option):
+    values = {"sinks": torch.full((20,), 4.0, device=device), "window": 3, "soft_cap": 1.0}
+    options = {option: values[option]} if option in values else {}
+    case = Case(device, 7, 20, 256, 64, 0.5 if option == "scales" else 1, **options)
+    cache, prior = case.cache, case.attend_to_context()
+    if option == "scales":
+        cache, options["scales"] = cache.to(FP8), (torch.tensor([0.5], device=device),) * 2
+    elif option == "plans":
+        options = {"plans": {}, "splits": 3}
+    case.check(cache, prior=prior, **options)
 
 
 def test_that_kernel_compiles():
@@ -175,5 +179,5 @@ class TestEngine:
         assert run.counts["side_branches"] > 0
 
     def test_an_fp8_cache_with_scales(self, models):
-        fp8 = {"both": {"kv_cache_dtype": "fp8"}, "first": "scale_kv"}
-        run_unchanged(models.latent_with_mtp, models.standalone, BEST_FIRST, **fp8)
+        fp8 = {"kv_cache_dtype": "fp8", "load_format": "graft_scaled_kv"}
+        run_unchanged(models.latent_with_mtp, models.standalone, BEST_FIRST, both=fp8)

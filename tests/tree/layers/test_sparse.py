@@ -3,8 +3,10 @@
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.forward_context import set_forward_context
 from vllm.sampling_params import StructuredOutputsParams
 
+from graft import hooks
 from graft.engine.state import RunnerState
 from graft.experimental.tree.layers.sparse.paths import select_on_paths
 from graft.experimental.tree.sizing.budget import Budget
@@ -130,3 +132,15 @@ class TestEngine:
         )
         assert run.counts["ragged_steps"] > 0
         assert any(map(any, run.counts["dead_rows"]))
+
+    def test_only_the_engine_with_trees_keeps_its_indexer_from_scoring_in_parts(
+        self, models, monkeypatch
+    ):
+        budget, answers = "VLLM_SPARSE_INDEXER_MAX_DECODE_LOGITS_MB", []
+        monkeypatch.setenv(budget, "64")
+        for settings in ({"tree": "best-first"}, {}):
+            with engine(models.sparse_with_mtp, settings=settings) as started:
+                worker = started.llm.llm_engine.model_executor.driver_worker
+                with set_forward_context(None, worker.vllm_config):
+                    answers.append(hooks.may_chunk_scores())
+        assert answers == [False, True]

@@ -275,8 +275,8 @@ def tree_attention(
     splits: int | None = None,  # default: enough to fill the GPU
     # Leaves the number of trees to `trees.count`. Holds the plans that the step's layers share.
     plans: dict[tuple[int, ...], Plan] | None = None,
-    # [heads, rows]: the log-sum-exp of attention to the context and the root, whose result `output`
-    # holds. Only the other nodes are then added.
+    # [heads, rows]: the log-sum-exp of plain attention to the context and the root, whose result
+    # `output` holds. Only the other nodes are then added, unless an option makes that result wrong.
     prior: Tensor | None = None,
     mean_rows: int | None = None,  # of a request, if most have fewer than `max_rows`
 ) -> None:
@@ -290,17 +290,13 @@ def tree_attention(
     batch = (block_table, row_starts, lengths, trees)
     is_plain = first_node is None and sinks is None and plans is None
     is_plain &= not (window or soft_cap or scales)
+    prior = prior if is_plain else None
     is_whole = is_plain and tail is None and prior is None
     if is_whole and (kernel := hopper.kernel_for(query, cache, trees, usual)):
         splits = splits or hopper.splits_for(query.device, usual, kv_heads * len(lengths))
         hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
         return
-    if (
-        is_plain
-        and tail is not None
-        and prior is not None
-        and hopper_nodes.can_run(query, tail, cache)
-    ):
+    if tail is not None and prior is not None and hopper_nodes.can_run(query, tail, cache):
         hopper_nodes.launch(query, cache, output, *batch, scale, tail, prior, most_rows)
         return
 

@@ -14,14 +14,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadataBuilder
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from graft.engine.state import LayerState
+from graft.engine.state import LayerState, SelectorState
 from graft.errors import refuse_any
 
 from .. import Accepted, LayerKind
@@ -50,14 +49,13 @@ class TreeSparseAttention(LayerKind):
             "sparse_mla_shard_q_mode=fuse_sp": attention.sparse_mla_shard_q_mode == "fuse_sp",
         }
         refuse_any(conditions, _REFUSAL)
+        SelectorState.of().needs_all_rows = True  # a node's ancestors are in other rows
         # Such a backend takes trees of unequal sizes for prefills, and would run short ones as
         # plain causal attention.
         if getattr(layer.get_attn_backend().get_builder_cls(), "require_uniform_decodes", False):
             attention.sparse_mla_force_mqa = True
 
     def attach(self, runner: GPUModelRunner) -> None:
-        chunks = "VLLM_SPARSE_INDEXER_MAX_DECODE_LOGITS_MB"
-        refuse_any({f"{chunks} above 0": envs.VLLM_SPARSE_INDEXER_MAX_DECODE_LOGITS_MB}, _REFUSAL)
         for group in groups_of(self, runner):
             builder = group.get_metadata_builder()
             if isinstance(builder, DeepseekV32IndexerMetadataBuilder):

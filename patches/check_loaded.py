@@ -1,0 +1,10 @@
+"""Show experiments the target of a loader that builds it in its own way, past check_model."""
+
+from graft.patcher import Patch
+
+PATCH = Patch(
+    file="v1/worker/gpu/model_runner.py",
+    anchor="            log_layer_backends(self.model, self.vllm_config.model_config)\n",
+    where="before",
+    insert="graft_hooks.check_loaded(self.vllm_config, self.model)",
+)

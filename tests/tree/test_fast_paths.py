@@ -1,0 +1,64 @@
+"""With default flags, each fast path is really taken. None of them would say that it is off."""
+
+from unittest import mock
+
+import pytest
+from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
+from vllm.sampling_params import StructuredOutputsParams
+
+from graft.experimental.tree.build import tuned
+from graft.experimental.tree.sizing.budget import Budget
+from graft.experimental.tree.verify import sampler
+from tests.engines import engine, greedy, random_prompts
+from tests.replays import default_mode
+from tests.tree.traffic import constrained
+
+DEFAULT = {"tree": "best-first"}
+EXPECTED = dict.fromkeys(("async scheduling", "tuned scores", "backlog"), True) | {"graphs": "FULL"}
+SHORT = random_prompts(*[2] * 50)  # enough for DFlash to leave out the deeper logits
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("given", [None, "FULL_AND_PIECEWISE"])
+def test_whole_graphs_are_chosen_unless_the_user_gave_a_mode(models, given):
+    arguments = {"compilation_config": {"cudagraph_mode": given}} if given else {}
+    with (
+        mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
+        default_mode(CUDAGraphMode.FULL_AND_PIECEWISE),
+        engine(models.dense, models.dflash, None, DEFAULT, max_num_seqs=2, **arguments) as tree,
+    ):
+        (paths,) = tree.llm.collective_rpc("fast_paths")
+    assert paths == EXPECTED | {"graphs": given or "FULL", "drafter's graphs": False}
+
+
+@pytest.mark.emulated
+def test_the_short_cuts_of_a_step_run(models, monkeypatch):
+    monkeypatch.setattr(Budget, "choose", lambda *unused: 1)
+    monkeypatch.setattr(tuned, "add_hints", hints := mock.Mock(wraps=tuned.add_hints))
+    monkeypatch.setattr(sampler, "pick_tokens", picks := mock.Mock(wraps=sampler.pick_tokens))
+    bound = greedy(4, structured_outputs=StructuredOutputsParams(regex="ab:ab:ab"))
+    params = [bound, *[SamplingParams(seed=1, top_k=3, max_tokens=4, ignore_eos=True)] * 49]
+    prompts = [{"prompt_token_ids": [*each["prompt_token_ids"], 7]} for each in SHORT]
+    options = constrained(models) | {"max_num_seqs": len(prompts)}
+    with engine(models.dense, models.dflash, None, DEFAULT, **options) as tree:
+        core = tree.llm.llm_engine.engine_core.engine_core
+        core.scheduler.structured_output_manager.allowance.seconds = lambda: float("inf")
+        drafter = core.model_executor.driver_worker.model_runner.speculator
+        drafter._list_choices = shallow = mock.Mock(wraps=drafter._list_choices)
+        run = tree.generate(prompts, params)
+    assert run.counts["ragged_steps"] > 0 and hints.called and picks.called
+    assert min(depth for (_, depth), _ in shallow.call_args_list) == 2
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_step_replays_a_whole_graph(models):
+    options = {"compilation_config": {}, "max_num_batched_tokens": 512}
+    with engine(models.dense, models.dflash, None, DEFAULT, **options) as tree:
+        assert tree.llm.collective_rpc("fast_paths") == [EXPECTED | {"drafter's graphs": True}]
+        tree.llm.collective_rpc("choose_nodes", args=(15,))
+        run = tree.generate(random_prompts(3, 30, 1, 400, 17, 350, 64), greedy(24))
+    assert run.counts["mixed_replays"] == run.counts["mixed_steps"] > 0
+    assert run.counts["ragged_replays"] == run.counts["ragged_steps"] > 0
+    assert run.counts["graph_replays"] >= run.counts["tree_steps"]
+    assert run.counts["compiled_after_boot"] == []
