@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 _BUILT_IN = ("graft.engine.control", "graft.topk.feature")
-# The compose overlay that mounts each setting's experiment, where no manifest says so.
-_SWITCHES: dict[str, str] = {}
 # That carry `StepHooks.report` to the scheduler, and its counters on to /metrics.
 REPORT_PATCHES = (
     "join_scheduler",
@@ -179,11 +177,6 @@ def require_ready(settings: Settings) -> None:
         for name, manifest in manifests().items()
         if not any(module.startswith(f"graft.experimental.{name}.") for module in modules)
         for setting in manifest.settings
-    }
-    overlays |= {
-        switch: overlay
-        for switch, overlay in _SWITCHES.items()
-        if all(each.switch != switch for each in experiments)
     }
     for setting, overlay in overlays.items():
         if setting in settings.given():

@@ -19,7 +19,6 @@ from graft.engine.state import (
     SelectorState,
     SpeculatorState,
     StepState,
-    expose_in_worker,
 )
 from graft.settings import Settings
 
@@ -143,7 +142,6 @@ def admit(config: VllmConfig, params: SamplingParams | None) -> None:
 
 def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
-    SchedulerState.expose(type(scheduler))
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
 
@@ -201,7 +199,6 @@ def record_counts(stats: SchedulerStats | None) -> None:
 
 def attach(runner: GPUModelRunner) -> None:
     settings = Settings(**_stored(runner.vllm_config))
-    expose_in_worker()
     steps = [each.attach(runner, settings) for each in experiments.turned_on(settings)]
     RunnerState.of(runner).steps = steps
 

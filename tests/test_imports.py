@@ -11,7 +11,7 @@ import pytest
 from graft.manifests import manifests
 
 ROOT = Path(__file__).parent.parent
-BASE = ("errors", "manifests", "moved", "paths", "settings")
+BASE = ("errors", "manifests", "paths", "settings")
 FOR_EXPERIMENTS = (*BASE, "engine", "experiments")
 # What else in graft each part may import.
 PARTS = {

@@ -1,11 +1,9 @@
 """What a program or an experiment may have been written against stays there."""
 
-import importlib
 import inspect
 import re
 import subprocess
 import sys
-from operator import attrgetter
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import ClassVar
@@ -13,14 +11,13 @@ from typing import ClassVar
 import pytest
 
 from graft import experiments, hooks
+from graft.engine.state import LayerState, SamplerState, SchedulerState
 from graft.experiments import REPORT_PATCHES, Experiment, StepHooks
 from tests.engines import engine, greedy, random_prompts
 
 pytestmark = pytest.mark.emulated
 
 ROOT = Path(__file__).parent.parent
-# A line is a module, then its names, each with its parameters.
-RELEASED = [line.split() for line in (ROOT / "tests/first_release.txt").read_text().splitlines()]
 DOCUMENTED = re.findall(
     r"^\| `(graft[\w.]+)(?:\((.*?)\))?`", (ROOT / "docs/python.md").read_text(), re.M
 )
@@ -28,32 +25,12 @@ DOCUMENTED = re.findall(
 
 def assert_takes(function, parameters):
     """In the same order, and needs no others."""
-    function = getattr(function, "fn", function)  # of a Triton kernel
     now = [
         p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")
     ]
     named = [each for each in now if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     assert [each.name for each in named if each.name in parameters] == parameters, function
     assert all(p.default is not p.empty for p in named if p.name not in parameters), function
-
-
-def test_every_name_of_the_first_release_is_still_there():
-    assert len(RELEASED) > 150
-    for module, *names in RELEASED:
-        if module == "scripts.tree_kernels":  # imports FlashAttention, which needs a GPU
-            continue
-        imported = importlib.import_module(module)
-        for name, call, parameters in (each.partition("(") for each in names):
-            found = attrgetter(name)(imported)
-            if call:
-                assert_takes(found, re.findall(r"\w+", parameters))
-
-
-def test_an_earlier_name_is_the_same_module():
-    from graft import api
-    from graft.client import api as moved
-
-    assert api is moved
 
 
 @pytest.mark.parametrize(("name", "parameters"), DOCUMENTED)
@@ -94,29 +71,31 @@ main(["serve", "m", "--acorns", sys.argv[1]])
     assert re.fullmatch(r"\{'acorns': 3\}\n.*'acorns', .*'tree'\]\n", result.stdout)
 
 
-class Early(Experiment, StepHooks):
-    """Written as the first release's docs say, with state in `graft_*` attributes."""
+class Watching(Experiment, StepHooks):
+    """Written as the docs say."""
 
     switch = "stable_topk"
     patches = ("attach", "attend", "before_verify", *REPORT_PATCHES)
     seen: ClassVar[set] = set()
 
     def join_scheduler(self, scheduler, settings):
-        scheduler.graft_observers.append(lambda step, reports: self.seen.update(reports))
+        SchedulerState.of(scheduler).observers.append(
+            lambda step, reports: self.seen.update(reports)
+        )
 
     def attach(self, runner, settings):
-        runner.sampler.graft_before_verify = lambda logits, drafts: self.seen.add("verify")
+        SamplerState.of(runner.sampler).before_verify = lambda *inputs: self.seen.add("verify")
         for layer in runner.compilation_config.static_forward_context.values():
-            layer.graft_attend = lambda *inputs: self.seen.add("attend")
+            LayerState.of(layer).attend = lambda *inputs: self.seen.add("attend")
         return self
 
     def report(self):
         return {"report": 1}
 
 
-def test_an_experiment_from_the_first_releases_docs_still_runs(models, monkeypatch):
-    monkeypatch.setattr(experiments, "available", lambda: (Early(),))
+def test_an_experiment_as_in_the_docs_runs(models, monkeypatch):
+    monkeypatch.setattr(experiments, "available", lambda: (Watching(),))
     monkeypatch.setattr(hooks, "_counters", dict)  # which would remember this list
     with engine(models.dense, models.dflash, settings={"stable_topk": 1}) as started:
         started.generate(random_prompts(3), greedy(3))
-    assert Early.seen == {"attend", "report", "verify"}
+    assert Watching.seen == {"attend", "report", "verify"}

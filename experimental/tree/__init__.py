@@ -13,10 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from graft.engine.state import SchedulerState
 from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
-from graft.moved import keep_names
 from graft.settings import Settings
-
-from .moved import MOVED
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,8 +21,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-keep_names(__name__, MOVED)
 
 OUTCOMES = {
     "nodes_verified": "Live nodes that the target has verified.",

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -29,19 +29,6 @@ class _State:
     def find(cls, owner: object) -> Self | None:
         """Leaves an object that has none as it is."""
         return vars(owner).get("graft")
-
-    @classmethod
-    def expose(cls, owners: type) -> None:
-        """Offers each field as `owner.graft_FIELD` too, the name that older experiments use."""
-        for name in (each.name for each in fields(cls)):
-
-            def read(owner: object, name: str = name) -> Any:
-                return getattr(cls.of(owner), name)
-
-            def write(owner: object, value: Any, name: str = name) -> None:
-                setattr(cls.of(owner), name, value)
-
-            setattr(owners, f"graft_{name}", property(read, write))
 
 
 @dataclass
@@ -127,17 +114,3 @@ def _first_layer() -> object:
     elif (config := get_current_vllm_config_or_none()) is not None:
         layers = config.compilation_config.static_forward_context
     return next(iter(layers.values()), None)
-
-
-def expose_in_worker() -> None:
-    from vllm.model_executor.layers.attention import Attention
-    from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-    from vllm.v1.worker.gpu.sample.sampler import Sampler
-    from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
-
-    RunnerState.expose(GPUModelRunner)
-    LayerState.expose(Attention)
-    SamplerState.expose(Sampler)
-    SpeculatorState.expose(BaseSpeculator)
-    SelectorState.expose(SparseIndexerTopk)

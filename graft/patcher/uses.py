@@ -187,7 +187,7 @@ class User:
             self._use(found)
             if not found:
                 self.missing.add(f"{source}.{name}".rstrip("."))
-        # An earlier name of one of our modules would hide the classes in it.
+        # A module of ours that cannot be found would hide the classes in it.
         elif re.match(r"graft\.(?!patches\b)", source) and not self.inference.sources.module(
             source
         ):
