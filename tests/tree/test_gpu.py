@@ -39,6 +39,7 @@ BOTH = {
     "m-rope": {"language_model_only": True},
     "fp8": SCALED_FP8,
     "fp8-ragged": SCALED_FP8,
+    "fp8-wide": SCALED_FP8,
     "latent-fp8": SCALED_FP8,
     "float16": TRITON | {"dtype": "float16"},
     "sparse-fp8": {"kv_cache_dtype": "fp8"},
@@ -79,7 +80,9 @@ SETUPS = {
     "sinks": ("sinks", "standalone", BEST_FIRST, {}),
     "m-rope": ("mrope", "standalone", BEST_FIRST, {}),
     "fp8": ("dense", "standalone", BEST_FIRST, {}),
+    # On Hopper, vLLM gives an fp8 cache to FlashAttention 4 if the heads are this wide.
     "fp8-ragged": ("heads_of_128", None, RAGGED, {}),
+    "fp8-wide": ("heads_of_128", "heads_of_128", BEST_FIRST, DECODE_GRAPHS),
     "float16": ("dense", "bfloat16_dflash", RAGGED, {}),
     "lora": ("dense", "standalone", BEST_FIRST, {}),
     "compiled": ("dense", "standalone", RAGGED, COMPILED),
