@@ -15,10 +15,13 @@ COPY patches /opt/graft/patches
 COPY --from=chosen /chosen /opt/graft/experimental
 
 # Editable, so that mounted experiments are found. No package of the base changes its version.
+# graft/engine/compiler.py needs these imports, which fail if cuda-core does not fit cuda-bindings.
 ARG STOCK=0
 RUN uv pip list --system --format freeze > /tmp/base.txt \
     && uv pip install --system --constraint /tmp/base.txt \
-        aiohttp jinja2 matplotlib scipy tabulate tqdm \
+        aiohttp "cuda-core>=1" jinja2 matplotlib scipy tabulate tqdm \
+    && python3 -c "from cuda.core import ObjectCode, Program, ProgramOptions" \
+    && python3 -c "from cuda.bindings import driver, nvrtc" \
     && uv pip install --system --no-deps --no-build-isolation --editable /opt/graft \
     && if [ "${STOCK}" = 1 ]; then graft patch --check; else graft patch; fi
 

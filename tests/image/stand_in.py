@@ -19,6 +19,7 @@ SITE = Path(sysconfig.get_path("purelib"))
 STDLIB = Path(sysconfig.get_path("stdlib"))
 SITE_IN_IMAGE = STDLIB / "site-packages"
 _AT_BUILD = ("vllm", "setuptools", "_distutils_hack", "yaml", "packaging")
+_AT_BUILD += ("cuda", "numpy", "numpy.libs")  # the build imports cuda-core
 _TOOLS = ("sh", "cp", "mkdir", "sed")
 _LIBRARIES = "stdc++.so.6 gcc_s.so.1 rt.so.1 dl.so.2 pthread.so.0 util.so.1 z.so.1 resolv.so.2"
 
@@ -52,7 +53,8 @@ def write_root(root):
     add(STDLIB, ignore=shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc"))
     for path in SITE.iterdir():
         if path not in mounted and not re.search("graft|__pycache__", path.name):
-            add(path, SITE_IN_IMAGE / path.name, ignore=large_binaries)
+            ignore = large_binaries if path.name == "vllm" else None
+            add(path, SITE_IN_IMAGE / path.name, ignore=ignore)
     site = root / SITE_IN_IMAGE.relative_to("/")
     make_plan(Package(site / "vllm"), {}).write()
     for plugin in site.glob("kernels-*/entry_points.txt"):  # of setuptools, and only mounted later

@@ -141,13 +141,28 @@ def test_graft_ab_switches_between_a_stock_and_a_baked_tag_and_back(checkout):
     assert checkout.compose("ps", "--quiet").stdout == ""
 
 
-def test_a_drifted_vllm_or_an_unknown_experiment_fails_the_build(checkout, tmp_path):
-    runner = stand_in.SITE_IN_IMAGE / "vllm/v1/worker/gpu/model_runner.py"
-    edit = f"RUN sed -i s/self.prepare_attn/self.prepare_all/ {runner}"
-    (tmp_path / "Dockerfile").write_text(f"FROM graft:{checkout.prefix}-base\n{edit}")
-    drifted = f"graft:{checkout.prefix}-drifted"
+@pytest.mark.parametrize(
+    ("edit", "file", "cause"),
+    [
+        (
+            "s/self.prepare_attn/self.prepare_all/",
+            "vllm/v1/worker/gpu/model_runner.py",
+            "before_forward",
+        ),
+        ("s/^/import_lost_library#/", "cuda/core/__init__.py", "import_lost_library"),
+    ],
+)
+def test_a_drifted_vllm_or_a_broken_cuda_core_fails_the_build(
+    checkout, tmp_path, edit, file, cause
+):
+    step = f"RUN sed -i '{edit}' {stand_in.SITE_IN_IMAGE / file}"
+    (tmp_path / "Dockerfile").write_text(f"FROM graft:{checkout.prefix}-base\n{step}")
+    drifted = f"graft:{checkout.prefix}-drifted-{cause}"
     checkout.run("docker", "build", "--tag", drifted, tmp_path)
     failed = checkout.make_image("never", f"BASE_IMAGE={drifted}", check=False)
-    assert failed.returncode and "before_forward" in failed.stdout + failed.stderr
+    assert failed.returncode and cause in failed.stdout + failed.stderr
+
+
+def test_an_unknown_experiment_fails_the_build(checkout):
     failed = checkout.make_image("never", "EXPERIMENTS=oak", check=False)
     assert failed.returncode and "'oak'" in failed.stdout + failed.stderr
