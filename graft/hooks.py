@@ -9,7 +9,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from graft import experiments
-from graft.engine import defaults, delivered, pairing
+from graft.engine import defaults, delivered, pairing, privacy
 from graft.engine.state import (
     LayerState,
     ModelState,
@@ -23,6 +23,7 @@ from graft.engine.state import (
 from graft.settings import Settings
 
 if TYPE_CHECKING:
+    from fastapi import FastAPI
     from torch import Tensor, nn
     from vllm import SamplingParams
     from vllm.config import ModelConfig, VllmConfig
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.output_processor import RequestOutputCollector
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
@@ -138,6 +142,29 @@ def admit(config: VllmConfig, params: SamplingParams | None) -> None:
     if params is not None and _stored(config):
         for experiment in _turned_on(config):
             experiment.admit(params)
+
+
+def record_routes(app: FastAPI) -> None:
+    if experiments.turned_on(Settings.read()):
+        from graft.engine.routes import RouteRecorder
+
+        app.add_middleware(RouteRecorder)
+
+
+def open_request(
+    engine: AsyncLLM, request: EngineCoreRequest, collector: RequestOutputCollector
+) -> RequestOutputCollector:
+    config, params = engine.vllm_config, request.sampling_params
+    if params is None or config.speculative_config is None or not _stored(config):
+        return collector
+    from graft.engine import routes, streams
+
+    if _stored(config).get("memory") and not routes.takes_salt():
+        privacy.mark_private(params)
+    if not streams.needs_splitting(params):
+        return collector
+    outputs = engine.output_processor
+    return streams.TokenCollector(request, outputs.tokenizer, outputs.stream_interval)
 
 
 def join_scheduler(scheduler: Scheduler) -> None:

@@ -37,6 +37,8 @@ class TruncationExperiment(Experiment):
         "count_delivered",
         "count_verified",
         "dflash2_drafted",
+        "open_request",
+        "record_routes",
         *REPORT_PATCHES,
     )
 

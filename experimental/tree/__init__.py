@@ -61,6 +61,8 @@ class TreeExperiment(Experiment):
         "latent_rows",
         "may_chunk_scores",
         "may_pad",
+        "open_request",
+        "record_routes",
         "recur_convolution",
         "recur_delta",
         "recur_mamba",

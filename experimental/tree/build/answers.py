@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from graft.engine.privacy import is_private
 from graft.engine.state import StepState
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class Owners:
         self.unused = itertools.count(NOBODY + 1 + secrets.randbits(42))
 
     def of(self, request: Request) -> int:
+        if is_private(request):  # what its grammar allowed is filed under a number of its own
+            return next(self.unused)
         lora = request.lora_request
         adapter = lora and (lora.lora_name, lora.lora_int_id, lora.lora_path)
         key = hashlib.sha256(ascii((request.cache_salt or None, adapter)).encode()).digest()
@@ -72,7 +75,8 @@ class Collector:
         for new in step.scheduled_new_reqs:
             request = self.requests[new.req_id]
             owners[new.req_id] = owner = self.owners.of(request)
-            self.started[new.req_id] = (owner, request)
+            if not is_private(request):
+                self.started[new.req_id] = (owner, request)
         # A step with no tokens does not reach the ranks' hooks.
         if step.total_num_scheduled_tokens and (owners or self.unsent):
             StepState.of(step).notes["memory"] = News(owners, self.unsent)
