@@ -19,7 +19,7 @@ def require_same(heartbeat: Heartbeat, url: str, *, or_silent: bool = False) -> 
     """With `or_silent`, a URL that gives no metrics just now passes."""
     address, control = Address.of(url), heartbeat.control
     # Engines on other machines may write the same status file in turn, each under its own name.
-    here: set[str | None] = set()
+    here: set[str] = set()
     there: set[str] = set()
     for _ in _tries():
         try:

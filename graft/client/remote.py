@@ -36,7 +36,7 @@ def ask(url: str | None) -> Metrics | None:
 
 
 def status_in(metrics: Metrics) -> Status | None:
-    """Without `boot`, and of a trial only its holder. None for a tag that does not tell."""
+    """Without `boot`, and of a trial only its holder. None if the server shows none."""
     files = [each.labels for each in metrics.samples if each.name == "graft:control_file"]
     if not files:
         return None
@@ -51,7 +51,7 @@ def status_in(metrics: Metrics) -> Status | None:
         digest=files[0]["digest"] or None,
         error=files[0]["error"] or None,
         refusals=int(metrics.total("graft:control_refusals_total")),
-        server=next(iter(metrics.by("graft:control_server", "id")), None),
+        server=next(iter(metrics.by("graft:control_server", "id")), ""),
         trial={"holder": holder} if holder else None,
         time=time.time(),  # the server leaves a stale status out
     )

@@ -68,7 +68,6 @@ def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
     state = f"{len(patches) - len(missing)} of {len(patches)} applied"
     usage = max(now.by("vllm:kv_cache_usage_perc", "engine").values(), default=0)
     running, waiting = (now.total(f"vllm:num_requests_{name}") for name in ("running", "waiting"))
-    fallbacks = now.by("graft:chain_fallbacks_total", "reason")  # only an older tag has any
     head = {
         "server": f"{url}, {', '.join(now.by('vllm:num_requests_running', 'model_name'))}",
         "patches": ", not ".join([state, *missing]) if patches else "none: this is stock vLLM",
@@ -76,7 +75,6 @@ def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
         "at boot": _pairs(settings),
         "control": _control(now),
         "load": f"{running:.0f} running, {waiting:.0f} waiting, KV cache {usage:.0%} full",
-        "chain fallbacks": _pairs({reason: n for reason, n in fallbacks.items() if n}),
     }
 
     live, overall = _figures(before, now), _figures(type(now)([]), now)
@@ -107,8 +105,7 @@ def _figures(before: Metrics, now: Metrics) -> dict[str, float | None]:
     def rise(name: str) -> float:
         return now.total(f"{name}_total") - before.total(f"{name}_total")
 
-    # An older tag has only vLLM's count.
-    steps = rise("graft:verified_steps") or rise("vllm:spec_decode_num_drafts")
+    steps = rise("graft:verified_steps")
 
     def a_step(name: str) -> float | None:
         return rise(f"graft:{name}") / steps if steps else None

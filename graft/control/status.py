@@ -14,7 +14,7 @@ from graft.control import places
 
 VERSION = 1
 HEARTBEAT_SECONDS = 2
-_OPTIONAL = ("boot", "server", "trial", "cause")
+_REQUIRED = ("values", "digest", "error", "refusals", "time")
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Status:
     digest: str | None = None  # of the control file last read; None if there is none
     error: str | None = None  # why that file was refused
     refusals: int = 0  # since boot
-    boot: dict[str, Any] | None = None  # in effect with no file; an older tag leaves it out
-    server: str | None = None  # also on /metrics; a tag that leaves it out takes no trials
+    boot: dict[str, Any] | None = None  # in effect with no file; /metrics does not show them
+    server: str = ""  # new at each start, and also on /metrics
     trial: dict[str, Any] | None = None  # in effect: its run, holder, turn and error
     cause: str | None = None  # `error` without the file's text, for /metrics
     time: float = field(default=0, compare=False)  # of the writing, by the server's clock
@@ -46,9 +46,10 @@ class Status:
     @classmethod
     def load(cls, path: Path) -> "Status | None":
         try:
-            document = dict.fromkeys(_OPTIONAL) | json.loads(path.read_bytes())
+            document = json.loads(path.read_bytes())
             document["time"] = float(document["time"])
-            return cls(**{name: document[name] for name in cls.__dataclass_fields__})
+            names = {*_REQUIRED, *(document.keys() & cls.__dataclass_fields__.keys())}
+            return cls(**{name: document[name] for name in names})
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 

@@ -45,7 +45,7 @@ class ControlCollector(Collector):
             elif value != "auto":
                 values.add_metric([name], value)
         yield values
-        yield _fact("server", "the server's name in its status file", id=status.server or "")
+        yield _fact("server", "the server's name in its status file", id=status.server)
         yield _fact(
             "file", "the file last read", digest=status.digest or "", error=status.cause or ""
         )

@@ -6,17 +6,16 @@ from prometheus_client.samples import Sample
 from graft.client.api import Metrics
 from graft.client.status import screen
 
-OLDER_TAG = {"graft:nodes_verified_total": 48, "vllm:spec_decode_num_drafts_total": 6}
 
-
-@pytest.mark.parametrize(
-    ("counts", "nodes"),
-    [(OLDER_TAG, "8.00"), (OLDER_TAG | {"graft:verified_steps_total": 8}, "6.00")],
-)
-def test_it_divides_by_our_count_of_steps_where_the_server_has_one(counts, nodes):
-    now = Metrics([Sample(name, {}, count) for name, count in counts.items()])
+def test_it_divides_by_our_count_of_steps_and_not_by_vllms():
+    counts = {
+        "graft:nodes_verified": 48,
+        "graft:verified_steps": 8,
+        "vllm:spec_decode_num_drafts": 6,
+    }
+    now = Metrics([Sample(f"{name}_total", {}, count) for name, count in counts.items()])
     text = " ".join(screen("url", Metrics([]), now, 1).split())
-    assert f"nodes verified a step {nodes} {nodes}" in text
+    assert "nodes verified a step 6.00 6.00" in text
 
 
 def test_the_speed_up_is_shown_for_now_and_since_boot_and_only_where_it_is_estimated():

@@ -30,11 +30,11 @@ def files(path):
     return {each.name: each.read_bytes() for each in found if ".status" not in each.name}
 
 
-@pytest.fixture(params=["this tag", "an older tag"])
+@pytest.fixture(params=["in its folder", "on /metrics"])
 def tree_server(request, watch):
     def start():
         started = watch(TREE)
-        if request.param == "an older tag":  # which does not tell what it would refuse
+        if request.param == "on /metrics":  # where it does not tell what it would refuse
             started.status.boot = None
             started.status.write(started.path.with_name("scratch"))
             started.path.with_name("scratch.status").replace(f"{started.path}.status")
@@ -177,9 +177,9 @@ def test_a_live_server_answers_a_change_that_changes_nothing(ctl, watch):
     assert ctl("reset")[0] == 0
 
 
-def test_an_older_tags_status_is_read(path):
+def test_a_stored_status_with_only_the_first_fields_opens(path):
     fields = {"values": {"live": 4}, "digest": None, "error": None, "refusals": 2}
-    document = {"version": 1, "time": time.time(), **fields}
+    document = {"version": 1, "time": 1, **fields}
     path.with_name("control.yaml.status").write_text(json.dumps(document))
     assert Status.read(path) == Status(**fields)
 

@@ -1,7 +1,6 @@
 """`graft ab` and `graft tune` borrow a server, and can leave it changed in no way."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -290,10 +289,3 @@ def test_the_metrics_tell_a_remote_client_of_the_chain(server, url, ctl):
     assert ctl("chain", "max_nodes", "15")[0] == 0
     values = remote.status_in(remote.fetch(url, 30)).values
     assert (values["nodes"], values["max_nodes"]) == ("chain", 15)
-
-
-def test_a_server_of_the_first_release_is_refused_with_the_remedy(path, no_server):
-    status = dict(version=1, time=time.time(), values={}, digest=None, error=None, refusals=0)
-    Path(f"{path}.status").write_text(json.dumps(status))
-    with pytest.raises(GraftError, match=r"an earlier graft.*use its own client"):
-        Controls(path, no_server)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from graft.client.ab import conclusion, greedy, load, options, outputs, verdict
+from graft.client.ab import conclusion, greedy, load, outputs, verdict
 from graft.client.ab.replay import BARE_TEMPERATURE, BARE_TOKENS, Replay
 from graft.client.ab.sides import Urls
 from graft.client.address import without_secrets
@@ -29,7 +29,7 @@ _RECORDED = (
 
 class Rounds:
     def __init__(self, switch: Urls, args: argparse.Namespace) -> None:
-        self.switch, self.args = switch, options.completed(args)
+        self.switch, self.args = switch, args
         self.loads = [load.Load(rate=rate) for rate in args.rate or ()]
         self.loads = self.loads or [load.Load(users) for users in args.concurrency]
         self.counts = [

@@ -58,15 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--protect-tail", action="store_true", help="B fails if its p95 or p99 latency is worse")
 
 
-def completed(args: argparse.Namespace) -> argparse.Namespace:
-    """With the defaults of the options that a caller's own namespace lacks."""
-    add_arguments(parser := argparse.ArgumentParser())
-    return parser.parse_args([], args)
-
-
 def prepare(args: argparse.Namespace) -> None:
     """Checks the options and makes the folder, before any time is spent."""
-    completed(args)
     for name, (least, most) in _RANGES.items():
         values = getattr(args, name)
         for value in values if isinstance(values, list) else [values]:

@@ -68,13 +68,7 @@ class Controls(Urls):
                 f"No server is watching {path}. Name its file with --control. If the server has "
                 "that folder read-only, run this command in its container."
             )
-        status, self._trial_file = found[0], found[1].with_suffix(places.TRIAL)
-        if status.server is None:
-            raise GraftError(
-                f"The server that watches {path} runs an earlier graft, which cannot return to "
-                f"your settings by itself if this command dies. Restart it with this graft, or use "
-                f"its own client: `docker compose exec vllm graft {command} ...`."
-            )
+        self._trial_file = found[1].with_suffix(places.TRIAL)
         if holder := lease.holder_of(path):
             raise GraftError(lease.in_use(holder))
         self.original = self._read()

@@ -173,7 +173,7 @@ def test_the_counters_add_up_and_feed_status_and_the_dashboard(flags, live, cont
     assert main(["status", live.url]) == 0
     screen = " ".join(capsys.readouterr().out.split())
     assert re.search(r"patches (\d+) of \1 applied active tree, trunc, control", screen)
-    assert "live 12" in screen and "fallbacks none" in screen and "rescues a step - " in screen
+    assert "live 12" in screen and "rescues a step - " in screen
 
     dashboard = Path(__file__).parents[3] / "monitoring/grafana/dashboards/graft.json"
     used, served = (
