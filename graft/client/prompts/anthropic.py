@@ -38,12 +38,14 @@ def as_chat(body: dict[str, Any]) -> Request:
 def _marks(body: dict[str, Any]) -> Iterator[str]:
     yield from (name for name, value in body.items() if value is not None)
     for name in ("thinking", "tools", "tool_choice"):
-        yield from _of_objects(name, body.get(name))
+        if name in body:
+            yield from _of_objects(name, body[name])
     for message in body["messages"]:
         yield f"role={message['role']}"
         if message.get("tool_calls"):
             yield "tool_calls"
-        yield from _of_objects("content", message.get("content"))
+        if isinstance(content := message.get("content"), list):
+            yield from _of_objects("content", content)
 
 
 def _of_objects(name: str, value: Any) -> Iterator[str]:

@@ -30,9 +30,9 @@ class Unreplayable(GraftError):
 
 def request_of(record: Any, place: str, say: Callable[[str], None]) -> Request:
     """`say` is told when only a part of the record is sent."""
-    records.require_shallow(record, place)
     if isinstance(record, str) and record:
         return Request(COMPLETIONS, {"prompt": record})
+    records.require_shallow(record, place)
     if record is None:
         raise Unreplayable("with no prompt")
     if isinstance(record, list) and not _is_chat(record):
