@@ -71,10 +71,9 @@ def test_ab_compares_two_settings_and_leaves_the_file(flags, live, control, tmp_
     assert live.metric("vllm:prefix_cache_hits_total") == 0
 
 
-def test_a_messages_body_is_served_with_its_system_prompt(flags, live, tmp_path):
+def test_a_messages_body_is_served_with_its_system_prompt(flags, live):
     chat = [{"role": "user", "content": "gfe"}]
-    thinking = {"type": "enabled", "budget_tokens": 1024}
-    body = {"system": "abcd" * 5, "messages": chat, "max_tokens": 6, "min_tokens": 6}
+    body = {"system": "abcd", "messages": chat, "max_tokens": 6, "min_tokens": 6}
     request = Request(MESSAGES, body | {"temperature": 0})
 
     async def ask():
@@ -88,7 +87,11 @@ def test_a_messages_body_is_served_with_its_system_prompt(flags, live, tmp_path)
     assert "".join(each.text for each in answer) == own["choices"][0]["message"]["content"] != ""
     assert timing.tokens == own["usage"]["completion_tokens"] == 6
 
-    logged = body | {"max_tokens": 2000, "thinking": thinking}
+
+@pytest.mark.thorough
+def test_ab_replays_a_messages_body_with_a_thinking_budget(flags, live, tmp_path):
+    logged = {"system": "abcd", "messages": [{"role": "user", "content": "gfe"}], "min_tokens": 6}
+    logged |= {"max_tokens": 2000, "thinking": {"type": "enabled", "budget_tokens": 1024}}
     (tmp_path / "p.jsonl").write_text(json.dumps(logged))
     before = live.metric("graft:nodes_verified_total")
     main(["ab", "nodes 0", "nodes 7", *flags])
