@@ -11,7 +11,6 @@ from typing import Any
 
 from graft.client.faults import CHANGE_THE_SOURCE
 from graft.control import folder
-from graft.control.heartbeat import Heartbeat
 from graft.control.parser import parse
 from graft.control.status import Status, digest_of, write_atomically
 from graft.errors import GraftError
@@ -46,22 +45,13 @@ def merged(kept: dict[str, Any], changes: dict[str, Any]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def put(path: Path, content: bytes | None, seconds: float, *, undo: bool = True) -> Status | None:
-    """Writes or deletes the file. Gives None if no server takes it in time.
-
-    With `undo`, a refusal or an interrupt leaves the file as it was.
-    """
-    with held(path) as file:
-        return file.put(content, seconds, undo=undo)
-
-
 @contextlib.contextmanager
-def held(path: Path, listen: Listener | None = None) -> Iterator["HeldFile"]:
+def held(path: Path, listen: Listener) -> Iterator["HeldFile"]:
     """Lock the control file against other writers, since the server answers one at a time."""
     target = Path(os.path.realpath(path))
     try:
         with folder.locked(target.parent):
-            yield HeldFile(path, target, listen or Heartbeat(path).read)
+            yield HeldFile(path, target, listen)
     except OSError as error:
         state = folder.state_of(target.parent)
         if state == folder.READ_ONLY:
@@ -88,8 +78,12 @@ class HeldFile:
         except FileNotFoundError:
             return None
 
-    def put(self, content: bytes | None, seconds: float, *, undo: bool = True) -> Status | None:
-        undo = undo and content is not None  # a deletion is never refused
+    def put(self, content: bytes | None, seconds: float) -> Status | None:
+        """Writes or deletes the file. Gives None if no server takes it in time.
+
+        A refusal or an interrupt leaves the file as it was.
+        """
+        undo = content is not None  # a deletion is never refused
         before = self.read() if undo else None
         try:
             status = self._ask(content, seconds)

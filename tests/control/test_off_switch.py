@@ -84,8 +84,9 @@ def test_a_refusal_does_not_undo_an_edit_made_meanwhile(path, monkeypatch):
 
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=refuse_and_edit)
     monkeypatch.setattr(writer, "time", clock)
-    with pytest.raises(GraftError, match="Truncation is not on"):
-        writer.put(path, b"off", 60)
+    held = writer.held(path, lambda: Status.read(path))
+    with pytest.raises(GraftError, match="Truncation is not on"), held as file:
+        file.put(b"off", 60)
     assert path.read_bytes() == MINE
 
 

@@ -17,7 +17,7 @@ import aiohttp
 from graft.client.ab import figures
 from graft.client.ab.stream import Timing, timed
 from graft.client.api import Api, Metrics, failure
-from graft.client.prompts.request import Prompt, Request
+from graft.client.prompts.request import Request
 from graft.control.quoting import QuotingError, cause_of
 from graft.errors import GraftError
 
@@ -137,12 +137,6 @@ def salted(request: Request, cache: str | None = None) -> Request:
     """It hits only what was cached under the same name, and the same salt of its own."""
     both = f"{cache or uuid.uuid4()} {request.body.get('cache_salt')!a}"
     return request.changed(cache_salt=hashlib.sha256(both.encode()).hexdigest()[:32])
-
-
-def request_for(prompt: Prompt, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A request's URL path and body. A unique cache salt keeps it out of the prefix cache."""
-    request = salted(Request.of(prompt, options))
-    return request.path, request.body
 
 
 async def in_flight(
