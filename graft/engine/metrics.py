@@ -9,6 +9,7 @@ from prometheus_client import Counter, Gauge
 from graft.patcher.package import Package
 from graft.patcher.patch import shipped_patches
 from graft.patcher.plan import is_applied
+from graft.settings import Settings
 
 _PATCHES = Gauge("graft:patch", "1 if it is applied.", ["name"], multiprocess_mode="max")
 _SETTINGS = Gauge("graft:setting", "The boot settings.", ["name", "value"], multiprocess_mode="max")
@@ -18,7 +19,9 @@ def describe(settings: Mapping[str, Any]) -> None:
     for name, applied in _patch_states().items():
         _PATCHES.labels(name).set(applied)
     for name, value in settings.items():
-        _SETTINGS.labels(name, str(value)).set(1)
+        # /metrics needs no API key, so it says that a file is in use, and not where it lies.
+        is_file = Settings.__dataclass_fields__[name].metadata["metavar"] == "FILE"
+        _SETTINGS.labels(name, "on" if is_file else str(value)).set(1)
 
 
 @functools.cache

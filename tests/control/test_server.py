@@ -49,6 +49,9 @@ def test_a_server_follows_the_file_through_faults_until_it_dies(
         (tmp_path / "new").replace(path)
         wait_until(lambda: live.metric("graft:control_refusals_total") == 1)
         assert (live.metric("graft:control_ok"), verified_per_step()) == (0, 1)
+        served = live.fetch("/metrics")
+        assert 'error="live must be a whole number from 0 to 255."' in served
+        assert 'name="control",value="on"' in served and path.name not in served
         assert live.log.read_text().count("live must be a whole number") == 1
 
         control(path, "reset")
