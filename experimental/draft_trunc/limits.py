@@ -46,12 +46,12 @@ def check_config(config: VllmConfig, has_trees: bool = False) -> None:
     """Refuse what the configuration alone rules out. Runs before the weights load."""
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     # A dead row holds garbage. Plain attention and the trees' kernels keep it from the live ones.
-    layers = {
-        "a model with MLA attention": model.use_mla,
-        "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
-    }
-    if not has_trees:
-        refuse_any(layers, "On {}, truncation needs a tree. Give --tree, or leave out --trunc.")
+    if not has_trees and (model.use_mla or model.is_hybrid or model.is_attention_free):
+        layers = "MLA attention" if model.use_mla else "recurrent layers"
+        raise GraftError(
+            f"On a model with {layers}, truncation needs a tree. Leave out --trunc, or add --tree "
+            "if trees work for this model."
+        )
     if spec is None:
         raise GraftError("--trunc needs a drafter. Give --drafter, or a speculative config.")
     stock = next(
@@ -74,7 +74,9 @@ def check_config(config: VllmConfig, has_trees: bool = False) -> None:
             spec.rejection_sample_method != "standard"
         ),
     }
-    refuse_any(conditions, "Truncation does not work with {}. Serve without that, or --trunc.")
+    refuse_any(
+        conditions, "Truncation does not work with {}. Serve without that, or leave out --trunc."
+    )
 
 
 def check_experts(runner: GPUModelRunner) -> None:
@@ -97,7 +99,7 @@ def check_model(config: VllmConfig, model: nn.Module) -> None:
                 f"This model's router, {type(layer.router).__name__}, sends dead drafts to experts "
                 "too. Leave out --trunc."
             )
-        _check_backend(layer)
+        _check_backend(layer, config.kernel_config.moe_backend)
 
 
 def why_not_experts(experts: Any) -> str | None:
@@ -107,14 +109,14 @@ def why_not_experts(experts: Any) -> str | None:
     return None
 
 
-def _check_backend(layer: MoERunner) -> None:
+def _check_backend(layer: MoERunner, asked: str) -> None:
     method = layer.routed_experts.quant_method
     if method.moe_kernel:
         experts = type(method.moe_kernel.fused_experts)
     else:
         experts = getattr(method, "experts_cls", None) or type(method)
     if reason := why_not_experts(experts):
-        raise GraftError(
-            f"The MoE backend {experts.__name__} {reason}. Give --moe-backend triton, or marlin "
-            "for 4-bit weights."
-        )
+        remedy = "Leave out --moe-backend, and graft picks one that does."
+        if asked == "auto":  # and so graft found none that would do
+            remedy = "Leave out --trunc."
+        raise GraftError(f"The MoE backend {experts.__name__} {reason}. {remedy}")

@@ -35,16 +35,13 @@ _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
 def check_config(config: VllmConfig) -> None:
-    """Refuse what the configuration alone rules out. Runs before the weights load."""
+    """Refuse what the configuration alone rules out. Runs before the weights load.
+
+    What no flag can mend comes first, so that a remedy does not lead to it.
+    """
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     cache = config.cache_config
-    if spec is None:
-        raise GraftError(
-            "--tree needs a drafter, except for best-first with tuned scores. Give --drafter, or a "
-            "speculative config."
-        )
-    graphs, kv_dtype = config.compilation_config, cache.cache_dtype
-    kv_dtypes = (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
+    graphs = config.compilation_config
     is_sparse = getattr(model.hf_text_config, "index_topk", None)
     families = {
         f"the sparse attention of {model.architecture}": (
@@ -55,8 +52,14 @@ def check_config(config: VllmConfig) -> None:
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
         "reference sliding windows": model.rswa_window is not None,
+        "GPUs before Ampere (sm_80)": _is_before(80),
     }
     _refuse(families, _CHAIN)
+    if spec is None:
+        raise GraftError(
+            "--tree needs a drafter, except for best-first with tuned scores. Give --drafter, or a "
+            "speculative config."
+        )
     is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
     images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
     _refuse(images, "Give --language-model-only, or leave out --tree to get a chain.")
@@ -68,7 +71,6 @@ def check_config(config: VllmConfig) -> None:
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
             "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-            f"a KV cache in {kv_dtype} (--kv-cache-dtype)": kv_dtype not in kv_dtypes,
             "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
             # Fused, attention would have to write its output in the next layer's 8-bit scale.
             "fuse_attn_quant": graphs.pass_config.fuse_attn_quant,
@@ -96,18 +98,28 @@ def check_config(config: VllmConfig) -> None:
     if recurrent.is_recurrent(model):
         _refuse(recurrent.conflicts(config))
     _check_graphs(config)
-    _check_gpu(kv_dtype)
+    _check_kv_dtype(config)
 
 
-def _check_gpu(kv_dtype: str) -> None:
-    if not current_platform.is_cuda():
-        return
-    _refuse({"GPUs before Ampere (sm_80)": not current_platform.has_device_capability(80)}, _CHAIN)
-    if kv_dtype.startswith("fp8") and not current_platform.has_device_capability(89):
+def _check_kv_dtype(config: VllmConfig) -> None:
+    model, dtype = config.model_config, config.cache_config.cache_dtype
+    # The type may come from the checkpoint, so leaving the flag out is no remedy.
+    own = str(model.dtype).removeprefix("torch.")
+    remedy = (
+        f"Give --kv-cache-dtype {own if own in KV_DTYPES else 'auto'}, or leave out --tree to get "
+        "a chain."
+    )
+    known = (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
+    _refuse({f"a KV cache in {dtype}": dtype not in known}, remedy)
+    if dtype.startswith("fp8") and _is_before(89):
         raise GraftError(
             "Trees read an fp8 KV cache only on GPUs from sm_89 on, since Triton has no fp8 type "
-            "before that. Give --kv-cache-dtype bfloat16, or leave out --tree to get a chain."
+            f"before that. {remedy}"
         )
+
+
+def _is_before(capability: int) -> bool:
+    return current_platform.is_cuda() and not current_platform.has_device_capability(capability)
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:

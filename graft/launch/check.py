@@ -13,7 +13,13 @@ from graft.launch.findings import Findings
 from graft.launch.options import Options
 from graft.patcher.package import Package
 
-REFUSED, TOO_LARGE = 3, 4  # exit codes; 1 and 2 are errors
+REFUSED, TOO_LARGE, UNKNOWN = 3, 4, 5  # exit codes; 1 and 2 are errors
+_VERDICTS = {
+    "starts": (0, "starts"),
+    "refused": (REFUSED, "DOES NOT START."),
+    "too_large": (TOO_LARGE, "DOES NOT START."),
+    "unknown": (UNKNOWN, "UNKNOWN."),
+}
 _ASSUMED = "H100"
 
 
@@ -41,9 +47,7 @@ def run(args: argparse.Namespace, vllm_flags: list[str], of_env_file: bool = Fal
     if of_env_file:  # which has its flags, without those that compose.yaml adds
         found["env"].pop("VLLM_ARGS", None)
     print(json.dumps(found, indent=2) if args.json else describe(found))
-    if not found["starts"]:
-        return REFUSED
-    return TOO_LARGE if found["weights"] and not found["weights"]["fits"] else 0
+    return _VERDICTS[found["verdict"]][0]
 
 
 def describe(found: dict[str, Any]) -> str:
@@ -52,14 +56,11 @@ def describe(found: dict[str, Any]) -> str:
         "model": ", ".join(filter(None, [found["model"], found["architecture"]])),
         "GPU": f"{gpu['name']}, sm_{gpu['capability']}, {gpu['gib']:g} GiB",
         "drafter": _drafter(found["drafter"], found["model"]),
-        **{
-            each["title"]: "yes" if each["works"] else f"no. {each['reason']}"
-            for each in found["features"].values()
-        },
+        **{each["title"]: _feature(each) for each in found["features"].values()},
         "backends": ", ".join(name for names in backends.values() for name in names),
         "weights": _weights(found["weights"]),
-        "not checked": found["unchecked"] and f"Building the layers failed. {found['unchecked']}",
-        "as given": "starts" if found["starts"] else f"DOES NOT START. {found['refusal']}",
+        "KV cache": _kv_cache(found["kv_cache"]),
+        "as given": f"{_VERDICTS[found['verdict']][1]} {found['refusal'] or ''}",
     }
     lines = [
         textwrap.fill(
@@ -74,7 +75,8 @@ def describe(found: dict[str, Any]) -> str:
         if text
     ]
     if found["env"]:
-        lines += ["", "# For .env, with every feature that works:", env_lines(found["env"])]
+        notes = [f"# {note}" for note in found["env_notes"]]
+        lines += ["", "# For .env, with every feature that works:", env_lines(found["env"]), *notes]
     return "\n".join(lines)
 
 
@@ -86,16 +88,29 @@ def _drafter(drafter: dict[str, Any] | None, model: str) -> str:
     return f"{name}: {drafter['method']}, depth {drafter['depth']}{hint}"
 
 
+def _feature(feature: dict[str, Any]) -> str:
+    if feature["works"]:
+        return "yes"
+    return f"{'no' if feature['known'] else 'unknown'}. {feature['reason']}"
+
+
 def _weights(weights: dict[str, Any] | None) -> str:
     if weights is None:
         return "unknown"
-    size = "about {gib:.1f} GiB, for {gpus} GPU(s) with {usable_gib_a_gpu} GiB to use".format(
-        **weights
-    )
-    if weights["fits"]:
-        return f"{size}: they fit"
-    remedy = f"--tensor-parallel-size {weights['gpus_needed']}" if weights["gpus_needed"] else ""
-    return f"{size}: they DO NOT FIT. Use {remedy or 'a larger GPU'}, or a quantized checkpoint."
+    size = "about {gib_a_gpu:.1f} GiB on each of {gpus} GPU(s) with {usable_gib_a_gpu} GiB to use"
+    return f"{size.format(**weights)}: they {'fit' if weights['fits'] else 'DO NOT FIT'}"
+
+
+def _kv_cache(cache: dict[str, Any] | None) -> str:
+    if cache is None:
+        return "unknown"
+    size = "{gib_a_gpu:.1f} GiB a GPU for {max_model_len} tokens, and {free_gib_a_gpu:.1f} is free"
+    outcome = "it fits" if cache["fits"] else "it DOES NOT FIT"
+    if cache["shortens"]:
+        outcome = "the context is shortened to about {longest} tokens"
+    elif cache["longest"] and not cache["fits"]:
+        outcome += ". About {longest} tokens do"
+    return f"{size}: {outcome}".format(**cache)
 
 
 def env_lines(values: dict[str, str]) -> str:

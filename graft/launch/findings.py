@@ -11,78 +11,108 @@ from graft.errors import GraftError
 from graft.launch.drafter import has_mtp_head
 from graft.launch.gpus import Gpu
 from graft.launch.options import Options
-from graft.launch.rehearsal import Rehearsal, rehearse
-from graft.launch.serve import Command, build_command
+from graft.launch.rehearsal import Rehearsal
+from graft.launch.serve import Command
+from graft.launch.trials import Trials
 from graft.launch.vllm_flags import VllmFlags
 from graft.manifests import manifests
 from graft.settings import Settings
 
 VERSION = 1
-_RESERVE_GIB = 2  # for activations, CUDA graphs and the smallest useful KV cache
 
 
 class Findings:
     def __init__(self, options: Options, gpu: Gpu) -> None:
         self.options, self.gpu = options, gpu
-        self.rehearsals: dict[Settings, Rehearsal] = {}
+        self.trials = Trials(options)
 
     def gather(self) -> dict[str, Any]:
         """docs/checking.md has the fields."""
-        model, given = self.options.model, self.options.settings
+        model, given, attempt = self.options.model, self.options.settings, self.trials.attempt
         flags = VllmFlags.read(self.options.vllm_flags)
         paths.check_settings(given)
-        boot = self._try(given)
+        boot = attempt(given)
         plain = Settings(drafter=given.drafter, depth=given.depth)
-        if self._try(plain).refusal:  # so that a wrong drafter does not hide what the model can do
+        if not attempt(plain).passes:  # so that a wrong drafter does not hide what the model can do
             plain = Settings()
-        has_head = self._try(plain).config is not None and self._has_head(flags)
+        has_head = attempt(plain).config is not None and self._has_head(flags)
         if has_head and not (plain.drafter or flags.speculation()):
             with_head = Settings(drafter=model)
-            plain = plain if self._try(with_head).refusal else with_head
+            plain = with_head if attempt(with_head).passes else plain
 
-        best, features = plain, {}
-        for experiment in sorted(experiments.available(), key=lambda each: _rank(each.switch)):
-            if experiment.title:
-                own = {k: v for k, v in given.given().items() if _switch_of(k) == experiment.switch}
-                default = Settings.parse(experiment.switch, experiment.default, "")
-                wanted = replace(best, **own or {experiment.switch: default})
-                trial = self._try(wanted)
-                reason = trial.refusal or experiment.why_idle(trial.config)
-                best = best if reason else wanted
-                features[experiment.switch] = {
-                    "title": experiment.title,
-                    "asked": bool(own),
-                    "works": not reason,
-                    "reason": reason,
-                }
-        shown = self._try(best) if boot.refusal else boot
+        best, features = self._add_features(plain)
+        shown = attempt(best) if boot.refusal else boot
+        verdict, refusal = self._judge(given)
         return {
             "version": VERSION,
             "model": model,
             "architecture": shown.config and shown.config.model_config.architecture,
             "gpu": self.gpu._asdict(),
-            "starts": not boot.refusal,
-            "refusal": boot.refusal,
-            "drafter": self._drafter(self._try(plain), is_given=plain.drafter == given.drafter),
+            "verdict": verdict,
+            "starts": not refusal,
+            "refusal": refusal,
+            "drafter": self._drafter(attempt(plain), is_given=plain.drafter == given.drafter),
             "mtp_head": has_head,
             "features": features,
             "backends": boot.backends,
-            "weights": self._weights(shown),
+            "weights": shown.weights and shown.weights._asdict(),
+            "kv_cache": shown.kv_cache and shown.kv_cache._asdict(),
             "unchecked": shown.doubt,
-            "env": {} if self._try(best).refusal else self._env(best),
+            "env": self._env(best) if attempt(best).passes else {},
+            "env_notes": self._env_notes(best, boot if boot.passes else attempt(plain)),
         }
 
-    def _try(self, settings: Settings) -> Rehearsal:
-        if settings not in self.rehearsals:
-            # With a control file, the boot makes its folder.
-            inert, options = replace(settings, control=None), self.options
-            try:
-                command = build_command(options.model, inert, options.vllm_flags, emulate=False)
-            except GraftError as error:
-                self.rehearsals[settings] = Rehearsal(str(error))
-            else:
-                self.rehearsals[settings] = rehearse(command)
-        return self.rehearsals[settings]
+    def _add_features(self, best: Settings) -> tuple[Settings, dict[str, Any]]:
+        """Adds one at a time, and keeps those that work."""
+        given, features = self.options.settings.given(), {}
+        for experiment in sorted(experiments.available(), key=lambda each: _rank(each.switch)):
+            if experiment.title:
+                own = {k: v for k, v in given.items() if _switch_of(k) == experiment.switch}
+                default = Settings.parse(experiment.switch, experiment.default, "")
+                wanted = replace(best, **own or {experiment.switch: default})
+                trial = self.trials.attempt(wanted)
+                ruled_out = self.trials.refusal(wanted)
+                ruled_out = ruled_out or (trial.config and experiment.why_idle(trial.config))
+                reason = ruled_out or (trial.doubt and "The layers could not be built.")
+                best = best if reason else wanted
+                features[experiment.switch] = {
+                    "title": experiment.title,
+                    "asked": bool(own),
+                    "works": not reason,
+                    "known": bool(ruled_out or trial.passes),
+                    "reason": reason,
+                }
+        return best, features
+
+    def _judge(self, settings: Settings) -> tuple[str, str | None]:
+        """The verdict, and unless that is `starts`, its reason."""
+        trial = self.trials.attempt(settings)
+        if trial.refusal:
+            return "refused", self.trials.refusal(settings)
+        if trial.doubt:
+            return "unknown", f"The layers could not be built. {trial.doubt}"
+        if trial.fits:
+            return "starts", None
+        what = "KV cache does" if trial.weights and trial.weights.fits else "weights do"
+        flags = self.trials.flags_that_fit(settings)
+        remedy = f"Use {flags}." if flags else "Each GPU needs more memory."
+        return "too_large", f"The {what} not fit. {remedy}"
+
+    def _env_notes(self, best: Settings, before: Rehearsal) -> list[str]:
+        """What the lines for .env change besides the features."""
+        after, notes = self.trials.attempt(best), []
+        if not after.passes:
+            return []
+        for kind, title in (("attention", "attention"), ("moe", "MoE")):
+            old, new = before.backends.get(kind), after.backends[kind]
+            if old not in (None, new):
+                change = f"from {', '.join(old)} to {', '.join(new)}"
+                notes.append(f"These lines change the {title} backend {change}.")
+        if shortage := self._judge(best)[1]:
+            notes.append(f"These lines do not start as they are. {shortage}")
+        elif after.kv_cache and after.kv_cache.shortens:
+            notes.append(f"With these lines the context is about {after.kv_cache.longest} tokens.")
+        return notes
 
     def _has_head(self, flags: VllmFlags) -> bool:
         try:
@@ -96,25 +126,6 @@ class Findings:
         kind = {"method": spec.method, "depth": spec.num_speculative_tokens}
         return {"model": spec.model, **kind, "asked": is_given}
 
-    def _weights(self, trial: Rehearsal) -> dict[str, Any] | None:
-        if trial.weight_bytes is None:
-            return None
-        config, total = trial.config, trial.weight_bytes / 2**30
-        parallel = config.parallel_config
-        gpus = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        if config.model_config.is_moe:  # whose experts are spread over those ranks too
-            gpus *= parallel.data_parallel_size
-        usable = self.gpu.gib * config.cache_config.resolved_gpu_memory_utilization
-        room = usable - _RESERVE_GIB + config.offload_config.uva.cpu_offload_gb
-        needed = next((n for n in (2**i for i in range(11)) if total / n <= room), None)
-        return {
-            "gib": round(total, 2),
-            "gpus": gpus,
-            "usable_gib_a_gpu": round(usable, 1),
-            "fits": total / gpus <= room,
-            "gpus_needed": needed,
-        }
-
     def _env(self, settings: Settings) -> dict[str, str]:
         # compose.yaml names the control file.
         given, flags = replace(settings, control=None).given(), self.options.vllm_flags
@@ -127,7 +138,7 @@ class Findings:
             "DRAFTER": "",
         }
         lines |= {name.upper(): str(int(v) if v is True else v) for name, v in given.items()}
-        if self._try(replace(settings, stable_topk=True)).refusal:
+        if self.trials.attempt(replace(settings, stable_topk=True)).refusal:
             lines["STABLE_TOPK"] = "0"  # which the image would turn on
         return lines | {"VLLM_ARGS": str(Command({}, flags)).removeprefix("vllm").strip()}
 

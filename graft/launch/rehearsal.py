@@ -1,45 +1,63 @@
-"""Takes a boot through its real steps, up to where the weights would be fetched.
+"""Takes a boot through its real steps, but for those that need the weights or a kernel.
 
 Uses vllm.config.VllmConfig
-Uses vllm.model_executor.layers.attention.Attention
-Uses vllm.model_executor.layers.fused_moe.RoutedExperts
-Uses vllm.model_executor.layers.fused_moe.UnquantizedFusedMoEMethod
 """
 
-import copy
 import functools
 import os
 import re
+import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
 from graft.errors import GraftError
-from graft.launch import stand_in
+from graft.launch.memory import KvCache, Weights, size_kv_cache, weigh
 from graft.launch.serve import Command
+from graft.launch.stages import build_stages
+from graft.settings import Settings
 
 
 @dataclass
 class Rehearsal:
     refusal: str | None = None  # what would stop the boot
     config: Any = None  # vLLM's, if the boot got that far
-    weight_bytes: int | None = None  # on all GPUs together
     backends: dict[str, list[str]] = field(default_factory=dict)
+    weights: Weights | None = None
+    kv_cache: KvCache | None = None
     doubt: str | None = None  # why the layers could not be looked at
 
+    @property
+    def passes(self) -> bool:
+        """Whether the boot is known to meet no refusal. It may still run out of memory."""
+        return not (self.refusal or self.doubt)
 
-def rehearse(command: Command) -> Rehearsal:
-    """Needs `stand_in.install`."""
+    @property
+    def fits(self) -> bool:
+        return bool(self.weights and self.weights.fits and self.kv_cache and self.kv_cache.fits)
+
+
+def rehearse(command: Command, for_layers: Settings | None = None) -> Rehearsal:
+    """Needs `stand_in.install`.
+
+    The experiments of `for_layers` are turned on after `configure`, and so judge only the layers.
+    """
     result, before = Rehearsal(), dict(os.environ)
     _set_variables(command.variables())
     try:
-        result.config = _configure(command.arguments)
+        result.config = config = _configure(command.arguments)
+        if for_layers:
+            config.additional_config = {**config.additional_config, "graft": for_layers.given()}
         _build(result)
-    except (ValueError, NotImplementedError) as error:
-        result.refusal = _reason(error)
     except Exception as error:
-        if result.config is None:
+        if "failed to be inspected" in str(error):  # its module may need a driver to be imported
+            result.doubt = _reason(error)
+        elif _is_refusal(error, is_building=result.config is not None):
+            result.refusal = _reason(error)
+        elif result.config is None:
             raise GraftError(f"vLLM cannot read this model: {_reason(error)}") from error
-        result.doubt = f"{type(error).__name__}: {_reason(error)}"
+        else:
+            said = _reason(error) or traceback.extract_tb(error.__traceback__)[-1].line
+            result.doubt = f"{type(error).__name__} in {_origin(error)}: {said}"
     finally:
         _set_variables(before)
     return result
@@ -67,50 +85,41 @@ def _refuse_flags(message: str) -> None:
 
 def _configure(arguments: list[str]) -> Any:
     from vllm import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import validate_parsed_serve_args
     from vllm.usage.usage_lib import UsageContext
 
     args = _parser().parse_args(arguments)
     args.model = args.model_tag
+    try:
+        validate_parsed_serve_args(args)
+    except TypeError as error:  # for a flag that needs another
+        _refuse_flags(str(error).removeprefix("Error: "))
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def _build(result: Rehearsal) -> None:
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-
     config = result.config
-    loader, spec = DefaultModelLoader(config.load_config), config.speculative_config
-    with stand_in.building(config):
-        target = loader.create_model(config, config.model_config)
-        result.backends = _backends(target)
-        result.weight_bytes = _size(target)
-        if spec is not None and spec.draft_model_config not in (None, config.model_config):
-            result.weight_bytes += _drafter_size(loader, config)
+    if not config.model_config.is_moe:  # as the engine does: each replica is then on its own
+        config.parallel_config.reconfigure_for_independent_dp_rank()
+    stages = build_stages(config)
+    for kind in stages[0].backends:
+        result.backends[kind] = sorted({name for each in stages for name in each.backends[kind]})
+    result.weights = weigh(config, stages)
+    result.kv_cache = size_kv_cache(config, stages)
 
 
-def _drafter_size(loader: Any, config: Any) -> int:
-    spec = config.speculative_config
-    config.compilation_config.static_forward_context.clear()
-    if spec.uses_target_hidden_states:
-        drafter = loader.create_model(config, spec.draft_model_config)
-        return _size(drafter, shared=("embed_tokens", "lm_head", "shared_head.head"))
-    alone = copy.copy(config)
-    alone.model_config = spec.draft_model_config
-    alone.quant_config = config.get_quantization_config(alone.model_config, config.load_config)
-    return _size(loader.create_model(alone, alone.model_config))
+def _is_refusal(error: Exception, is_building: bool) -> bool:
+    """While layers are built, other libraries also raise these, for want of a GPU or a file."""
+    if not isinstance(error, ValueError | NotImplementedError):
+        return False
+    is_deliberate = _origin(error).startswith(("vllm.", "pydantic."))
+    return not is_building or is_deliberate or isinstance(error, GraftError)
 
 
-def _size(model: Any, shared: tuple[str, ...] = ()) -> int:
-    """`shared` names the layers that a drafter takes from its target."""
-    own = (each for name, each in model.named_parameters() if not any(s in name for s in shared))
-    return sum(each.numel() * each.element_size() for each in own)
-
-
-def _backends(model: Any) -> dict[str, list[str]]:
-    modules = list(model.modules())
-    attention = {m.get_attn_backend().get_name() for m in modules if hasattr(m, "get_attn_backend")}
-    methods = (each.quant_method for each in modules if hasattr(each, "quant_method"))
-    experts = {each.experts_cls.__name__ for each in methods if getattr(each, "experts_cls", None)}
-    return {"attention": sorted(attention), "moe": sorted(experts)}
+def _origin(error: Exception) -> str:
+    """The module that raised it."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__"))
 
 
 def _reason(error: Exception) -> str:

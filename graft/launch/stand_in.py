@@ -6,9 +6,8 @@ A model can then be built, with no memory behind its tensors. Nothing can be run
 import logging
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,7 +16,6 @@ from graft.launch.gpus import Gpu
 
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo",
     "GRAFT_EMULATE": "0",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # as in the image; or vLLM would ask a server for them
@@ -27,6 +25,10 @@ ENVIRONMENT = {
 # These cannot be loaded without a driver.
 _LIBRARIES = (
     "_C_stable_libtorch",
+    "_deepselect_C",
+    "_flashkda_C",
+    "_flashmla_C",
+    "_flashmla_extension_C",
     "_moe_C_stable_libtorch",
     "vllm_flash_attn._vllm_fa2_C",
     "vllm_flash_attn._vllm_fa3_C",
@@ -73,10 +75,11 @@ def _describe_to_torch(gpu: Gpu) -> None:
     torch.accelerator.current_device_index = lambda: 0
     for name, first in _KERNELS.items():
         setattr(torch.ops._C, name, lambda capability, first=first: capability >= first)
+    vars(torch.ops._flashkda_C)["get_workspace_size"] = lambda *shape: 1
 
 
 class _Operators:
-    """Layers look up their kernels as they are made, and call them only later."""
+    """Models look up their kernels as they are imported or made, and call them only later."""
 
     def __init__(self, known: Any) -> None:
         self.known = known
@@ -98,6 +101,7 @@ def _describe_to_vllm(gpu: Gpu) -> None:
         "num_compute_units": 128,
         "is_integrated_gpu": False,
         "is_fully_connected": True,
+        "is_cumem_allocator_available": True,  # for sleep mode; it links to the driver
         "is_pin_memory_available": False,
         "import_kernels": None,
     }
@@ -111,12 +115,24 @@ def _describe_to_vllm(gpu: Gpu) -> None:
     from vllm.model_executor.models import registry
 
     # vLLM inspects each new architecture in a fresh process, which would find no GPU.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    registry._run_in_subprocess = _inspect
+
+
+def _inspect(inspect: Callable[[], Any]) -> Any:
+    with _with_every_operator():
+        return inspect()
+
+
+def _with_every_operator() -> AbstractContextManager[Any]:
+    import torch
+    import vllm._custom_ops  # noqa: F401  (first, since it registers shapes for those that it finds)
+
+    return mock.patch.object(torch.ops, "_C", _Operators(torch.ops._C))
 
 
 @contextmanager
 def building(config: Any) -> Iterator[None]:
-    """Inside, layers are made whole, as on a single rank, and their tensors take no memory."""
+    """Inside, the tensors of new layers take no memory."""
     import torch
     from torch.overrides import TorchFunctionMode
     from vllm.config import set_current_vllm_config
@@ -134,7 +150,6 @@ def building(config: Any) -> Iterator[None]:
                 args = ["meta" if str(each).startswith("cuda") else each for each in args]
             return function(*args, **kwargs)
 
-    _join_a_world_of_one()
     if not workspace.is_workspace_manager_initialized():
         workspace.init_workspace_manager(torch.device("meta"))
     with (
@@ -142,16 +157,6 @@ def building(config: Any) -> Iterator[None]:
         set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
         Nowhere(),
-        mock.patch.object(torch.ops, "_C", _Operators(torch.ops._C)),
+        _with_every_operator(),
     ):
         yield
-
-
-def _join_a_world_of_one() -> None:
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
-
-    if not distributed.model_parallel_is_initialized():
-        with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
-            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-            distributed.initialize_model_parallel(backend="gloo")

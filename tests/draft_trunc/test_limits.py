@@ -70,7 +70,7 @@ def test_a_backend_that_may_not_skip_expert_minus_one_is_refused(models, monkeyp
     with engine(models.moe, models.dflash, settings={"trunc": 0.3}) as started:
         # The emulator can load no other backend, so it is swapped in after the boot.
         monkeypatch.setattr(FusedMoEKernel, "fused_experts", object.__new__(FlashInferExperts))
-        with pytest.raises(GraftError, match=r"FlashInferExperts .* Give --moe-backend triton"):
+        with pytest.raises(GraftError, match=r"FlashInferExperts .* Leave out --trunc"):
             started.llm.collective_rpc(lambda worker: check_experts(worker.model_runner))
 
 

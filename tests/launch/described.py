@@ -11,10 +11,14 @@ from pathlib import Path
 
 from graft import emulator
 from graft.cli import main
+from tests.launch.remedies import advised
 
 
 def check_all(jobs):
-    """By each job's name: what `graft check WORDS --json` prints, with its exit code as `code`."""
+    """By each job's name: what `graft check WORDS --json` prints, with its exit code as `code`.
+
+    If the server does not start, `remedies` holds the same for each remedy that is printed.
+    """
     variables = {name: v for name, v in os.environ.items() if name not in emulator.ENVIRONMENT}
     answers = subprocess.check_output(
         [sys.executable, "-m", __name__],
@@ -26,7 +30,8 @@ def check_all(jobs):
     return dict(zip(jobs, json.loads(answers.splitlines()[-1]), strict=True))
 
 
-def _forget_the_last_gpu():
+@functools.lru_cache(maxsize=1)  # and so runs only when the GPU changes
+def _forget_the_last_gpu(gpu):
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm."):
             classes = [each for each in vars(module).values() if type(each) is type]
@@ -47,11 +52,19 @@ _REMEMBER_THE_GPU = (
     "vllm.v1.attention",
 )
 
+
+@functools.cache
+def _check(*words):
+    _forget_the_last_gpu(words[words.index("--gpu") + 1])
+    with redirect_stdout(io.StringIO()) as printed:
+        code = main(["check", *words, "--json"])
+    return json.loads(printed.getvalue() or "{}") | {"code": code}
+
+
 if __name__ == "__main__":
     results = []
     for words in json.load(sys.stdin):
-        _forget_the_last_gpu()
-        with redirect_stdout(io.StringIO()) as printed:
-            code = main(["check", *words, "--json"])
-        results.append(json.loads(printed.getvalue() or "{}") | {"code": code})
+        commands = advised(words, _check(*words).get("refusal") or "")
+        remedies = {text: _check(*command) for text, command in commands.items()}
+        results.append(_check(*words) | {"remedies": remedies})
     print(json.dumps(results), flush=True)

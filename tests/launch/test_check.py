@@ -4,11 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
-import transformers
 
 from graft.cli import main
 from graft.launch import check, gpus
-from scripts.lib import shapes
+from tests.launch.configs import write_configs
 from tests.launch.described import check_all
 
 pytestmark = pytest.mark.emulated
@@ -19,7 +18,6 @@ FAMILIES = {
     row[1]: [cell.split()[0].startswith("yes") for cell in row[2].split("|")]
     for row in re.finditer(r"^\|[^|]*\| `(\w+For\w+)` \|(.*)\|$", DOCS.read_text(), re.MULTILINE)
 }
-TWO_LAYERS = {"num_hidden_layers": 2}
 FP8_KV = "--kv-cache-dtype fp8"
 CONNECTOR = '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}'
 ELASTIC = "--enable-eplb --eplb-config.use_async=false --enable-elastic-ep"
@@ -34,30 +32,73 @@ ATTENTION = [
 ]
 EXPERTS = ["A100", "L4", "H100", "B200", "RTX-5090"]
 REFUSED = {
-    "dense --tree best-first --gpu B200 --attention-backend FLASHINFER": "Give --attention-backend",
+    "dense --tree best-first --gpu B200 --attention-backend FLASHINFER": "Leave out --attention-b",
     f"dense --tree best-first --gpu A100 {FP8_KV}": "Give --kv-cache-dtype bfloat16",
     "dense --tree best-first --gpu T4": "before Ampere",
     "dense --tree best-first --runner pooling": "--runner pooling",
-    "dense --drafter moe-dflash": "was not made for",
-    "dense --max-model-le x": "vllm serve: argument --max-model-len",
     f"dense --tree best-first --kv-transfer-config {CONNECTOR}": "connector ExampleConnector",
     "moe --trunc 0.3": "Give --drafter",
-    "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "--moe-backend triton",
-    f"moe --tree best-first -dp 2 -ep {ELASTIC}": "--enable-elastic-ep",
-    "kda --tree best-first": "do not work with MultiHeadLatentAttention layers",
+    "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "Leave out --moe-b",
+    "kda --tree best-first": "do not work with KimiK3DeltaAttention layers",
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
-    "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
-    "sparse --stable-topk --monokernel": "does not cover --monokernel",
+    "latent --tree best-first --enable-lora --max-num-seqs 8": "LoRA on a model with MLA",
+    "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
+    "dense --tree star": "Give --drafter",
+    "dense --tree best-first --pipeline-parallel-size 2": "with --pipeline-parallel-size",
+    f"dense --tree best-first --gpu A100 {FP8_KV} --dtype half": "Give --kv-cache-dtype float16",
+    "prefix-lm --tree best-first": "Give --language-model-only",
+    "pooled --trunc 0.3": "truncation needs a tree",
+    # In these, mending the flags would only lead to the model's or the GPU's refusal.
+    "narrow-values --tree best-first": "keys and values of different sizes",
+    "narrow-values --tree best-first -pp 2": "keys and values of different sizes",
+    "pooled --tree star": "the sparse attention of DeepseekV4ForCausalLM",
+    "chunked --trunc 0.3": "sends dead drafts to experts",
+    "dense --tree star --gpu T4": "before Ampere",
+}
+# These name the cause, and no one flag that mends it.
+WRONG = {
+    "dense --drafter moe-dflash": "was not made for",
+    "dense --max-model-le x": "vllm serve: argument --max-model-len",
+    "dense --enable-auto-tool-choice": "requires --tool-call-parser",
+    "dense --gpu T4 --dtype bfloat16": "Bfloat16 is only supported",
+    "sparse --tree best-first -pp 2 --gpu A100": "No valid attention backend",
+}
+SIXTEEN_BLOCKS = "dense --block-size 16 --num-gpu-blocks-override 16 --max-model-len"
+TOO_LARGE = {
+    "8b --gpu sm_86:12": "The weights do not fit. Use --tensor-parallel-size 2",
+    "8b --gpu L4": "The KV cache does not fit. Use --max-model-len auto.",
+    "odd-experts --gpu sm_90:3": "Use --tensor-parallel-size 4 --enable-expert-parallel.",
+    f"{SIXTEEN_BLOCKS} 241": "The KV cache does not fit. Use --max-model-len auto.",
+}
+UNKNOWN = {
+    "no-tokenizer": "ValueError in transformers",
+    "odd-heads -tp 4": "assert self.total_num_kv_heads % tp_size == 0",
+}
+# GiB on a GPU for 8,192 tokens. A layer holds 4 KiB a token: 8 keys and values, of 128 numbers.
+KV = "--max-model-len 8192"
+LAYER = 8192 * 4096 / 2**30
+KV_GIB = {
+    f"8b {KV}": 36 * LAYER,
+    f"8b {KV} {FP8_KV}": 36 * LAYER / 2,
+    f"8b {KV} -tp 16": 36 * LAYER / 8,  # a KV head is not split
+    f"8b {KV} -pp 2": 18 * LAYER,
+    f"8b {KV} --drafter 8b-dflash": (36 + 5) * LAYER,
 }
 OTHERS = [
     "8b --drafter 8b-dflash --tree best-first --gpu L4",
-    "8b --gpu sm_86:12",
+    "dense --gpu B200",
     "Glm4MoeForCausalLM --api-key S3CRET -tp 2",
     "Gemma3ForConditionalGeneration --tree best-first --language-model-only",
     "moe --drafter moe-dflash",
+    f"moe --tree best-first -dp 2 -ep {ELASTIC}",
+    f"{SIXTEEN_BLOCKS} 240",
 ]
 ALLOWED = [
     "dense --tree best-first --kv-offloading-size 4",
+    "dense --tree best-first --enable-sleep-mode",
+    "sparse --tree best-first --stable-topk -tp 8",
+    "latent --tree best-first --trunc 0.3 --drafter latent-drafter",
+    "moe --tree best-first -dp 2 -ep",
     *(f"{name} --tree best-first --drafter {name}-dflash" for name in ("delta", "mamba", "rank")),
     *(
         f"{name} --tree best-first {flags}"
@@ -65,69 +106,19 @@ ALLOWED = [
         for flags in (FP8_KV, "--gpu B200")
     ),
     "latent --tree best-first --gpu A100",
-    *(f"dense --tree best-first --drafter {name}" for name in ("dspark", "dspine", "eagle1")),
+    *(
+        f"dense --tree best-first --drafter {name}"
+        for name in ("dspark", "dspine", "dflash2", "eagle1")
+    ),
+    "dense --tree branches --drafter eagle3",
+    "gemma --tree best-first --drafter assistant",
 ]
-
-
-def family_config(architecture):
-    """Transformers' default for it, with fewer layers."""
-    if architecture == "DeepseekV32ForCausalLM":
-        return shapes.SPARSE_MLA
-    kind = getattr(transformers, architecture).config_class
-    config = kind().to_dict() | {"architectures": [architecture], "dtype": "bfloat16"}
-    text = config.get("text_config", config)
-    text["num_hidden_layers"] = 4
-    by_layer = {name: v for name, v in text.items() if "layer" in name or name == "indexer_types"}
-    text |= {name: v[:4] for name, v in by_layer.items() if isinstance(v, list)}
-    if "Gemma4" in architecture:  # as the larger ones are published
-        text["use_bidirectional_attention"] = "vision"
-        text["layer_types"][3] = "full_attention"
-        text["per_layer_config"] = {"3": next(iter(text["per_layer_config"].values()))}
-        config["vision_config"] = transformers.Gemma4VisionConfig(num_hidden_layers=1).to_dict()
-    if "Granite" in architecture:
-        text["layer_types"][3] = "full_attention"
-    if "Lfm2" in architecture:
-        text |= {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 2560, "block_dim": 2560}
-    if "Lite" in architecture:  # as it is published
-        text |= {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
-    glm = {"num_nextn_predict_layers": 1, "head_dim": 128}
-    return config | (glm if architecture == "Glm4MoeForCausalLM" else {})
 
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     """By the command's words, in which a model goes by its name here."""
-    reads_two = {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]}}
-    configs = {
-        "8b": shapes.QWEN3_8B,
-        "8b-dflash": shapes.QWEN3_8B_DFLASH,
-        "dense": shapes.QWEN3_8B | TWO_LAYERS,
-        "delta": shapes.QWEN3_5_9B,
-        "delta-dflash": shapes.QWEN3_5_9B_DFLASH,
-        "mamba": shapes.NEMOTRON_H_8B,
-        "mamba-dflash": shapes.NEMOTRON_H_8B_DFLASH,
-        "rank": shapes.DEEPSEEK_V32_RANK,
-        "rank-dflash": shapes.DEEPSEEK_V32_DFLASH,
-        "moe": shapes.QWEN3_30B_A3B | TWO_LAYERS,
-        "moe-dflash": shapes.QWEN3_30B_A3B_DFLASH | TWO_LAYERS | reads_two,
-        "sparse": shapes.SPARSE_MLA,
-        "latent": family_config("DeepseekV3ForCausalLM"),
-        "kda": family_config("KimiLinearForCausalLM") | {"mla_use_nope": True},
-        "pooled": family_config("DeepseekV4ForCausalLM"),
-    }
-    spine = {"transfer_dim": 16, "message_dim": 16, "transition_top_k": 4, "block_size": 16}
-    block = shapes.QWEN3_8B_DFLASH | TWO_LAYERS | reads_two
-    configs["dspark"] = block | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 16}
-    configs["dspine"] = block | {"architectures": ["DSpineDraftModel"]}
-    configs["dspine"]["dflash_config"] = block["dflash_config"] | spine
-    llama = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=block["vocab_size"]).to_dict()
-    configs["eagle1"] = llama | {"architectures": ["LlamaForCausalLM"]}
-    for name in FAMILIES:
-        configs[name] = config = family_config(name)
-        words = {"vocab_size": config.get("text_config", config)["vocab_size"]}
-        configs[f"for-{name}"] = configs["dense"] | words
-    folder = tmp_path_factory.mktemp("configs")
-    paths = {name: shapes.write_config(folder / name, config) for name, config in configs.items()}
+    paths = write_configs(tmp_path_factory.mktemp("configs"), FAMILIES)
     lines = [
         *(
             f"dense --gpu {gpu}{tree}"
@@ -135,8 +126,12 @@ def found(tmp_path_factory):
             for tree in ("", " --tree best-first")
         ),
         *(f"moe --drafter moe-dflash --trunc 0.3 --gpu {gpu}" for gpu in EXPERTS),
-        *(f"{name} --drafter for-{name}" for name in FAMILIES),
+        *(f"{name} --drafter {name}-drafter" for name in FAMILIES),
         *REFUSED,
+        *WRONG,
+        *TOO_LARGE,
+        *UNKNOWN,
+        *KV_GIB,
         *ALLOWED,
         *OTHERS,
     ]
@@ -163,15 +158,73 @@ def test_truncation_gets_experts_that_skip_dead_rows(found, gpu):
     assert "FlashInfer" in found["moe --drafter moe-dflash"]["backends"]["moe"][0]
 
 
-@pytest.mark.parametrize("line", REFUSED)
-def test_what_was_asked_for_and_cannot_run_is_refused_with_the_remedy(found, line):
-    assert found[line]["code"] == check.REFUSED
-    assert REFUSED[line] in found[line]["refusal"]
+@pytest.mark.parametrize("line", REFUSED | WRONG)
+def test_what_was_asked_for_and_cannot_run_is_refused_with_the_reason(found, line):
+    assert (found[line]["code"], found[line]["verdict"]) == (check.REFUSED, "refused")
+    assert (REFUSED | WRONG)[line] in found[line]["refusal"]
+
+
+@pytest.mark.parametrize("line", REFUSED | TOO_LARGE)
+def test_the_server_starts_with_each_remedy_that_is_printed(found, line):
+    remedies = found[line]["remedies"]
+    assert remedies
+    assert {text: each["refusal"] for text, each in remedies.items()} == dict.fromkeys(remedies)
+
+
+def test_every_flag_that_is_in_the_way_is_named_at_once(found):
+    assert "--enable-eplb; --enable-elastic-ep" in found[OTHERS[5]]["refusal"]
+
+
+@pytest.mark.parametrize("line", UNKNOWN)
+def test_layers_that_cannot_be_built_give_unknown_and_no_promise(found, line):
+    result = found[line]
+    assert (result["code"], result["verdict"]) == (check.UNKNOWN, "unknown")
+    assert UNKNOWN[line] in result["unchecked"] and result["unchecked"] in result["refusal"]
+    assert not (result["starts"] or result["env"] or result["features"]["tree"]["works"])
+    assert re.search(r"trees +unknown\. .*as given +UNKNOWN\.", check.describe(result), re.DOTALL)
+
+
+@pytest.mark.parametrize("line", KV_GIB)
+def test_the_kv_cache_is_counted_for_each_gpu(found, line):
+    # vLLM adds the null block, and blocks for the drafts.
+    assert 0 <= found[line]["kv_cache"]["gib_a_gpu"] - round(KV_GIB[line], 2) < 0.035
+    assert found[line]["code"] == 0
+
+
+def test_a_context_of_one_token_too_many_does_not_fit(found):
+    fits, too_long = (found[f"{SIXTEEN_BLOCKS} {tokens}"] for tokens in (240, 241))
+    assert (fits["code"], too_long["code"]) == (0, check.TOO_LARGE)
+    assert too_long["kv_cache"]["longest"] == 15 * 16  # the null block holds nothing
+
+
+def test_lines_for_env_that_change_a_backend_say_so(found):
+    attention, experts = (check.describe(found[OTHERS[each]]) for each in (1, 4))
+    assert (
+        "\n# These lines change the attention backend from FLASHINFER to FLASH_ATTN." in attention
+    )
+    assert re.search(r"\n# These lines change the MoE backend from Flash\w+ to TritonExp", experts)
+    assert found["dense --gpu B200 --tree best-first"]["env_notes"] == []
+
+
+def test_lines_for_env_that_do_not_fit_say_so(found):
+    assert "do not start as they are. The weights" in found["8b --gpu sm_86:12"]["env_notes"][-1]
+
+
+def test_every_answer_keeps_the_fields_and_types_of_version_1(found):
+    text, table = str | None, dict | None
+    types = {"model": str, "architecture": text, "gpu": dict, "starts": bool, "refusal": text}
+    types |= {"features": dict, "drafter": table, "mtp_head": bool, "backends": dict}
+    types |= {"weights": table, "unchecked": text, "env": dict}
+    for result in found.values():
+        assert result["version"] == 1
+        assert all(isinstance(result[name], kind) for name, kind in types.items())
+        assert result["starts"] == (result["refusal"] is None) == (result["code"] == 0)
+        assert all(each["works"] is (not each["reason"]) for each in result["features"].values())
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_table_of_families_is_true(found, name):
-    result = found[f"{name} --drafter for-{name}"]
+    result = found[f"{name} --drafter {name}-drafter"]
     assert (result["refusal"], result["unchecked"], result["architecture"]) == (None, None, name)
     assert [each["works"] for each in result["features"].values()] == FAMILIES[name]
 
@@ -199,10 +252,18 @@ def test_the_default_pair_fits_24_gb_and_gets_its_lines(found):
     assert "COMPOSE_FILE=compose.yaml:compose/tree.yaml\n" in text and "TREE=best-first\n" in text
 
 
-def test_weights_that_do_not_fit_get_their_own_exit_code(found):
-    assert found[OTHERS[1]]["code"] == check.TOO_LARGE
-    text = " ".join(check.describe(found[OTHERS[1]]).split())
-    assert "DO NOT FIT. Use --tensor-parallel-size 2" in text
+def test_with_a_drafter_the_context_is_shortened_to_what_fits(found):
+    cache = found[OTHERS[0]]["kv_cache"]
+    free = 22 - 2 - found[OTHERS[0]]["weights"]["gib"]
+    assert cache["longest"] == pytest.approx(free * 2**30 / ((36 + 5) * 4096), rel=0.02)
+    assert cache["shortens"] and cache["fits"]
+
+
+@pytest.mark.parametrize("line", TOO_LARGE)
+def test_what_does_not_fit_gets_its_own_exit_code(found, line):
+    assert found[line]["code"] == check.TOO_LARGE
+    text = " ".join(check.describe(found[line]).split())
+    assert TOO_LARGE[line] in text.partition("as given DOES NOT START. ")[2].partition("#")[0]
 
 
 def test_a_models_own_head_is_offered_and_a_secret_is_not_printed(found):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 
 from graft.engine.state import LayerState
@@ -39,21 +40,28 @@ class TreeAttention(LayerKind):
 
     @staticmethod
     def check(layer: Attention) -> None:
-        backend, usable = layer.attn_backend.get_name(), EXPERIMENT.attention_backends
-        if backend not in usable:
-            raise GraftError(
-                f"Trees cannot run on the {backend} attention backend. Give --attention-backend "
-                f"{' or '.join(usable)}."
-            )
+        # These come first, since no other backend would mend them.
         conditions = {
-            f"a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in KV_DTYPES,
             f"{layer.attn_type} attention": layer.attn_type != "decoder",
-            "ALiBi": layer.impl.alibi_slopes is not None,
+            "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
             "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
             "keys and values of different sizes": layer.head_size != layer.head_size_v,
             "heads wider than 512": layer.head_size > 512,
         }
         refuse_any(conditions, "Trees do not work with {}. Leave out --tree to get a chain.")
+        if layer.kv_cache_dtype not in KV_DTYPES:
+            raise GraftError(
+                f"Trees do not work with a KV cache in {layer.kv_cache_dtype}. Serve without that, "
+                "or leave out --tree to get a chain."
+            )
+        if (backend := layer.attn_backend.get_name()) not in EXPERIMENT.attention_backends:
+            asked = get_current_vllm_config().attention_config
+            remedy = "Leave out --tree to get a chain."  # graft found no backend that would do
+            if asked.backend_per_kind:
+                remedy = "Take backend_per_kind out of --attention-config."
+            elif asked.backend:
+                remedy = "Leave out --attention-backend, and graft picks one that they run on."
+            raise GraftError(f"Trees cannot run on the {backend} attention backend. {remedy}")
 
     def join(self, layers: list[tuple[Attention, int]]) -> None:
         for layer, _ in layers:

@@ -29,6 +29,9 @@ from ..rows import TreeRows
 from .flash import FlashContexts
 
 _REFUSAL = "Trees do not work with {}. Leave out --tree to get a chain."
+_WITHOUT_LORA = (
+    "Trees do not work with {}. Serve without --enable-lora, or leave out --tree to get a chain."
+)
 
 
 class TreeLatentAttention(LayerKind):
@@ -55,7 +58,7 @@ class TreeLatentAttention(LayerKind):
     @staticmethod
     def prepare(layer: MLAAttention, config: VllmConfig) -> None:
         # Its projections run once for the trees and once for the rest, and LoRA counts rows from 0.
-        refuse_any({"LoRA on a model with MLA": config.lora_config}, _REFUSAL)
+        refuse_any({"LoRA on a model with MLA": config.lora_config}, _WITHOUT_LORA)
 
     def attach(self, runner: GPUModelRunner) -> None:
         self.drafter_layers: set[str] = runner.speculator.draft_attn_layer_names

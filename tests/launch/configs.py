@@ -1,0 +1,120 @@
+"""Small configs for `graft check`, with no weights."""
+
+import transformers
+
+from scripts.lib import shapes
+
+TWO_LAYERS = {"num_hidden_layers": 2}
+SMALL = TWO_LAYERS | {
+    "dtype": "bfloat16",
+    "vocab_size": 1024,
+    "hidden_size": 1024,
+    "intermediate_size": 1024,
+    "hidden_act": "silu",
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 8192,
+}
+# Of Kimi-K3's kind, whose delta attention loads a library of its own.
+KDA = SMALL | {
+    "architectures": ["KimiLinearForCausalLM"],
+    "model_type": "kimi_linear",
+    "linear_attn_config": {
+        "kda_layers": [1],
+        "full_attn_layers": [2],
+        "num_heads": 16,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+        "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True,
+    },
+    "mla_use_nope": True,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+# Of MiMo-V2-Flash's kind: values are narrower than keys, so the model picks its own backend.
+NARROW_VALUES = SMALL | {
+    "architectures": ["MiMoV2FlashForCausalLM"],
+    "model_type": "mimo_v2_flash",
+    "head_dim": 192,
+    "v_head_dim": 128,
+    "hybrid_layer_pattern": [0, 0],
+    "moe_layer_freq": [0, 0],
+    "layernorm_epsilon": 1e-5,
+    "attention_bias": False,
+}
+# vLLM reads this family's tokenizer while it builds the layers.
+NO_TOKENIZER = SMALL | {"architectures": ["Step3p7FlashForCausalLM"], "model_type": "step3p7"}
+
+
+def family_config(architecture):
+    """Transformers' default for it, with fewer layers."""
+    if architecture == "DeepseekV32ForCausalLM":
+        return shapes.SPARSE_MLA
+    kind = getattr(transformers, architecture).config_class
+    config = kind().to_dict() | {"architectures": [architecture], "dtype": "bfloat16"}
+    text = config.get("text_config", config)
+    text["num_hidden_layers"] = 4
+    by_layer = {name: v for name, v in text.items() if "layer" in name or name == "indexer_types"}
+    text |= {name: v[:4] for name, v in by_layer.items() if isinstance(v, list)}
+    if "Gemma4" in architecture:  # as the larger ones are published
+        text["use_bidirectional_attention"] = "vision"
+        text["layer_types"][3] = "full_attention"
+        text["per_layer_config"] = {"3": next(iter(text["per_layer_config"].values()))}
+        config["vision_config"] = transformers.Gemma4VisionConfig(num_hidden_layers=1).to_dict()
+    if "Granite" in architecture:
+        text["layer_types"][3] = "full_attention"
+    if "Lfm2" in architecture:
+        text |= {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 2560, "block_dim": 2560}
+    if "Lite" in architecture:  # as it is published
+        text |= {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
+    glm = {"num_nextn_predict_layers": 1, "head_dim": 128}
+    return config | (glm if architecture == "Glm4MoeForCausalLM" else {})
+
+
+def write_configs(folder, families):
+    """Each one's folder, by its name. NAME-drafter is a standalone drafter."""
+    reads_two = {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]}}
+    configs = {
+        "8b": shapes.QWEN3_8B,
+        "8b-dflash": shapes.QWEN3_8B_DFLASH,
+        "dense": shapes.QWEN3_8B | TWO_LAYERS,
+        "delta": shapes.QWEN3_5_9B,
+        "delta-dflash": shapes.QWEN3_5_9B_DFLASH,
+        "mamba": shapes.NEMOTRON_H_8B,
+        "mamba-dflash": shapes.NEMOTRON_H_8B_DFLASH,
+        "rank": shapes.DEEPSEEK_V32_RANK,
+        "rank-dflash": shapes.DEEPSEEK_V32_DFLASH,
+        "moe": shapes.QWEN3_30B_A3B | TWO_LAYERS,
+        "moe-dflash": shapes.QWEN3_30B_A3B_DFLASH | TWO_LAYERS | reads_two,
+        "sparse": shapes.SPARSE_MLA,
+        "latent": family_config("DeepseekV3ForCausalLM"),
+        "gemma": shapes.GEMMA4_STUB,
+        "assistant": shapes.GEMMA4_ASSISTANT,
+        "eagle3": shapes.QWEN3_8B_EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+        "kda": KDA,
+        "narrow-values": NARROW_VALUES,
+        "prefix-lm": family_config("Qwen3_5ForConditionalGeneration") | {"is_mm_prefix_lm": True},
+        "chunked": family_config("Llama4ForCausalLM"),
+        "no-tokenizer": NO_TOKENIZER,
+        "odd-heads": shapes.QWEN3_8B | {"num_attention_heads": 24, "num_key_value_heads": 6},
+        "odd-experts": shapes.QWEN3_30B_A3B | TWO_LAYERS | {"moe_intermediate_size": 770},
+        "pooled": family_config("DeepseekV4ForCausalLM"),
+    }
+    spine = {"transfer_dim": 16, "message_dim": 16, "transition_top_k": 4, "block_size": 16}
+    block = shapes.QWEN3_8B_DFLASH | TWO_LAYERS | reads_two
+    configs["dspark"] = block | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 16}
+    configs["dspine"] = block | {"architectures": ["DSpineDraftModel"]}
+    configs["dspine"]["dflash_config"] = block["dflash_config"] | spine
+    selector = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16}
+    configs["dflash2"] = block | {"architectures": ["DFlash2DraftModel"]}
+    configs["dflash2"]["dflash_config"] = block["dflash_config"] | selector | {"selector_top_k": 4}
+    llama = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=block["vocab_size"]).to_dict()
+    configs["eagle1"] = llama | {"architectures": ["LlamaForCausalLM"]}
+    configs |= {name: family_config(name) for name in families}
+    for name in (*families, "dense", "moe", "latent"):
+        words = {"vocab_size": configs[name].get("text_config", configs[name])["vocab_size"]}
+        configs[f"{name}-drafter"] = configs["dense"] | words
+    return {name: shapes.write_config(folder / name, config) for name, config in configs.items()}
