@@ -20,7 +20,7 @@ from graft import emulator
 
 TOKENS = 256
 TEXT = "The river rises in the hills, and takes a slow way through the plain to the sea. " * TOKENS
-PARSERS = {"none": {}, "hermes, deepseek_r1": {"tool": "hermes", "reasoning": "deepseek_r1"}}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVERS = {"graft off": {}, "trees on": {"GRAFT_TREE": "best-first"}}
 
 
@@ -52,34 +52,33 @@ async def measure(args: argparse.Namespace) -> None:
 
     from scripts.lib.scripted_server import scripted_app, use_parsers
 
-    flags = ["--model", args.model, "--tokenizer", args.tokenizer or args.model]
     apps, tasks = {}, []
     for name, variables in SERVERS.items():
-        app = await scripted_app([*flags, "--max-model-len", "512"], variables)
+        app = await scripted_app(["--model", args.model, "--max-model-len", "512"], variables)
         listener = socket.create_server(("127.0.0.1", 0))
         apps[name] = (app, listener.getsockname()[1])
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off"))
         tasks.append(asyncio.create_task(server.serve([listener])))
     rows = []
-    for parsers, names in PARSERS.items():
+    for parser in (None, args.tool_call_parser):
         for step in args.steps:
             times: dict[str, list[float]] = {name: [] for name in apps}
             for _ in range(args.rounds):
                 for name, (app, port) in apps.items():
-                    use_parsers(app, **names)
+                    use_parsers(app, tool=parser)
                     times[name].append(await time_round(app, port, step, args.users))
-            rows.append([parsers, step, *map(statistics.median, times.values())])
-    headers = ["Parsers", "Tokens a step", *(f"{name}, µs a token" for name in apps)]
+            rows.append([parser or "none", step, *map(statistics.median, times.values())])
+    headers = ["Parser", "Tokens a step", *(f"{name}, µs a token" for name in apps)]
     print(tabulate(rows, headers, "github", floatfmt=".1f"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="Qwen/Qwen3-8B", help="its weights are not read")
-    parser.add_argument("--tokenizer", help="must know <think> (default: the model's)")
+    parser.add_argument("--model", default=MODEL, help="its weights are not read")
+    parser.add_argument("--tool-call-parser", default="hermes")
     parser.add_argument("--steps", type=int, nargs="+", default=[1, 4, 16], help="tokens a step")
     parser.add_argument("--users", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     os.environ.update(emulator.ENVIRONMENT)
     import uvloop
 

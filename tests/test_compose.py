@@ -269,7 +269,7 @@ def test_check_takes_the_env_files_command_when_it_is_given_no_model(monkeypatch
 
 
 def test_flags_that_compose_drops_are_reported(boot, capsys):
-    assert boot("MODEL=m\nVLLM_ARGS=--a '<b>' --c d;e -tp 2")[0] == ["m", "--a", "<b>", "--c", "d"]
+    assert boot("MODEL=m\nVLLM_ARGS=--x '<b>' --c d;e -tp 2")[0] == ["m", "--x", "<b>", "--c", "d"]
     assert "from its first bare ; on" in capsys.readouterr().err
 
 
