@@ -17,6 +17,7 @@ from tabulate import tabulate
 
 from graft import emulator
 from graft.client import prompts
+from graft.client.ab import out
 from graft.errors import GraftError
 from scripts.lib import bench_plot, bench_tables, serving
 from scripts.lib.bench_engines import Fleet, Workload
@@ -82,7 +83,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, list[dict[str, 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    args.out.mkdir(parents=True, exist_ok=True)
+    out.require_writable(args.out)
     with tempfile.TemporaryDirectory() as folder:
         tables = measure(args, Path(folder))
     results = {
@@ -93,11 +94,13 @@ def main(argv: list[str] | None = None) -> None:
         "rounds": args.rounds,
         "tables": tables,
     }
-    (args.out / "bench.json").write_text(json.dumps(results, indent=1) + "\n")
     for title, rows in tables.items():
         print(f"\n{title}\n\n{tabulate(rows, 'keys', 'github', floatfmt='.5g')}")
+    (saved,) = out.save(args.out, {".json": f"{json.dumps(results, indent=1)}\n".encode()}, "bench")
+    print(f"\nSaved as {saved}.")
     if rows := tables.get(bench_tables.THROUGHPUT, []):
-        bench_plot.draw(rows, results["model"], args.out / "throughput.svg")
+        plot = saved.with_name(f"{saved.stem.replace('bench', 'throughput')}.svg")
+        bench_plot.draw(rows, results["model"], plot)
 
 
 if __name__ == "__main__":

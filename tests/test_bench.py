@@ -7,6 +7,7 @@ import random
 import jsonschema
 import pytest
 
+from graft.errors import GraftError
 from scripts import bench
 from scripts.lib import agent, serving_tables, traffic
 
@@ -53,6 +54,23 @@ def test_serving_needs_a_pair(capsys):
     with pytest.raises(SystemExit):
         bench.parse_arguments(["--sections", "serving"])
     assert "need --model and --drafter" in capsys.readouterr().err
+
+
+def test_a_second_run_keeps_the_firsts_results_and_a_bad_folder_stops_it_early(
+    tmp_path, monkeypatch
+):
+    runs = []
+    monkeypatch.setattr(
+        bench, "measure", lambda *unused: runs.append(1) or {"t": [{"n": len(runs)}]}
+    )
+    flags = ["--model", "m", "--drafter", "d", "--sections", "gains", "--out"]
+    for _ in range(2):
+        bench.main([*flags, str(tmp_path)])
+    saved = [json.loads((tmp_path / name).read_text()) for name in ("bench.json", "bench-2.json")]
+    assert [each["tables"]["t"] for each in saved] == [[{"n": 1}], [{"n": 2}]]
+    with pytest.raises(GraftError, match="cannot be written"):
+        bench.main([*flags, str(tmp_path / "bench.json" / "below")])
+    assert len(runs) == 2
 
 
 @pytest.mark.emulated

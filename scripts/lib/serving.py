@@ -46,7 +46,7 @@ def compare(args: argparse.Namespace, launcher: Launcher) -> dict[str, list[dict
     modes = args.rivals or rivals_for(args.model)
     with (
         closing(launcher.start(GRAFT, flags, "serving")) as ours,
-        (args.out / "serving.jsonl").open("w", buffering=1) as record,
+        (args.out / "serving.jsonl").open("a", buffering=1) as record,
     ):
         for wave in range(0, len(modes), at_once):
             with ExitStack() as stack:

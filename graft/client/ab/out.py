@@ -11,10 +11,14 @@ _ROOM_BYTES = 1 << 20  # more than the files of a usual run take
 
 
 def require_usable(folder: Path) -> None:
+    if os.path.exists(folder / "ab.json"):
+        raise GraftError(f"{folder} holds earlier results. Give another --out.")
+    require_writable(folder)
+
+
+def require_writable(folder: Path) -> None:
     """Makes the folder, and writes in it, since nothing else shows a full disk or a quota."""
     try:
-        if (folder / "ab.json").exists():
-            raise GraftError(f"{folder} holds earlier results. Give another --out.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(_ROOM_BYTES))  # zeros may be compressed away
@@ -24,27 +28,27 @@ def require_usable(folder: Path) -> None:
         raise GraftError(f"{_fault(folder, error)} Give another --out.") from None
 
 
-def save(folder: Path, contents: dict[str, bytes]) -> list[Path]:
+def save(folder: Path, contents: dict[str, bytes], stem: str = "ab") -> list[Path]:
     """`contents` is by suffix. If the folder has failed since its check, a temporary one serves."""
     try:
-        return _add(folder, contents)
+        return _add(folder, contents, stem)
     except OSError as error:
         fault = _fault(folder, error)
     try:
-        spare = _add(Path(tempfile.mkdtemp(prefix="graft-ab-")), contents)
+        spare = _add(Path(tempfile.mkdtemp(prefix=f"graft-{stem}-")), contents, stem)
     except OSError:
         raise GraftError(fault) from None
     raise GraftError(f"{fault} They are in {spare[0].parent} instead.")
 
 
-def _add(folder: Path, contents: dict[str, bytes]) -> list[Path]:
+def _add(folder: Path, contents: dict[str, bytes], stem: str) -> list[Path]:
     """Another run may have the same folder, so this takes the first free name: ab, ab-2, ..."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         made = []
         try:
             for suffix, content in contents.items():
-                path = folder / ("ab" + f"-{number}" * (number > 1) + suffix)
+                path = folder / (stem + f"-{number}" * (number > 1) + suffix)
                 with path.open("xb") as file:
                     made.append(path)
                     file.write(content)
