@@ -54,11 +54,6 @@ def test_only_the_probes_and_the_metrics_answer_without_the_key(star):
         assert json.loads(star.fetch(path, body))
 
 
-def test_the_count_of_fallbacks_is_served_and_stays_0(star):
-    star.chat(bad_words=["ab"], max_tokens=1)
-    assert star.metric("graft:chain_fallbacks_total", reason="bad_words") == 0
-
-
 def test_streams_and_tool_calls_are_those_without_speculation(star, models):
     options = {"seed": 3, "max_tokens": 24, "frequency_penalty": 0.2}
     grammar = StructuredOutputsParams(json=SCHEMA)

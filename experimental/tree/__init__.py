@@ -17,7 +17,6 @@ from graft.settings import Settings
 
 if TYPE_CHECKING:
     from torch import nn
-    from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -41,7 +40,6 @@ class TreeExperiment(Experiment):
     needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | _PAYOFF
     patches = (
-        "admit",
         "after_sample",
         "attach",
         "attend",
@@ -119,11 +117,6 @@ class TreeExperiment(Experiment):
         from .verify.sampler import max_chunk_rows
 
         return min(rows, max(max_chunk_rows(config), config.scheduler_config.max_num_seqs))
-
-    def admit(self, params: SamplingParams) -> None:
-        from .drafters.fallback import count_fallback
-
-        count_fallback(params)
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
         from .verify.grammar.masker import mask_trees

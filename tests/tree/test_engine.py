@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 
@@ -115,15 +114,13 @@ def test_a_thinking_budget_is_spent_along_each_nodes_own_path(tree, plain):
     assert not re.search("a[^ag]{2}", run.outputs[0].text)
 
 
-def test_each_kind_of_grammar_gets_a_tree_and_no_fallback_is_counted(tree, plain):
+def test_each_kind_of_grammar_gets_a_tree(tree, plain):
     params = [
         SamplingParams(seed=seed, max_tokens=14, logprobs=1, structured_outputs=Grammar(**kind))
         for seed, kind in enumerate(grammars("xgrammar"))
     ]
     run = unchanged_on_a_whole_tree(tree, plain, (2 * ending_with(G))[: len(params)], params)
     assert "stop" in {output.finish_reason for output in run.outputs}
-    for reason in ("structured_output", "bad_words", "thinking_budget"):
-        assert REGISTRY.get_sample_value("graft:chain_fallbacks_total", {"reason": reason}) == 0
 
 
 def test_grammars_that_force_text_without_end_get_their_answers(tree, plain):

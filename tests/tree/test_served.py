@@ -42,7 +42,6 @@ def test_strict_tool_calls_get_trees(tmp_path):
     with server(tmp_path, *flags) as tree:
         assert answers(tree, bodies) == expected
         assert tree.metric("graft:side_branch_rescues_total") > 0
-        assert tree.metric("graft:chain_fallbacks_total") == 0
     for _, (call,) in expected[:2]:
         assert json.loads(call["arguments"]).keys() == FIELDS.keys()
 
