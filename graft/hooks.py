@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from torch import Tensor, nn
     from vllm import SamplingParams
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -69,6 +69,11 @@ def configure(config: VllmConfig) -> None:
     for experiment in experiments.turned_on(settings):
         for name, help in experiment.counters.items():
             metrics.counter(name, help)
+
+
+def fits_lora(spec: SpeculativeConfig) -> bool:
+    """vLLM wants room for every request's drafts at once, and a step never holds that many."""
+    return getattr(spec.speculator_config, "is_cut_to_fit", False)
 
 
 def choose_attention(

@@ -55,6 +55,7 @@ class TreeExperiment(Experiment):
         "draft_states",
         "drafter_config",
         "filter_rows",
+        "fits_lora",
         "join_scheduler",
         "latent_rows",
         "may_chunk_scores",

@@ -51,9 +51,13 @@ def shape_of(spec: SpeculativeConfig) -> Shape:
     return Shape(**spec.speculator_options)
 
 
-class _BlockTreeConfig:
-    builders = ("best-first", "star")
+class _TreeConfig:
+    builders: tuple[str, ...] = ("best-first", "star")
+    is_cut_to_fit = True  # a step, by the scheduler. The hook `fits_lora` reads this.
     spec_config: SpeculativeConfig
+
+
+class _BlockTreeConfig(_TreeConfig):
     sample_from_anchor: bool
 
     @property
@@ -61,10 +65,7 @@ class _BlockTreeConfig:
         return shape_of(self.spec_config).depth + (0 if self.sample_from_anchor else 1)
 
 
-class _ChainTreeConfig:
-    builders = ("best-first", "star")
-    spec_config: SpeculativeConfig
-
+class _ChainTreeConfig(_TreeConfig):
     @property
     def num_lookahead_tokens(self) -> int:
         return shape_of(self.spec_config).depth
@@ -114,7 +115,7 @@ class Gemma4TreeConfig(_ChainTreeConfig, Gemma4MTPSpeculatorConfig):
     speculator_class = f"{__package__}.drafters.eagle.Gemma4TreeSpeculator"
 
 
-class LookupTreeConfig(NgramGPUSpeculatorConfig):
+class LookupTreeConfig(_TreeConfig, NgramGPUSpeculatorConfig):
     builders = ("best-first",)
     speculator_class = f"{__package__}.drafters.proposer.LookupSpeculator"
     prefer_dense_token_history = False

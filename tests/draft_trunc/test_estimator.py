@@ -13,6 +13,7 @@ def serve(estimator, acceptance, refits):
     Returns the predicted survival of the second draft after each refit.
     """
     slots, survivals = torch.arange(REQUESTS, device=estimator.device), []
+    estimator.valid.fill_(True)  # as for finite logits
     for _ in range(refits * estimator.REFIT_INTERVAL):
         estimator.features.normal_(1, 1)
         chances = (estimator.slope * estimator.features + estimator.intercepts).sigmoid()
