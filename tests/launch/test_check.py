@@ -41,7 +41,7 @@ REFUSED = {
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "Leave out --moe-b",
     "kda --tree best-first": "do not work with KimiK3DeltaAttention layers",
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
-    "latent --tree best-first --enable-lora --max-num-seqs 8": "LoRA on a model with MLA",
+    "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
     "dense --tree star": "Give --drafter",
     "dense --tree best-first --pipeline-parallel-size 2": "with --pipeline-parallel-size",
@@ -94,6 +94,7 @@ OTHERS = [
     f"{SIXTEEN_BLOCKS} 240",
 ]
 ALLOWED = [
+    "dense --tree best-first --enable-lora",
     "dense --tree best-first --kv-offloading-size 4",
     "dense --tree best-first --enable-sleep-mode",
     "sparse --tree best-first --stable-topk -tp 8",
