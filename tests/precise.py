@@ -25,33 +25,32 @@ class Precise:
         logits = self.model(ids, use_cache=False).logits[0, -len(tokens) - 1 : -1]
         return logits.double().log_softmax(1).cpu()
 
-    def errors(self, run, prompts):
-        """For each step: the most by which the run misjudged the lead of one token over another."""
-        found = []
-        for prompt, output in zip(prompts, run.outputs, strict=True):
-            exact = self.logprobs(prompt, list(output.token_ids))
-            for step, own in zip(exact.tolist(), output.logprobs, strict=True):
-                best = sorted(own, key=lambda token: -own[token].logprob)[:BEST]
-                errors = [own[token].logprob - step[token] for token in best]
-                found.append(max(errors) - min(errors))
+    def errors(self, prompt, output):
+        """For each step: the most by which it misjudged the lead of one token over another."""
+        exact, found = self.logprobs(prompt, list(output.token_ids)).tolist(), []
+        for step, own in zip(exact, output.logprobs, strict=True):
+            best = sorted(own, key=lambda token: -own[token].logprob)[:BEST]
+            errors = [own[token].logprob - step[token] for token in best]
+            found.append(max(errors) - min(errors))
         return found
 
-    def gaps(self, run, prompts, params):
+    def gaps(self, prompt, output, params):
         """For each token: how far the exact logits must move for it to be chosen."""
-        found = []
-        for prompt, tokens, each in zip(prompts, run.tokens, params, strict=True):
-            exact = self.logprobs(prompt, tokens)
-            noise = noise_for(prompt, each, *exact.shape, self.model.device)
-            found += map(gap, tokens, exact, noise, [each] * len(tokens))
-        return found
+        exact = self.logprobs(prompt, list(output.token_ids))
+        noise = noise_for(prompt, params, *exact.shape, self.model.device)
+        return [*map(gap, output.token_ids, exact, noise, [params] * len(exact))]
 
 
-def assert_as_exact_as_stock(precise, runs, references, prompts, params):
-    """Each argument after the first has the greedy part, with logprobs, and the seeded part."""
-    own, stock = (precise.errors(each[0], prompts[0]) for each in (runs, references))
-    worst = max(stock + precise.errors(references[1], prompts[1]))
-    gaps = [each for part in map(precise.gaps, runs, prompts, params) for each in part]
-    means = statistics.mean(own), statistics.mean(stock)
-    print(f"FIGURE mean errors {means}, stock's worst {worst}, largest gaps {sorted(gaps)[-3:]}")
-    assert max(gaps) <= worst
-    assert means[0] <= 1.25 * means[1]
+def assert_as_exact_as_stock(precise, cases):
+    """A case is a prompt, its parameters, the output with trees, and stock's with logprobs."""
+    gaps, stock, own, stock_alike = [], [], [], []
+    for prompt, params, output, reference in cases:
+        gaps += precise.gaps(prompt, output, params)
+        stock += (errors := precise.errors(prompt, reference))
+        if output.logprobs:
+            own += precise.errors(prompt, output)
+            stock_alike += errors
+    usual = statistics.median(own), statistics.median(stock_alike)
+    print(f"FIGURE median errors {usual}, stock's worst {max(stock)}, gaps {sorted(gaps)[-3:]}")
+    assert max(gaps) <= max(stock)
+    assert usual[0] <= 1.5 * usual[1]

@@ -19,6 +19,7 @@ from tests.engines import (
     random_prompts,
 )
 from tests.image_models import IMAGES_ONLY, image_prompts
+from tests.latent_models import SELECTED
 from tests.near_ties import ALL_LOGPROBS, seeded_gaps
 from tests.precise import Precise, assert_as_exact_as_stock
 from tests.tree.traffic import WITHOUT_A, constrained, grammars
@@ -144,8 +145,12 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
     tolerance = NEAR_TIE * (3 if "fp8" in setup else 1)
     if setup.startswith("sparse"):  # rounding also decides which tokens an indexer selects
-        parts = ((run, seeded_run), (reference, seeded_reference), (prompts, short))
-        assert_as_exact_as_stock(Precise(target, device), *parts, (params, seeded()))
+        outputs = (run.outputs + seeded_run.outputs, reference.outputs + seeded_reference.outputs)
+        cases = [*zip(prompts + short, params + seeded(), *outputs, strict=True)]
+        precise = Precise(target, device)
+        for selects in (False, True):  # an indexer's fp8 keys make for much larger errors
+            alike = [c for c in cases if (len(c[0]["prompt_token_ids"]) > SELECTED) == selects]
+            assert_as_exact_as_stock(precise, alike)
     else:
         assert all(gap <= tolerance for gap in gaps + sampled_gaps)
     paths = ["side_branches", "mixed_steps", "graph_replays"]
