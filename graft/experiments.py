@@ -89,6 +89,8 @@ class Experiment:
     attention_backends: ClassVar[tuple[str, ...]] = ()
     # Whether vLLM must keep a state for each draft, in layers that are recurrent.
     needs_draft_states: ClassVar[bool] = True
+    # Its settings that do not change the compiled model. They stay out of the key of vLLM's cache.
+    run_time_settings: ClassVar[tuple[str, ...]] = ()
     # Each one's help, by the name under which `StepHooks.report` gives its running total.
     counters: ClassVar[Mapping[str, str]] = {}
 
@@ -101,6 +103,9 @@ class Experiment:
         May return the settings with its defaults filled in, for the rest of the engine.
         """
         return None
+
+    def trim_compile_factors(self, config: VllmConfig, factors: dict[str, Any]) -> None:
+        """Change that key further. `factors["additional"]["graft"]` holds the settings."""
 
     def why_idle(self, config: VllmConfig) -> str | None:
         """Why it does nothing for this model, although the server starts with it."""

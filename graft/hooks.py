@@ -71,6 +71,15 @@ def configure(config: VllmConfig) -> None:
             metrics.counter(name, help)
 
 
+def compile_factors(config: VllmConfig, factors: dict[str, Any]) -> None:
+    if settings := dict(_stored(config)):
+        factors["additional"] = {**factors["additional"], "graft": settings}
+        for experiment in _turned_on(config):
+            for name in experiment.run_time_settings:
+                settings.pop(name, None)
+            experiment.trim_compile_factors(config, factors)
+
+
 def fits_lora(spec: SpeculativeConfig) -> bool:
     """vLLM wants room for every request's drafts at once, and a step never holds that many."""
     return getattr(spec.speculator_config, "is_cut_to_fit", False)

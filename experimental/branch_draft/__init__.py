@@ -26,6 +26,7 @@ class BranchExperiment(Experiment):
     switch = "tree"
     default = "best-first"
     counters = PATH_COUNTERS
+    run_time_settings = ("draft_path",)
     patches = ("attach", "attend", "attend_latent", "configure", "select_keys", *REPORT_PATCHES)
 
     def register(self) -> None:

@@ -6,7 +6,7 @@ vLLM loads this module in every process, so the parts that need torch are import
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
 from graft.paths import require_writable
@@ -25,6 +25,7 @@ class TruncationExperiment(Experiment):
     default = "0.3"
     title = "truncation"
     counters = {"dead_drafts": "Drafts that were cut."} | VERIFIED_STEPS
+    run_time_settings = ("live", "trunc_log", "uncut_every")
     patches = (
         "after_sample",
         "allow_experts",
@@ -33,6 +34,7 @@ class TruncationExperiment(Experiment):
         "before_verify",
         "check_loaded",
         "check_model",
+        "compile_factors",
         "configure",
         "count_delivered",
         "count_verified",
@@ -51,6 +53,10 @@ class TruncationExperiment(Experiment):
             check_config(config, has_trees=bool(settings.given().get("tree")))
         if settings.trunc_log:
             require_writable(settings.trunc_log, "--trunc-log")
+
+    def trim_compile_factors(self, config: VllmConfig, factors: dict[str, Any]) -> None:
+        """Truncation can change the MoE's backend. Its threshold changes nothing."""
+        factors["additional"]["graft"]["trunc"] = True
 
     def why_idle(self, config: VllmConfig) -> str | None:
         if config.model_config.is_moe:

@@ -39,6 +39,7 @@ class TreeExperiment(Experiment):
     attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
     needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | _PAYOFF
+    run_time_settings = ("max_nodes", "memory", "nodes", "scores", "width")
     patches = (
         "after_sample",
         "attach",
@@ -49,6 +50,7 @@ class TreeExperiment(Experiment):
         "check_loaded",
         "check_model",
         "choose_attention",
+        "compile_factors",
         "configure",
         "count_delivered",
         "decode_graphs",
@@ -89,6 +91,17 @@ class TreeExperiment(Experiment):
         if shape.is_auto:
             size = {"nodes": "auto", "max_nodes": shape.nodes}
         return replace(settings, **size)
+
+    def trim_compile_factors(self, config: VllmConfig, factors: dict[str, Any]) -> None:
+        """Of a tree's shape, only the depth is compiled: into a block drafter's layers."""
+        from .config import shape_of
+
+        spec = config.speculative_config
+        if spec is not None and spec.speculator_options:
+            factors["speculative"]["speculator_options"] = shape_of(spec).depth
+        elif spec is not None:  # the drafter's view
+            factors["speculative"]["speculator_options"] = spec.num_speculative_tokens
+        factors["additional"]["graft"]["tree"] = True
 
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
         from .limits import check_model

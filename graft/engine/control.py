@@ -24,7 +24,8 @@ logger = logging.getLogger("vllm.graft.control")
 
 class Control(Experiment):
     switch = "control"
-    patches = ("before_forward", "configure", "join_scheduler", "stamp_step")
+    patches = ("before_forward", "compile_factors", "configure", "join_scheduler", "stamp_step")
+    run_time_settings = ("control",)
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
         from graft.engine.control_metrics import collector, share

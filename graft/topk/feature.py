@@ -34,10 +34,12 @@ COVERED = (
 class StableTopk(Experiment):
     switch = "stable_topk"
     title = "stable top-k"
+    run_time_settings = ("stable_topk",)  # the indexer is opaque to the compiler
     patches = (
         "attach",
         "check_loaded",
         "check_model",
+        "compile_factors",
         "configure",
         "may_fuse_topk",
         "topk_decode",
