@@ -4,7 +4,10 @@ from graft.patcher import Patch
 
 PATCH = Patch(
     file="model_executor/layers/mamba/mamba_mixer2.py",
-    anchor="        hidden_states_B_C, dt = torch.split(\n",
+    anchor="""\
+        if len(self.in_proj_groups) == 1:
+            # The fused in_proj output still holds the gate (z) up front.
+""",
     where="before",
     insert="if graft_hooks.recur(self, projected_states, output):\n    return",
 )

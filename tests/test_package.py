@@ -42,8 +42,8 @@ def test_a_script_beside_a_clone_named_graft_imports_the_editable_install(tmp_pa
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     install_a_copy(clone, site, "--editable")
     (tmp_path / "script.py").write_text(
-        "import graft.control.parser, graft.drafter, graft.experimental.tree\n"
-        "print(graft.__file__, graft.drafter.__file__, graft.experimental.tree.__file__)"
+        "import graft.control.parser, graft.launch.drafter, graft.experimental.tree\n"
+        "print(graft.__file__, graft.launch.drafter.__file__, graft.experimental.tree.__file__)"
     )
 
     def python(*words):

@@ -4,6 +4,8 @@ A step goes through the folders in order: drafters, build, sizing, and verify wi
 docs/architecture.md explains the stages, and the terms that they share.
 
 vLLM loads this module in every process, so the parts that need torch are imported on use.
+
+Uses vllm.sampling_params.SamplingParams
 """
 
 from __future__ import annotations

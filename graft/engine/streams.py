@@ -3,6 +3,8 @@
 Many of vLLM's tool and reasoning parsers miss a marker that shares its chunk with other tokens.
 Every API reads a request's `RequestOutputCollector`, which also merges steps when the reader lags.
 So the outputs are split as they leave it, and a slow reader's backlog stays one merged output.
+
+Uses vllm.logprobs.Logprob
 """
 
 from collections.abc import Iterator

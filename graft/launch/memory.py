@@ -2,6 +2,7 @@
 
 Mirrors vllm.v1.core.kv_cache_planning.plan_kv_cache
 Uses vllm.config.VllmConfig
+Uses vllm.v1.kv_cache_interface.KVCacheGroup
 """
 
 from typing import Any, NamedTuple

@@ -2,6 +2,9 @@
 
 Layers then take the shapes, and get the kernels, that they would on that rank. Collectives do
 nothing, so vLLM takes the other ranks for distant ones, and allocates no symmetric memory.
+
+Uses vllm.config.vllm.VllmConfig
+Uses vllm.config.parallel.ParallelConfig
 """
 
 import copy

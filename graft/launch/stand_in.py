@@ -1,6 +1,8 @@
 """Makes vLLM take this process for one on a given GPU, so that its own code makes the choices.
 
 A model can then be built, with no memory behind its tensors. Nothing can be run.
+
+Uses vllm.config.VllmConfig
 """
 
 import logging

@@ -23,6 +23,7 @@ from tests.patcher.copies import PATCHES
 FOREIGN_TYPES = (
     *(str, bytes, int, float, list, set, dict, type, types.FunctionType, collections.deque),
     *(collections.namedtuple("Any", ""), dataclasses.Field, logging.Logger, pathlib.Path),
+    BaseException,
     *(argparse.ArgumentParser, argparse._SubParsersAction),
     *(np.ndarray, torch.Tensor, torch.nn.Module, torch.cuda.Event),
 )
@@ -30,8 +31,8 @@ FOREIGN_NAMES = {
     *("__dataclass_fields__", "__path__", "__wrapped__"),
     "model_tag",  # of parsed flags
     "deep_copy",  # llguidance
-    *("accept_string", "find_jump_forward_string", "fork", "rollback"),  # xgrammar
-    "traverse_draft_tree",  # xgrammar
+    *("accept_string", "fill_next_token_bitmask", "is_completed", "rollback"),  # xgrammar
+    *("decoded_vocab", "tokenizer_info", "traverse_draft_tree"),  # xgrammar
     *("priority_range", "shared_memory_per_block_optin", "weight"),  # torch
     *("attr", "handle", "value", "warmup"),  # Triton
     *("attention_bias", "hidden_activation", "num_attention_heads", "rms_norm_eps"),  # config.json

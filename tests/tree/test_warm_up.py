@@ -55,7 +55,7 @@ def test_a_dummy_run_may_have_more_requests_than_the_drafter_takes(models, monke
             return dataclasses.replace(dispatch(*args, **kwargs), num_tokens=16, num_reqs=16)
 
         with mock.patch.object(manager, "dispatch", as_a_graph):
-            _, last_rows = runner._dummy_run(16)
+            _, last_rows = runner._dummy_run(15)  # vLLM would pad a run of equal requests
         assert len(last_rows) == 16 and runner.speculator.draft.call_count == 1
         assert tree.generate(random_prompts(5), greedy(6)).counts["tree_steps"] > 0
 
@@ -70,4 +70,4 @@ def test_with_memory_it_builds_trees_both_with_a_grammars_guesses_and_without(mo
         warmup = importlib.import_module("vllm.v1.worker.gpu.warmup")
         monkeypatch.setattr(tuned, "build_tuned", build := mock.Mock(wraps=tuned.build_tuned))
         warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
-    assert {call.args[-1] is None for call in build.call_args_list} == {True, False}
+    assert {call.args[-2] is None for call in build.call_args_list} == {True, False}

@@ -104,7 +104,8 @@ class Mamba2(Mixer):
 
     def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Tensor) -> None:
         (projected, out), layer = tensors, self.layer
-        inputs, times = projected.split([layer.tped_conv_size, layer.tped_dt_size], 1)
+        widths = [layer.tped_conv_size, layer.tped_dt_size]  # after the gate, if that is there
+        inputs, times = projected[:, -sum(widths) :].split(widths, 1)
         mixed = convolve(inputs, self.convolution, rows, trees)
         scan(mixed, times, None, out, self.recurrence, rows, trees)
 
