@@ -29,6 +29,7 @@ def install() -> None:
     libdevice.isnan = lambda value: value != value
     libdevice.log1p = _log1p
     tl.topk, tl.xor_sum = _topk, _xor_sum  # their own code runs element by element
+    tl.reduce = functools.partial(_reduce, tl.reduce)
     np.seterr(all="ignore")  # masked lanes compute on anything
 
 
@@ -107,6 +108,17 @@ def _topk(values: tl.tensor, count: tl.constexpr) -> tl.tensor:
 
 def _xor_sum(values: tl.tensor, axis: int) -> tl.tensor:
     return _like(values, np.bitwise_xor.reduce(values.handle.data, axis))
+
+
+def _reduce(stock: Any, values: Any, axis: Any, combine_fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """The interpreter calls a function that it does not know for each element in turn.
+
+    Mirrors vllm.v1.worker.gpu.spec_decode.acceptance_estimator._max_with_nan
+    """
+    if getattr(combine_fn.fn, "__name__", "") != "_max_with_nan":
+        return stock(values, axis, combine_fn, *args, **kwargs)
+    maxima = interpreter.ReduceOps(axis, combine_fn, keep_dims=False)
+    return maxima.to_tensor(np.max(values.handle.data, axis), values.dtype)
 
 
 def _like(values: tl.tensor, data: np.ndarray) -> tl.tensor:

@@ -34,7 +34,7 @@ FOREIGN_NAMES = {
     *("accept_string", "fill_next_token_bitmask", "is_completed", "rollback"),  # xgrammar
     *("decoded_vocab", "tokenizer_info", "traverse_draft_tree"),  # xgrammar
     *("priority_range", "shared_memory_per_block_optin", "weight"),  # torch
-    *("attr", "handle", "value", "warmup"),  # Triton
+    *("attr", "fn", "handle", "value", "warmup"),  # Triton
     *("attention_bias", "hidden_activation", "num_attention_heads", "rms_norm_eps"),  # config.json
 }
 
