@@ -9,7 +9,6 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from graft.experimental.tree.build import tuned
 from graft.experimental.tree.sizing.budget import Budget
-from graft.experimental.tree.verify import sampler
 from tests.engines import engine, greedy, random_prompts
 from tests.replays import default_mode
 from tests.tree.traffic import constrained
@@ -36,7 +35,6 @@ def test_whole_graphs_are_chosen_unless_the_user_gave_a_mode(models, given):
 def test_the_short_cuts_of_a_step_run(models, monkeypatch):
     monkeypatch.setattr(Budget, "choose", lambda *unused: 1)
     monkeypatch.setattr(tuned, "add_hints", hints := mock.Mock(wraps=tuned.add_hints))
-    monkeypatch.setattr(sampler, "pick_tokens", picks := mock.Mock(wraps=sampler.pick_tokens))
     bound = greedy(4, structured_outputs=StructuredOutputsParams(regex="ab:ab:ab"))
     params = [bound, *[SamplingParams(seed=1, top_k=3, max_tokens=4, ignore_eos=True)] * 49]
     prompts = [{"prompt_token_ids": [*each["prompt_token_ids"], 7]} for each in SHORT]
@@ -47,7 +45,7 @@ def test_the_short_cuts_of_a_step_run(models, monkeypatch):
         drafter = core.model_executor.driver_worker.model_runner.speculator
         drafter._list_choices = shallow = mock.Mock(wraps=drafter._list_choices)
         run = tree.generate(prompts, params)
-    assert run.counts["ragged_steps"] > 0 and hints.called and picks.called
+    assert run.counts["ragged_steps"] > 0 and hints.called
     assert min(depth for (_, depth), _ in shallow.call_args_list) == 2
 
 

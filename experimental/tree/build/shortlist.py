@@ -45,12 +45,11 @@ def _noised(
     USE_FP64: tl.constexpr,
 ) -> tl.tensor:
     logits = tl.where(logits == logits, tl.maximum(logits.to(tl.float32), -1e30), -1e30)
-    if draws is not None:
-        slot = tl.load(draws[0] + row)
-        temperature = tl.load(draws[2] + slot, slot >= 0, 0.0)
-        if tl.max(temperature) > 0:
-            seed, position = tl.load(draws[3] + slot, slot >= 0, 0), tl.load(draws[1] + row)
-            logits = add_noise(logits, token, temperature, seed, position, NOISED_ARGMAX, USE_FP64)
+    slot = tl.load(draws[0] + row)
+    temperature = tl.load(draws[2] + slot, slot >= 0, 0.0)
+    if tl.max(temperature) > 0:
+        seed, position = tl.load(draws[3] + slot, slot >= 0, 0), tl.load(draws[1] + row)
+        logits = add_noise(logits, token, temperature, seed, position, NOISED_ARGMAX, USE_FP64)
     return logits
 
 
@@ -142,9 +141,7 @@ def _add_noise_kernel(
     tl.store(noise_ptr + row * WIDTH + column, noise, column < WIDTH)
 
 
-def _draws(slots: Tensor | None, positions: Tensor | None, noise: Noise | None) -> tuple[Any, ...]:
-    if noise is None:
-        return None, None, False
+def _draws(slots: Tensor, positions: Tensor, noise: Noise) -> tuple[Any, ...]:
     return (slots, positions, noise.temperatures, noise.seeds), noise.argmax, noise.use_fp64
 
 
@@ -167,15 +164,14 @@ def noise_of(tokens: Tensor, slots: Tensor, positions: Tensor, noise: Noise) -> 
 def shortlist(
     logits: Tensor,  # [rows, vocabulary]
     count: int,  # at most the vocabulary
-    slots: Tensor | None = None,  # [rows]; -1 for padding. Without these three, no noise.
-    positions: Tensor | None = None,  # [rows]: of the token before the one drafted
-    noise: Noise | None = None,
+    slots: Tensor,  # [rows]; -1 for padding
+    positions: Tensor,  # [rows]: of the token before the one drafted
+    noise: Noise,
 ) -> Choices:
     """The best tokens of each row, [rows, count], scored by the noised logits' log-softmax."""
     assert logits.stride(1) == 1
     rows, vocabulary = logits.shape
     if count > MAX_CHOICES:  # only a very wide star asks for that
-        assert slots is not None and positions is not None and noise
         every = torch.arange(vocabulary, device=logits.device).repeat(rows, 1)
         best = (logits + noise_of(every, slots, positions, noise)).log_softmax(-1).topk(count)
         return Choices(best.indices, best.values)

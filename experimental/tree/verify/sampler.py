@@ -2,7 +2,6 @@
 
 Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.sample
 Mirrors vllm.v1.worker.gpu.sample.sampler.Sampler.apply_sampling_params
-Mirrors vllm.v1.worker.gpu.sample.states.SamplingStates.get_top_k_top_p
 """
 
 from typing import Any
@@ -11,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.config.model import PROCESSED_LOGPROBS_MODES
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -22,7 +19,6 @@ from ..config import shape_of
 from ..noise import Noise
 from ..trees import Trees
 from .compact import compact_rows
-from .filters import Filters, pick_tokens
 from .processors import with_tree_processors
 from .walk import walk
 
@@ -73,10 +69,6 @@ class TreeSampler(RejectionSampler):
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
         sampler = self.sampler
-        has_logprobs = bool(sampler.get_logprobs_dims(idx_mapping_np))
-        shows_filters = sampler.return_sampling_mask or (
-            has_logprobs and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
-        )
         processed = self.process(
             logits,
             expanded_idx_mapping=expanded_idx_mapping,
@@ -86,32 +78,15 @@ class TreeSampler(RejectionSampler):
             input_ids=draft_sampled,
             expanded_local_pos=expanded_local_pos,
             seq_lens_upper_bound_np=seq_lens_upper_bound_np,
-            skip_top_k_top_p=not shows_filters,
         )
         states = sampler.sampling_states
         noise = Noise(
             gumbel_noised_argmax, states.temperature.gpu, states.seeds.gpu, sampler.use_fp64_gumbel
         )
-        batch = (pos, cu_num_logits, idx_mapping, self.trees, noise)
-        picks = None
-        if not shows_filters and processed is not logits:
-            processed, picks = self._filter(processed, idx_mapping_np, batch)
-        sampled, num_sampled = walk(processed, *batch, picks)
+        sampled, num_sampled = walk(processed, pos, cu_num_logits, idx_mapping, self.trees, noise)
 
-        if sampler.return_sampling_mask or has_logprobs:
+        if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
             # One launch each, so that warm-up meets every form of the kernel.
             for rows in (logits,) if processed is logits else (logits, processed):
                 compact_rows([rows], cu_num_logits, idx_mapping, num_sampled, self.trees)
         return processed, sampled, num_sampled
-
-    def _filter(
-        self, logits: Tensor, slots: np.ndarray, batch: tuple[Any, ...]
-    ) -> tuple[Tensor, Tensor | None]:
-        """Applies top-k and top-p to the rows that need it, and returns the others' tokens."""
-        states = self.sampler.sampling_states
-        has_k, has_p = states.top_k.np[slots] != states.vocab_size, states.top_p.np[slots] != 1
-        if not (has_k | has_p).any():
-            return logits, None
-        picks, left = pick_tokens(logits, Filters(states.top_k.gpu, states.top_p.gpu), *batch)
-        top_k, top_p = left.top_k if has_k.any() else None, left.top_p if has_p.any() else None
-        return apply_top_k_top_p(logits, top_k, top_p), picks

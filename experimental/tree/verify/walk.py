@@ -18,9 +18,7 @@ from ..trees import Trees
 _LONGEST_RUN = 8  # of rows. Longer ones share more noise, but leave fewer programs for the GPU.
 
 
-@triton.jit(
-    do_not_specialize=["has_picks"], do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"]
-)
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
 def _sample_kernel(
     maxima_ptr: tl.tensor,
     winners_ptr: tl.tensor,
@@ -31,8 +29,6 @@ def _sample_kernel(
     slots_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     seeds_ptr: tl.tensor,
-    picks_ptr: tl.tensor,
-    has_picks: tl.tensor,
     NOISED_ARGMAX: tl.constexpr,
     USE_FP64: tl.constexpr,
     VOCABULARY: tl.constexpr,
@@ -54,9 +50,6 @@ def _sample_kernel(
     slot = tl.load(slots_ptr + request)
     seed, is_sampled = tl.load(seeds_ptr + slot), tl.load(temperatures_ptr + slot) != 0
     node = tl.arange(0, PADDED_SIZE)
-    if has_picks != 0:  # noqa: SIM102
-        if tl.min(tl.load(picks_ptr + start + node, node < rows, 0), 0) >= 0:
-            return
     order = node
     if is_sampled & (run > 1):
         positions = tl.load(positions_ptr + start + node, node < rows, 0).to(tl.int32)
@@ -83,7 +76,7 @@ def _sample_kernel(
         tl.store(winners_ptr + entry, block * BLOCK + winner)
 
 
-@triton.jit(do_not_specialize=["has_picks"], do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
 def _walk_kernel(
     sampled_ptr: tl.tensor,
     num_sampled_ptr: tl.tensor,
@@ -94,8 +87,6 @@ def _walk_kernel(
     parents_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     paths_ptr: tl.tensor,
-    picks_ptr: tl.tensor,
-    has_picks: tl.tensor,
     SIZE: tl.constexpr,
     PATH: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -122,8 +113,6 @@ def _walk_kernel(
         maxima = tl.load(maxima_ptr + entry, block < BLOCKS, float("-inf"))
         winners = tl.load(winners_ptr + entry, block < BLOCKS, 2**31 - 1)
         token = tl.min(tl.where(maxima == tl.max(maxima, 0), winners, 2**31 - 1), 0)
-        pick = tl.load(picks_ptr + start + current, has_picks != 0, -1)
-        token = tl.where(pick >= 0, pick, token)
         sampled = tl.where(depth == length, token, sampled)
         path = tl.where(depth == length, current, path)
         current = tl.min(tl.where((parents == current) & (tokens == token), node, SIZE), 0)
@@ -141,7 +130,6 @@ def walk(
     slots: Tensor,  # [requests]
     trees: Trees,
     noise: Noise,
-    picks: Tensor | None = None,  # [rows]: the token, where it is known already; else negative
 ) -> tuple[Tensor, Tensor]:
     """Write the paths. Return the sampled tokens, padded with -1, and their count per request."""
     assert logits.stride(1) == 1
@@ -156,7 +144,6 @@ def walk(
         rows, blocks, dtype=torch.float64 if noise.use_fp64 else torch.float32
     )
     winners = logits.new_empty(rows, blocks, dtype=torch.int32)
-    known = (winners, 0) if picks is None else (picks, 1)  # one form of each kernel for both
     _sample_kernel[(blocks, runs, requests)](
         maxima,
         winners,
@@ -167,7 +154,6 @@ def walk(
         slots,
         noise.temperatures,
         noise.seeds,
-        *known,
         NOISED_ARGMAX=noise.argmax,
         USE_FP64=noise.use_fp64,
         VOCABULARY=vocabulary,
@@ -189,7 +175,6 @@ def walk(
         trees.parents,
         trees.tokens,
         trees.paths,
-        *known,
         SIZE=trees.size,
         PATH=path,
         BLOCKS=blocks,
