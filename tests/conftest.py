@@ -1,6 +1,7 @@
 """Tests run on the emulator, or on the GPU with --gpu."""
 
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -55,6 +56,13 @@ def free_stopped_engines():
     yield
     gc.collect()
     gc.freeze()  # what is left is mostly modules, which need not be searched again
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Importing vLLM's API server raises the root logger's level for the whole process."""
+    caplog.set_level(logging.WARNING)
+    return caplog
 
 
 @pytest.fixture

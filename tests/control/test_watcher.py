@@ -57,7 +57,6 @@ def test_a_bad_file_keeps_the_last_good_settings_with_one_log_line(
     path, caplog, monkeypatch, spoil
 ):
     monkeypatch.setattr(watcher, "logger", logging.getLogger(__name__))  # vLLM's does not propagate
-    caplog.set_level(logging.WARNING)  # importing vLLM's API server raises the root's level
     path.write_text("live 4")
     subject = Watcher(path, BOOT)
     path.unlink()
