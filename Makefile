@@ -50,10 +50,13 @@ test-image: patch
 bench: patch
 	$(BIN)/python -m scripts.bench $(if $(MODEL),--model $(MODEL)) $(if $(DRAFTER),--drafter $(DRAFTER)) $(ARGS)
 
+# mypy gets the folders as they are installed, so that it follows imports of graft.experimental.
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	rm -rf .venv/layout && mkdir -p .venv/layout/graft
+	ln -sr graft/* experimental patches .venv/layout/graft
+	$(BIN)/mypy --package graft --package scripts --module setup
 
 patch: .venv/installed
 	$(BIN)/graft patch

@@ -15,8 +15,8 @@ from graft.patcher.plan import require_applied
 from graft.settings import Settings, flag
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor, nn
-    from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -47,8 +47,13 @@ class StepHooks:
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         """Runs while the KV blocks that were freed since the last step still have no new owner."""
 
-    def receive(self, notes: dict[str, Any]) -> None:
-        """See what `SchedulerState.stampers` sent with this step, if anything."""
+    def count_tokens(self, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None) -> int:
+        """The result is the rows to run. If they are fewer, `share_rows` must share them out."""
+        return num_tokens
+
+    def share_rows(self, stock: Any) -> Any:
+        """The result takes the place of vLLM's adaptive verification in this step's batch."""
+        return stock
 
     def see_batch(
         self,
@@ -72,6 +77,13 @@ class StepHooks:
         hidden_states: Tensor,  # [tokens, hidden]
         aux_hidden_states: list[Tensor] | None,
     ) -> None: ...
+
+    def after_draft(self, batch: InputBatch, num_sampled: Tensor, drafts: Tensor) -> Tensor:
+        """The result is the drafts for the next step to verify, given those so far."""
+        return drafts
+
+    def end_warm_up(self) -> None:
+        """vLLM's warm-up requests have finished, and should leave no trace."""
 
     def report(self) -> dict[str, Any]:
         """What goes with the step's output to the functions in `SchedulerState.observers`."""
@@ -134,8 +146,9 @@ class Experiment:
         """The most rows of logits that top-k and top-p get at once, given vLLM's own count."""
         return rows
 
-    def admit(self, params: SamplingParams) -> None:
-        """See a new request, in the process that serves /metrics."""
+    def replace(self, name: str, owner: Any, stock: Any) -> Any:
+        """vLLM has just made `stock` for the owner's attribute `name`. It keeps the result."""
+        return stock
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
         """Runs once, in the process that schedules the steps."""

@@ -23,6 +23,7 @@ from graft.engine.state import (
 from graft.settings import Settings
 
 if TYPE_CHECKING:
+    import numpy as np
     from fastapi import FastAPI
     from torch import Tensor, nn
     from vllm import SamplingParams
@@ -152,10 +153,11 @@ def filter_rows(config: VllmConfig, rows: int) -> int:
     return rows
 
 
-def admit(config: VllmConfig, params: SamplingParams | None) -> None:
-    if params is not None and _stored(config):
-        for experiment in _turned_on(config):
-            experiment.admit(params)
+def replace(owner: Any, name: str, stock: Any) -> Any:
+    """The patches replace_* call this where vLLM makes one of its objects."""
+    for experiment in _turned_on(owner.vllm_config):
+        stock = experiment.replace(name, owner, stock)
+    return stock
 
 
 def record_routes(app: FastAPI) -> None:
@@ -185,6 +187,11 @@ def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
+
+
+def num_drafts(scheduler: Scheduler, num_reqs: int, stock: int) -> int:
+    function = SchedulerState.of(scheduler).num_drafts
+    return function(num_reqs, stock) if function and num_reqs else stock
 
 
 def may_pad(scheduler: Scheduler, params: SamplingParams) -> bool:
@@ -250,13 +257,24 @@ def begin_step(runner: GPUModelRunner, scheduled: SchedulerOutput) -> None:
             step.begin_step(scheduled)
 
 
+def count_tokens(
+    runner: GPUModelRunner, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None
+) -> int:
+    for step in RunnerState.of(runner).steps:
+        num_tokens = step.count_tokens(num_reqs, num_tokens, num_drafts)
+    return num_tokens
+
+
+def share_rows(runner: GPUModelRunner, stock: Any) -> Any:
+    for step in RunnerState.of(runner).steps:
+        stock = step.share_rows(stock)
+    return stock
+
+
 def before_forward(
     runner: GPUModelRunner, scheduled: SchedulerOutput, batch: InputBatch, slot_mappings: Tensor
 ) -> None:
     steps, sent = RunnerState.of(runner).steps, StepState.of(scheduled)
-    if sent.notes:
-        for step in steps:
-            step.receive(sent.notes)
     for step in steps:
         step.see_batch(batch, slot_mappings, sent.settings)
     for step in steps:
@@ -313,6 +331,19 @@ def after_sample(
 ) -> None:
     for step in RunnerState.of(runner).steps:
         step.after_sample(batch, num_sampled, hidden_states, aux_hidden_states)
+
+
+def after_draft(
+    runner: GPUModelRunner, batch: InputBatch, num_sampled: Tensor, drafts: Tensor
+) -> Tensor:
+    for step in RunnerState.of(runner).steps:
+        drafts = step.after_draft(batch, num_sampled, drafts)
+    return drafts
+
+
+def end_warm_up(runner: GPUModelRunner) -> None:
+    for step in RunnerState.of(runner).steps:
+        step.end_warm_up()
 
 
 def report_step(runner: GPUModelRunner, output: ModelRunnerOutput) -> ModelRunnerOutput:

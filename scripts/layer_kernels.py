@@ -11,8 +11,8 @@ from tabulate import tabulate
 from torch import Tensor
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
+from graft.experimental.tree.adapters.layers.mla.flash import FlashContexts
 from graft.experimental.tree.layers.attention.kernel import tree_attention
-from graft.experimental.tree.layers.mla.flash import FlashContexts
 from graft.experimental.tree.layers.recurrent.commit import Stack, commit
 from graft.experimental.tree.layers.recurrent.convolve import convolve
 from graft.experimental.tree.layers.recurrent.scan import scan

@@ -9,10 +9,10 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from graft.experimental.tree.build.calibration import Calibration, Evidence, learn
-from graft.experimental.tree.build.lookup import Lookup, remember
-from graft.experimental.tree.build.shortlist import shortlist
-from graft.experimental.tree.build.tuned_kernel import Scratch, build_tuned
+from graft.experimental.tree.builders.calibration import Calibration, Evidence, learn
+from graft.experimental.tree.builders.tuned_kernel import Scratch, build_tuned
+from graft.experimental.tree.candidates.lookup import Lookup, remember
+from graft.experimental.tree.candidates.shortlist import shortlist
 from graft.experimental.tree.layers.attention.cache import CacheTable, compact_cache, compact_rows
 from graft.experimental.tree.layers.attention.kernel import tree_attention
 from graft.experimental.tree.sizing.tally import tally

@@ -14,6 +14,8 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from graft import emulator
 from graft.cli import main
+from graft.engine.state import RunnerState, SchedulerState
+from graft.experiments import StepHooks
 from graft.launch.drafter import speculative_config
 from graft.settings import variable
 from tests.models import VOCABULARY
@@ -128,22 +130,37 @@ def engine_with(models, drafter, settings, depth=4, target=None, **arguments):
         yield new
 
 
+def core_of(started):
+    """The engine must be in this process."""
+    return started.llm.llm_engine.engine_core.engine_core
+
+
+def runner_of(started):
+    return core_of(started).model_executor.driver_worker.model_runner
+
+
+def budget_of(started):
+    return SchedulerState.of(core_of(started).scheduler).num_drafts.__self__.sizer.budget
+
+
 def proposals(started, prompts, params):
     """The run, and each proposal's tokens by (prompt, tokens so far)."""
-    runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
-    propose, found, states = runner.speculator.propose, {}, runner.req_states
+    runner, found = runner_of(started), {}
 
-    def recording(batch, *args, **kwargs):
-        drafts = propose(batch, *args, **kwargs)
-        with gpu_sync_allowed():
-            slots = batch.idx_mapping.tolist() if kwargs["num_speculative_tokens"] else []
-            for row, slot in enumerate(slots):
-                state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
-                found[state] = drafts[row].tolist()
-        return drafts
+    class Recorder(StepHooks):
+        def begin_step(self, scheduled):
+            self.drafts = scheduled.num_spec_tokens_to_schedule and not scheduled.skip_drafts
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner.speculator, "propose", recording)
+        def after_draft(self, batch, num_sampled, drafts):
+            states = runner.req_states
+            with gpu_sync_allowed():
+                for row, slot in enumerate(batch.idx_mapping.tolist() if self.drafts else []):
+                    state = (int(states.prompt_len.np[slot]), int(states.total_len.gpu[slot]))
+                    found[state] = drafts[row].tolist()
+            return drafts
+
+    state = RunnerState.of(runner)
+    with mock.patch.object(state, "steps", [*state.steps, Recorder()]):
         return started.generate(prompts, params), found
 
 

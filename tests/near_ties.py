@@ -10,7 +10,7 @@ import math
 import torch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 
-from graft.experimental.tree.build.shortlist import noise_of
+from graft.experimental.tree.candidates.shortlist import noise_of
 from graft.experimental.tree.noise import Noise
 
 # For the reference's requests. Its engine needs `max_logprobs=-1`.

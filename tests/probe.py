@@ -1,7 +1,5 @@
 """A vLLM worker extension that shows which paths the steps took."""
 
-import functools
-
 import psutil
 import torch
 import triton
@@ -10,11 +8,16 @@ import scripts.lib.random_weights  # noqa: F401  (registers its load format)
 import tests.loaders  # noqa: F401
 from graft.control.parser import values_of
 from graft.engine.state import RunnerState
-from graft.experimental.tree.layers.attention import hopper
+from graft.experimental.tree.layers.attention.hopper import HopperBackend
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experiments import StepHooks
 
-_LAUNCH = hopper.launch
+_LAUNCH = HopperBackend.launch
+
+
+def trees_of(runner):
+    """The model runner's `TreeRunner`, or None if it has no trees."""
+    return next(iter(RunnerState.of(runner).kept.values()), None)
 
 
 class Probe:
@@ -65,7 +68,7 @@ class Probe:
         return {
             "graphs": runner.compilation_config.cudagraph_mode.name,
             "async scheduling": runner.scheduler_config.async_scheduling,
-            "tuned scores": drafter.tuned is not None,
+            "tuned scores": trees_of(runner).step.builder.survival is not None,
             "backlog": drafter.can_defer,
             "drafter's graphs": bool(drafter.backlog.graph and graphs),
         }
@@ -83,7 +86,8 @@ def _count_unequal(shares):
 
 class Recorder(StepHooks):
     def __init__(self, runner):
-        self.speculator, self.trees = runner.speculator, getattr(runner.speculator, "trees", None)
+        self.speculator, owner = runner.speculator, trees_of(runner)
+        self.trees = owner and owner.step.trees
         self.steps, self.cuts, self.sizes, self.is_mixed = [], [], set(), False
         self.graph_replays = self.mixed_replays = 0
         self.shares, self.replayed_shares, self.is_ragged = [], [], False
@@ -97,7 +101,7 @@ class Recorder(StepHooks):
 
         runner.cudagraph_manager.run_fullgraph = counted_replay
         self.hopper_launches = 0
-        hopper.launch = functools.wraps(_LAUNCH)(functools.partial(self.launch_on_hopper))
+        HopperBackend.launch = lambda *arguments: self.launch_on_hopper(*arguments)
         self.compiled = []
         triton.knobs.runtime.jit_post_compile_hook = self.note_compilation
 

@@ -11,8 +11,6 @@ from unittest import mock
 import torch
 from vllm.config import CUDAGraphMode
 
-from graft.engine.state import RunnerState
-
 
 def default_mode(mode):
     """Engines that start in here come to that mode as on a GPU, and capture nothing."""
@@ -33,15 +31,13 @@ def default_mode(mode):
 
 
 @contextlib.contextmanager
-def decode_graphs():
-    """Engines that start in here are in the mode FULL_DECODE_ONLY. Yields their replays."""
+def replayed_graphs(mode=CUDAGraphMode.FULL_DECODE_ONLY):
+    """Engines that start in here have that mode by default. Yields their replays."""
     from graft.emulator.worker import EmulatedWorker
 
-    warm_up, kinds, replays = EmulatedWorker.compile_or_warm_up_model, [], []
+    warm_up, replays = EmulatedWorker.compile_or_warm_up_model, []
 
     def capture_all(worker):
-        for step in RunnerState.of(worker.model_runner).steps:
-            kinds.extend(getattr(step, "kinds", []))
         with mock.patch.multiple(
             torch.accelerator, empty_cache=mock.DEFAULT, get_memory_info=lambda: (0, 0)
         ):
@@ -56,16 +52,15 @@ def decode_graphs():
     def replayer(manager, graph, call):
         def replay():
             replays.append((type(manager).__name__, graph))
-            with contextlib.ExitStack() as stack:
-                for kind in kinds:
-                    stack.enter_context(mock.patch.object(kind, "split", None))
-                call(CUDAGraphMode.FULL)
+            call(CUDAGraphMode.FULL)
 
         return replay
 
     with (
-        default_mode(CUDAGraphMode.FULL_DECODE_ONLY),
+        default_mode(mode),
+        mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
         mock.patch.object(EmulatedWorker, "compile_or_warm_up_model", capture_all),
+        mock.patch("graft.experimental.tree.adapters.drafters.backlog.Backlog.capture"),
         mock.patch("vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager.capture", capture),
     ):
         yield replays

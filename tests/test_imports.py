@@ -30,13 +30,14 @@ PARTS = {
     "__main__": ("cli",),
     **dict.fromkeys(("", *BASE), BASE),
 }
-# Which of the tree's other stages each may import.
+# Which of the tree's other folders each may import. Only step.py and the adapters join them.
 STAGES = {
-    "drafters": {"build"},
-    "build": set(),
-    "sizing": set(),
-    "verify": {"build", "layers", "sizing"},
+    "builders": {"candidates", "verify"},
+    "candidates": set(),
+    "grammar": set(),
     "layers": set(),
+    "sizing": set(),
+    "verify": set(),
 }
 
 
@@ -95,6 +96,13 @@ def test_the_trees_stages_import_only_what_their_order_needs():
         if word(module, 2) == word(name, 2) == "tree" and word(module, 3) in STAGES:
             found[word(module, 3)] |= {word(name, 3)} & STAGES.keys() - {word(module, 3)}
     assert found == STAGES
+
+
+def test_the_tree_has_one_door_to_vllm():
+    own = [(module, name) for module, name in PAIRS if word(module, 2) == "tree"]
+    assert {word(module, 3) for module, name in own if word(name, 0) == "vllm"} == {"adapters"}
+    users = {word(module, 3) for module, name in own if word(name, 3) == "adapters"}
+    assert users == {"", "adapters", "interface"}
 
 
 def test_kernels_import_nothing_of_vllm():

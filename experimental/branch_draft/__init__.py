@@ -44,8 +44,7 @@ class BranchExperiment(Experiment):
 
         if not isinstance(runner.speculator, BranchSpeculator):
             return StepHooks()
-        runner.speculator.attach(settings)
-        return runner.speculator
+        return runner.speculator.attach(settings)
 
 
 EXPERIMENT = BranchExperiment()

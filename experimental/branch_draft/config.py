@@ -18,7 +18,7 @@ logger = init_logger("vllm.graft.branch_draft")
 
 
 class _Branching:
-    builders = ("best-first", "branches")
+    builders: tuple[str, ...] = ("best-first", "branches")
     spec_config: SpeculativeConfig
 
     @property

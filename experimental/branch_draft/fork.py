@@ -12,11 +12,6 @@ from torch import Tensor
 from graft.experimental.tree.interface.kernels import Choices, Trees
 
 
-def list_of(step: int, lane: int, depth: int, width: int) -> int:
-    """The list that a lane's pass fills. Pass 0 has only lane 0."""
-    return depth + (step - 1) * (width - 1) + lane - 1 if lane and step else step
-
-
 @triton.constexpr_function
 def _padded(size: int) -> int:
     return triton.next_power_of_2(size)

@@ -25,10 +25,10 @@ class SparseBranches:
         self.attention = attention
         self.builders = [(each.layer_names, _widened(each, attention.width)) for each in groups]
 
-    def describe(self, chain: dict[str, Any], kv_slots: dict[str, Tensor]) -> dict[str, Any]:
+    def describe(self, chain: dict[str, Any], slot_mappings: dict[str, Tensor]) -> dict[str, Any]:
         """Each layer's metadata for the current pass, from that for one row a request."""
         assert self.attention.current
-        width, lengths = self.attention.width, self.attention.current.lengths
+        width, lengths = self.attention.width, self.attention.current.seq_lens
         rows, device = len(lengths) * width, lengths.device
         ends = (lengths[:, None] + torch.arange(1 - width, 1, device=device)).clamp(0).int()
         by_layer: dict[str, Any] = {}
@@ -44,18 +44,20 @@ class SparseBranches:
                 max_query_len=1,
                 max_seq_len=min(longest, builder.vllm_config.model_config.max_model_len),
                 block_table_tensor=stock.block_table[: len(lengths)].repeat_interleave(width, 0),
-                slot_mapping=kv_slots[names[0]][:rows],
+                slot_mapping=slot_mappings[names[0]][:rows],
             )
             by_layer |= dict.fromkeys(names, builder.build(0, batch))
         return by_layer
 
-    def select(self, layer: Any, top_k: Callable[..., None], *tensors: Tensor) -> bool:
+    def select(
+        self, layer: Any, top_k: Callable[..., None], scores: Tensor, ends: Tensor, ids: Tensor
+    ) -> bool:
         """As `LayerState.select`."""
         if (current := self.attention.current) is None:
             return False
         longest = get_forward_context().attn_metadata[layer.prefix].max_seq_len
-        trees = (current.row_starts, self.attention.drafted, current.first_node)
-        select_on_paths(top_k, *tensors, longest, *trees)
+        trees = (current.query_start_loc, self.attention.drafted, current.first_node)
+        select_on_paths(top_k, scores, ends, ids, longest, *trees)
         return True
 
 

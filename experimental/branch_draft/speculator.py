@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 
 from graft.engine.state import LayerState
 from graft.errors import GraftError
-from graft.experimental.tree.interface.kernels import Choices, Trees
+from graft.experimental.tree.interface.kernels import Choices, Trees, list_of
 from graft.experimental.tree.interface.speculators import (
     ChainTreeSpeculator,
     EagleTreeSpeculator,
@@ -30,17 +30,18 @@ from graft.settings import Settings
 
 from .attention import BranchAttention, Pass
 from .config import is_required, logger
-from .fork import fork, list_of
+from .fork import fork
 from .sparse import SparseBranches
 
 _FREE_ROWS = 64  # up to this many rows cost a drafter's pass little more than one row
 
 
-class BranchSpeculator(ChainTreeSpeculator, StepHooks):
+class BranchSpeculator(ChainTreeSpeculator):
     """Drafts W branches at once. Its defaults suit drafters that read the target's states."""
 
     most_branching: float  # requests in a batch; more draft only the chain
     sparse: SparseBranches | None = None
+    follows: Tensor
 
     def allocate_choices(self) -> tuple[Choices, Tensor]:
         depth, width, requests = self.shape.depth, self.shape.width, self.max_num_reqs
@@ -53,36 +54,19 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         self.lists = torch.tensor(lists, device=self.device)
         self.sources = torch.zeros(requests * width, dtype=torch.int64, device=self.device)
         self.path_scores = torch.zeros(requests, width, device=self.device)
-        self.row_starts = width * torch.arange(requests + 1, device=self.device).int()
+        self.query_start_loc = width * torch.arange(requests + 1, device=self.device).int()
 
         # The rows in the drafter's KV cache, as a tree under the last token of its first pass.
         drafted = Trees.allocate(requests, (depth - 1) * width, depth, self.device)
-        drafted.slots.copy_(torch.arange(requests))
+        drafted.idx_mapping.copy_(torch.arange(requests))
         drafted.depths.copy_((torch.arange(drafted.size) + width - 1) // width)
         drafted.ancestors[:, 0, 0] = 1
         self.attention = BranchAttention(drafted, width)
 
         size = (requests, 1 + (depth - 1) * width, min(self.shape.choices, self.vocab_size))
-        if self.shape.builder == "branches":
-            self._lay_out_branches(lists, count=size[2])
         self.chain_follows = self.lists.new_full(size[1:], -1).int()
         self.chain_follows[: depth - 1, 0] = self.lists[1:, 0]
         return Choices.allocate(size, self.device), self.chain_follows.repeat(requests, 1, 1)
-
-    def _lay_out_branches(self, lists: list[list[int]], count: int) -> None:
-        """One whole branch after the other, so that a prefix of the nodes starts with the chain."""
-        places = [divmod(node, self.shape.depth) for node in range(self.shape.nodes)]
-        choices = [lists[step][lane] * count if step else lane for lane, step in places]
-        self.choice_of_node = torch.tensor(choices, device=self.device)
-        self.is_side_node = torch.tensor([lane > 0 for lane, _ in places], device=self.device)
-        parents = [node if step else 0 for node, (_, step) in enumerate(places)]
-        self.trees.parents[:, 1:] = torch.tensor(parents)
-
-    def build(self, slots: Tensor, num_sampled: Tensor, nodes: int) -> Tensor:
-        if self.shape.builder != "branches":
-            return super().build(slots, num_sampled, nodes)
-        drafts = self.choices.tokens[: len(slots)].flatten(1)[:, self.choice_of_node]
-        return drafts.masked_fill(self.trees.is_chain[slots, None].bool() & self.is_side_node, -1)
 
     def attach_layers(self) -> None:
         layers = self.vllm_config.compilation_config.static_forward_context
@@ -95,9 +79,10 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
             if self.sparse:
                 LayerState.of(layers[name]).select = self.sparse.select
             else:
+                self.attention.add_layer(layers[name], self.dtype)
                 LayerState.of(layers[name]).attend = self.attention
 
-    def attach(self, settings: Settings) -> None:
+    def attach(self, settings: Settings) -> StepHooks:
         try:
             self.attach_layers()
         except GraftError as error:
@@ -106,6 +91,7 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
             logger.warning("graft: the drafter continues only its chain. %s", error)
             self.supports_decode_metadata_update, self.most_branching = self.can_fuse_chain, 0
             self.follows[:] = self.chain_follows
+        return StepHooks()
 
     def _configure_decode_metadata_update(self) -> None:
         super()._configure_decode_metadata_update()
@@ -144,14 +130,17 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
         # Just before max_model_len the branches have no KV slots, so their drafts are arbitrary.
         fits = lengths + writes * passes * width <= self.max_model_len_gpu
         fits &= lengths > 0  # a graph's padding rows hold stale positions
-        slots = torch.where(fits, self.idx_mapping[:num_reqs], -1)
+        idx_mapping = torch.where(fits, self.idx_mapping[:num_reqs], -1)
         steps = torch.arange(passes, device=self.device)[:, None]
         draws = (self.first_draws()[:num_reqs] + steps).repeat_interleave(width, 1)
         positions = ((positions + writes * steps) * fits).repeat_interleave(width, 1)
         lengths = ((lengths + writes * ((steps + 1) * width - 1)) * fits).int()
         lanes = torch.arange(-width, 0, device=self.device)
         kv_positions = (lengths[:, :, None] + lanes).clamp(0).flatten(1)
-        row_slots, row_starts = slots.repeat_interleave(width), self.row_starts[: num_reqs + 1]
+        expanded_idx_mapping, query_start_loc = (
+            idx_mapping.repeat_interleave(width),
+            self.query_start_loc[: num_reqs + 1],
+        )
         across_dp = None if num_tokens_across_dp is None else num_tokens_across_dp * width
         state = (self.sources, self.path_scores, self.follows, drafted, self.choices, self.lists)
 
@@ -161,10 +150,12 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
             inputs.positions[:rows] = positions[step]
             if attn_metadata is not None and writes:
                 mappings = self.block_tables.compute_slot_mappings(
-                    slots, row_starts, kv_positions[step], num_tokens_padded * width
+                    idx_mapping, query_start_loc, kv_positions[step], num_tokens_padded * width
                 )
                 slot_mappings = build_slot_mappings_by_layer(mappings, self.kv_cache_config)
-            self.attention.current = Pass(row_starts, lengths[step], writes * (1 + step * width))
+            self.attention.current = Pass(
+                query_start_loc, lengths[step], writes * (1 + step * width)
+            )
             self._prepare_eplb_forward(rows)
             metadata = attn_metadata
             if self.sparse and attn_metadata and slot_mappings:
@@ -173,7 +164,9 @@ class BranchSpeculator(ChainTreeSpeculator, StepHooks):
             output, hidden = self.run_pass(num_tokens_padded * width, rows, hidden, *context)
             self.attention.current = None
 
-            ranked = self.rank(self.compute_draft_logits(output[:rows], 0), row_slots, draws[step])
+            ranked = self.rank(
+                self.compute_draft_logits(output[:rows], 0), expanded_idx_mapping, draws[step]
+            )
             for kept, new in zip(self.choices, ranked, strict=True):
                 kept[:num_reqs].index_copy_(1, self.lists[step + 1], new.view(num_reqs, width, -1))
 

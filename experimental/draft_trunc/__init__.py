@@ -41,6 +41,7 @@ class TruncationExperiment(Experiment):
         "dflash2_drafted",
         "open_request",
         "record_routes",
+        "replace_acceptance_estimator",
         *REPORT_PATCHES,
     )
 
@@ -73,6 +74,13 @@ class TruncationExperiment(Experiment):
 
         if config.model_config.is_moe:
             check_model(config, model)
+
+    def replace(self, name: str, owner: Any, stock: Any) -> Any:
+        if name != "acceptance_estimator" or not owner.vllm_config.model_config.is_moe:
+            return stock
+        from .estimator import estimator_for
+
+        return estimator_for(owner)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .cut import Cut

@@ -13,19 +13,19 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from graft.engine.device_counts import DeviceCounts
-from graft.engine.state import SamplerState
+from graft.engine.state import RunnerState, SamplerState
 from graft.experiments import StepHooks
 from graft.settings import DEFAULT_UNCUT_EVERY, Settings
 
-from .estimator import give_estimator
+from .estimator import Estimator
 from .step_log import StepLog
 
 
 class Cut(StepHooks):
     def __init__(self, runner: GPUModelRunner, boot: Settings) -> None:
         self.boot = boot
-        self.speculator = runner.speculator
-        self.estimator = give_estimator(runner.speculator, runner.device)
+        self.estimator: Estimator = runner.speculator.acceptance_estimator
+        self.survival = RunnerState.of(runner).survival
         SamplerState.of(runner.sampler).before_verify = self.withdraw_dead_drafts
         self.steps = 0  # with drafts
         self.dead: Tensor | None = None  # [logit rows], in a cut step
@@ -90,11 +90,7 @@ class Cut(StepHooks):
             return draft > settings.live
         if not settings.trunc or self.steps % (settings.uncut_every or DEFAULT_UNCUT_EVERY) == 0:
             return None
-        # A drafter that proposes more than a chain knows the survival of its own drafts.
-        if hasattr(self.speculator, "draft_survival"):
-            survival = self.speculator.draft_survival()
-        else:
-            survival = self.estimator.predictions.cumprod(1)
+        survival = self.estimator.predictions.cumprod(1) if self.survival is None else self.survival
         dead = (survival[batch.expanded_idx_mapping, draft - 1] < settings.trunc) & (draft > 0)
         # Ranks that cut differently would sum the outputs of different sets of experts.
         return get_tp_group().broadcast(dead.view(torch.uint8)).view(torch.bool)

@@ -38,15 +38,12 @@ class Estimator(OnlineAcceptanceEstimator):
         self.intercepts.clamp_(-_MAX_INTERCEPT, _MAX_INTERCEPT)
 
 
-def give_estimator(speculator: DraftModelSpeculator, device: torch.device) -> Estimator:
-    """Install the estimator. Call this before the drafter's CUDA graphs, which run it, exist."""
-    estimator = Estimator(speculator.max_num_reqs, speculator.num_speculative_steps, device)
-    speculator.acceptance_estimator = estimator
+def estimator_for(speculator: DraftModelSpeculator) -> Estimator:
     SpeculatorState.of(speculator).drafted = _predict_from_dflash2
-    return estimator
+    return Estimator(speculator.max_num_reqs, speculator.num_speculative_steps, speculator.device)
 
 
 def _predict_from_dflash2(speculator: DraftModelSpeculator, requests: int) -> None:
     scores = speculator.candidate_sampler.scores[:requests].flatten(0, 1)
-    slots, steps = speculator.sample_idx_mapping, speculator.sample_col
-    speculator._maybe_predict_acceptance(scores, slots[: len(scores)], steps[: len(scores)])
+    idx_mapping, steps = speculator.sample_idx_mapping, speculator.sample_col
+    speculator._maybe_predict_acceptance(scores, idx_mapping[: len(scores)], steps[: len(scores)])

@@ -17,8 +17,8 @@ class Noise(NamedTuple):
     """How the engine samples without speculation."""
 
     argmax: Any  # vLLM's gumbel_noised_argmax, a Triton function
-    temperatures: Tensor  # [slots]; 0 is greedy. The logits are divided by it already.
-    seeds: Tensor  # [slots]
+    temperatures: Tensor  # [max_num_reqs]; 0 is greedy. The logits are divided by it already.
+    seeds: Tensor  # [max_num_reqs]
     use_fp64: bool
 
 

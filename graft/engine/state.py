@@ -37,6 +37,8 @@ class SchedulerState(_State):
     observers: list[Callable[[SchedulerOutput, dict[str, Any]], None]] = field(default_factory=list)
     # Each is called with every step that is about to be sent, and may add to its `notes`.
     stampers: list[Callable[[SchedulerOutput], None]] = field(default_factory=list)
+    # Takes a step's requests and vLLM's own choice, and gives the drafts to make for each request.
+    num_drafts: Callable[[int, int], int] | None = None
     # Whether a prefill of one token may be padded to the size of a decode step.
     may_pad: Callable[[SamplingParams], bool] | None = None
     control: Watcher | None = None
@@ -49,12 +51,15 @@ class StepState(_State):
     """Of a `SchedulerOutput`, with which it travels to every rank."""
 
     settings: Settings | None = None
-    notes: dict[str, Any] = field(default_factory=dict)  # for `StepHooks.receive`
+    notes: dict[str, Any] = field(default_factory=dict)  # from `SchedulerState.stampers`
 
 
 @dataclass
 class RunnerState(_State):
     steps: list[StepHooks] = field(default_factory=list)
+    kept: dict[type, Any] = field(default_factory=dict)  # by class: what outlives a KV cache
+    # [max_num_reqs, drafts], where they are no chain: each draft's chance to be accepted
+    survival: Tensor | None = None
 
 
 @dataclass

@@ -42,15 +42,15 @@ def _kernels(
     }
 
 
-def _blocks_and_threads(rows: int, columns: int, processors: int) -> tuple[int, int]:
+def _blocks_and_threads(rows: int, columns: int, num_sms: int) -> tuple[int, int]:
     # With many rows, two narrow blocks share a processor, and one reads while the other selects.
-    if rows > processors:
+    if rows > num_sms:
         return 1, _NARROW
     if columns <= _SOLO_LENGTH:
         return 1, _WIDE
     blocks = _MAX_CLUSTER
-    # A cluster must fit within one group of processors, so large ones cannot use them all.
-    while blocks * rows > (processors if blocks <= 2 else processors * 3 // 4):
+    # A cluster must fit within one group of SMs, so large ones cannot use them all.
+    while blocks * rows > (num_sms if blocks <= 2 else num_sms * 3 // 4):
         blocks //= 2
     return blocks, _WIDE
 

@@ -58,10 +58,10 @@ def random_case(device, dtype, lengths, hidden, backbone, inner, heads, layers, 
     rejected = torch.randint(3, (requests,), device=device).int()
     return model, Batch(
         hidden_states=torch.randn(3 * requests, backbone, device=device).to(dtype),
-        row_starts=3 * torch.arange(requests + 1, device=device).int(),
+        query_start_loc=3 * torch.arange(requests + 1, device=device).int(),
         lengths=rejected + rejected.new_tensor(lengths),
         rejected=rejected,
-        slots=torch.randperm(requests, device=device),
+        idx_mapping=torch.randperm(requests, device=device),
         last_tokens=torch.randint(vocabulary, (requests,), device=device),
         tables=tables,
         table_strides=(pages,) * len(tables),

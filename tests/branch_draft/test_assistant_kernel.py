@@ -4,9 +4,8 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 
 from graft.errors import GraftError
 from graft.experimental.branch_draft.assistant.kernel import SingleLaunch
-from graft.experimental.branch_draft.fork import list_of
-from graft.experimental.tree.build.shortlist import noise_of
-from graft.experimental.tree.trees import Choices
+from graft.experimental.tree.candidates.choices import Choices, list_of
+from graft.experimental.tree.candidates.shortlist import noise_of
 from graft.experimental.tree.verify.walk import Noise
 from tests.branch_draft.assistant import random_case, reference_step
 
@@ -23,8 +22,8 @@ def prepare(device, dtype, shape, lengths, depth, width, is_best_first=False, co
     choices = Choices.allocate((len(lengths), 1 + (depth - 1) * width, count), device)
     follows = torch.full_like(choices.tokens, -1, dtype=torch.int32)
     outputs = (choices, follows, torch.tensor(lists, device=device))
-    slots = torch.arange(len(lengths), device=device)
-    noise = Noise(gumbel_noised_argmax, slots % 2 * 0.7, slots + 5, False)
+    idx_mapping = torch.arange(len(lengths), device=device)
+    noise = Noise(gumbel_noised_argmax, idx_mapping % 2 * 0.7, idx_mapping + 5, False)
     return SingleLaunch(model, *outputs, is_best_first, tiles), batch, noise
 
 
@@ -33,8 +32,8 @@ def check(launch, batch, noise, is_best_first, tolerance):
     launch(batch, noise)
     tokens, scores, follows, lists = launch.outputs
     every = torch.arange(len(launch.model.members), device=lists.device)[None]
-    for request, slot in enumerate(batch.slots[:, None]):
-        row = batch.row_starts[request + 1] - batch.rejected[request] - 1
+    for request, slot in enumerate(batch.idx_mapping[:, None]):
+        row = batch.query_start_loc[request + 1] - batch.rejected[request] - 1
         beam = [(0.0, int(batch.last_tokens[slot]), batch.hidden_states[row])]
         for step, own in enumerate(lists.tolist()):
             bids, position = {}, (batch.lengths - batch.rejected)[request, None].long() + step

@@ -36,7 +36,7 @@ def start(models, drafter, settings, **arguments):
 def start_from_choice(speculator, rank):
     """Makes a stock drafter begin its chain with another first token."""
 
-    def sample_draft(hidden, positions, slots, temperature, seeds, step, *others):
+    def sample_draft(hidden, positions, idx_mapping, temperature, seeds, step, *others):
         best = speculator.compute_draft_logits(hidden, 0).topk(WIDTH).indices
         return best[:, rank if step == 0 else 0].contiguous()
 
@@ -80,20 +80,21 @@ def test_the_assistants_kernel_and_loop_fill_the_same_lists(models, settings):
     params = SamplingParams(seed=3, max_tokens=4, ignore_eos=True)
     with start(models, "assistant", settings | {"width": WIDTH, "draft_path": "kernel"}) as tree:
         speculator = tree.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
-        draft, launch = speculator.draft, speculator.launch
+        propose, launch = speculator.propose, speculator.launch
 
         def both(*args, **kwargs):
             found = []
             for speculator.launch in (None, launch):
                 speculator.choices.scores.zero_()
-                draft(*args, **kwargs)
+                drafts = propose(*args, **kwargs)
                 found.append([each.clone() for each in launch.outputs])
             tokens, scores, follows, _ = zip(*found, strict=True)
             assert torch.equal(*tokens)
             torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
             assert torch.equal(*follows) or settings["tree"] == "branches"
+            return drafts
 
-        speculator.draft = both
+        speculator.propose = both
         paths = tree.generate(PROMPTS, params).counts["draft_paths"]
     assert paths["kernel"] >= paths["loop"] >= 2
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from graft.experimental.branch_draft.fork import fork, list_of
-from graft.experimental.tree.trees import Choices, Trees
+from graft.experimental.branch_draft.fork import fork
+from graft.experimental.tree.candidates.choices import Choices, list_of
+from graft.experimental.tree.trees import Trees
 
 
 @pytest.mark.parametrize("is_best_first", [False, True])

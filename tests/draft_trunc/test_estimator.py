@@ -12,14 +12,14 @@ def serve(estimator, acceptance, refits):
 
     Returns the predicted survival of the second draft after each refit.
     """
-    slots, survivals = torch.arange(REQUESTS, device=estimator.device), []
+    idx_mapping, survivals = torch.arange(REQUESTS, device=estimator.device), []
     estimator.valid.fill_(True)  # as for finite logits
     for _ in range(refits * estimator.REFIT_INTERVAL):
         estimator.features.normal_(1, 1)
         chances = (estimator.slope * estimator.features + estimator.intercepts).sigmoid()
         estimator.predictions.copy_(chances)
         accepted = (torch.rand_like(chances) < chances.new_tensor(acceptance)).cumprod(1).sum(1)
-        estimator.step(slots, (accepted + 1).int(), (2 - accepted).int())
+        estimator.step(idx_mapping, (accepted + 1).int(), (2 - accepted).int())
         survivals.append(chances.prod(1).mean().item())
     return survivals[:: estimator.REFIT_INTERVAL]
 

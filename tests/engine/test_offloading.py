@@ -8,6 +8,7 @@ from graft import emulator
 from tests.engines import (
     NEAR_TIE,
     assert_same_logprobs,
+    budget_of,
     engine,
     first_difference_gaps,
     greedy,
@@ -106,7 +107,7 @@ def test_dflash_drafts_as_well_from_blocks_that_were_written_with_no_nodes(model
     settings = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
     (prompt,) = random_prompts(12)
     with engine(models.dense, models.dflash, None, settings, **ANSWERS_TOO) as tree:
-        budget = tree.llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup.budget
+        budget = budget_of(tree)
         budget.choose = lambda batch, cap: 0
         first = tree.generate([prompt], greedy(9))
         forget_on_the_gpu(tree)

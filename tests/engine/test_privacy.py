@@ -8,8 +8,7 @@ from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from graft.engine import routes
-from graft.engine.state import StepState
-from graft.experimental.tree.build.answers import Collector
+from graft.experimental.tree.adapters.answers import Collector
 from scripts.lib.scripted_server import use_parsers
 from tests.engine.test_streams import BODIES, CHAT, respond
 
@@ -22,8 +21,7 @@ def news(requests):
     def stamp(new, finished):
         step = SimpleNamespace(scheduled_new_reqs=new, finished_req_ids=finished)
         step.total_num_scheduled_tokens = 1
-        collector.stamp(step)
-        return StepState.of(step).notes.get("memory")
+        return collector.collect(step)
 
     by_id = {each.request_id: each for each in requests}
     collector = Collector(by_id)

@@ -43,7 +43,7 @@ def test_drift_lists_every_failing_patch_and_leaves_vllm_alone(root, patch, flag
         root / RUNNER, "hidden_states, input_batch, grammar_output", "states, input_batch, grammar"
     )
     edit(root / RUNNER, PATCHES["attach"].anchor, PATCHES["attach"].anchor * 2)
-    (root / PATCHES["admit"].file).unlink()
+    (root / PATCHES["open_request"].file).unlink()
     edit(root / "_version.py", PINNED_VERSION, "0.1.0")
     drifted = contents(root)
 
@@ -54,7 +54,7 @@ def test_drift_lists_every_failing_patch_and_leaves_vllm_alone(root, patch, flag
     assert f"after_sample: {RUNNER}: 0 matches" in report
     assert "|             states, input_batch, grammar\n" in report
     assert f"attach: {RUNNER}: 2 matches" in report
-    assert f"admit: {PATCHES['admit'].file}: 0 matches, the file is gone" in report
+    assert f"open_request: {PATCHES['open_request'].file}: 0 matches, the file is gone" in report
     assert "before_forward" not in report
 
 

@@ -28,23 +28,23 @@ class Batch:
     trees: Trees
     parents: list  # for each request, of its scheduled nodes
     contexts: list
-    slots: torch.Tensor
-    row_starts: torch.Tensor
+    idx_mapping: torch.Tensor
+    query_start_loc: torch.Tensor
     input_ids: torch.Tensor
     positions: torch.Tensor
 
     def requests(self):
         """(index, first row, parents) of each request."""
-        return zip(itertools.count(), self.row_starts.tolist(), self.parents)
+        return zip(itertools.count(), self.query_start_loc.tolist(), self.parents)
 
 
 def random_batch(device, seed, nodes, contexts, vocabulary=6, prefill_length=0, max_depth=9):
     """The first request has all its nodes. The scheduler may have trimmed the others."""
     generator = random.Random(seed)
     trees = Trees.allocate(len(contexts) + 2, nodes, max_depth, device)
-    slots = generator.sample(range(len(trees.parents)), len(contexts))
+    idx_mapping = generator.sample(range(len(trees.parents)), len(contexts))
     parents, tokens, positions = [], [], []
-    for slot, context in zip(slots, contexts, strict=True):
+    for slot, context in zip(idx_mapping, contexts, strict=True):
         tree = random_parents(generator, nodes, max_depth)
         trees.parents[slot] = torch.tensor(tree)
         rows = generator.randint(1, nodes + 1) if parents else nodes + 1
@@ -59,11 +59,18 @@ def random_batch(device, seed, nodes, contexts, vocabulary=6, prefill_length=0, 
         trees,
         parents,
         contexts,
-        tensor(slots, torch.int64),
+        tensor(idx_mapping, torch.int64),
         tensor([0, *itertools.accumulate(map(len, parents))], torch.int32),
         tensor(tokens, torch.int32),
         tensor(positions, torch.int64),
     )
-    prefill_lengths = torch.full_like(trees.slots, prefill_length)
-    place(batch.input_ids, batch.positions, batch.row_starts, batch.slots, prefill_lengths, trees)
+    prefill_lengths = torch.full_like(trees.idx_mapping, prefill_length)
+    place(
+        batch.input_ids,
+        batch.positions,
+        batch.query_start_loc,
+        batch.idx_mapping,
+        prefill_lengths,
+        trees,
+    )
     return batch

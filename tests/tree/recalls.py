@@ -4,12 +4,13 @@ from collections import Counter
 
 from graft.engine.state import RunnerState
 from graft.experiments import StepHooks
+from tests.probe import trees_of
 
 
 class Recalls(StepHooks):
     def __init__(self, started):
         runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
-        self.tuned = runner.speculator.tuned
+        self.tuned = trees_of(runner).step.builder
         self.offered = Counter()  # by slot: candidates from the memory, along accepted paths
         self.accepted = 0  # tokens that the memory had proposed, and the request's text had not
         RunnerState.of(runner).steps.append(self)

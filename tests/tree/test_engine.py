@@ -9,7 +9,8 @@ import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 
-from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
+from tests.engines import assert_same_logprobs, engine, greedy, random_prompts, runner_of
+from tests.probe import trees_of
 from tests.tree.traffic import ENDLESS, Request, constrained, grammars, serve
 
 pytestmark = pytest.mark.emulated
@@ -131,15 +132,16 @@ def test_grammars_that_force_text_without_end_get_their_answers(tree, plain):
 
 def test_a_grammar_starts_and_ends_inside_one_tree(tree, plain, monkeypatch):
     """The answer comes whole, behind a sibling that the grammar forbids and one that it allows."""
-    speculator = tree.llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+    builder = trees_of(runner_of(tree)).step.builder
 
-    def answer_behind_siblings(slots, *others):
-        speculator.trees.parents[slots, :7] = torch.tensor([0, 0, 1, 1, 1, 4, 5]).int()
-        drafts = slots.new_full((len(slots), 15), -1)
+    def answer_behind_siblings(batch, *others):
+        idx_mapping = batch.idx_mapping
+        builder.trees.parents[idx_mapping, :7] = torch.tensor([0, 0, 1, 1, 1, 4, 5]).int()
+        drafts = idx_mapping.new_full((len(idx_mapping), 15), -1)
         drafts[:, :6] = torch.tensor([G, A, 4, 3, 2, END])
         return drafts
 
-    monkeypatch.setattr(speculator, "build", answer_behind_siblings)
+    monkeypatch.setattr(builder, "build", answer_behind_siblings)
     monkeypatch.setattr(allowance_of(tree), "seconds", lambda: math.inf)
     options = {"temperature": 0, "thinking_token_budget": 1, "logit_bias": {2: 40, 3: 20}}
     params = SamplingParams(structured_outputs=Grammar(regex="[{}]b"), **options)

@@ -7,7 +7,7 @@ from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.sampling_params import StructuredOutputsParams
 
-from graft.experimental.tree.build import tuned
+from graft.experimental.tree.builders import tuned
 from graft.experimental.tree.sizing.budget import Budget
 from tests.engines import engine, greedy, random_prompts
 from tests.replays import default_mode

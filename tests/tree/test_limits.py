@@ -9,9 +9,9 @@ from vllm import EngineArgs
 from vllm.config import CacheConfig, CompilationConfig
 
 from graft.errors import GraftError
-from graft.experimental.tree import graphs
+from graft.experimental.tree.adapters import graph_limits as graphs
+from graft.experimental.tree.adapters.graphs import fewer
 from graft.experimental.tree.shape import Shape
-from graft.experimental.tree.shared_graphs import fewer
 from graft.settings import Settings
 from tests.engines import engine, with_settings
 from tests.models import SHAPE

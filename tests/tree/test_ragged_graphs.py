@@ -11,7 +11,7 @@ from tests.engines import (
     random_prompts,
     thorough,
 )
-from tests.replays import decode_graphs
+from tests.replays import replayed_graphs
 
 pytestmark = pytest.mark.emulated
 
@@ -38,7 +38,7 @@ def test_they_replay_a_graph_and_give_the_tokens_without_speculation(
     monkeypatch.setattr(Budget, "choose", lambda *unused: 7)
     settings = {"tree": "best-first", "max_nodes": 63}
     with (
-        decode_graphs() as replays,
+        replayed_graphs() as replays,
         engine_with(models, drafter, settings, 3, target, max_num_seqs=4) as tree,
     ):
         run = tree.generate(PROMPTS, params)
@@ -46,6 +46,6 @@ def test_they_replay_a_graph_and_give_the_tokens_without_speculation(
     assert_same_logprobs(run, expected)
     assert run.counts["ragged_replays"] == run.counts["ragged_steps"] > 0
     rooms = {(name, graph.uniform_token_count, graph.max_query_len) for name, graph in replays}
-    assert ("ModelCudaGraphManager", 8, 32) in rooms
+    assert ("TargetGraphs", 8, 32) in rooms
     added = drafter == "standalone"
-    assert not drafter or ("SpeculatorCudaGraphManager", 8 + added, 32 + added) in rooms
+    assert not drafter or ("FirstPassGraphs", 8 + added, 32 + added) in rooms

@@ -7,13 +7,13 @@ import pytest
 import torch
 from vllm.lora.request import LoRARequest
 
-from graft.experimental.tree.build import answers
-from graft.experimental.tree.drafters.proposer import Proposer
-from graft.experimental.tree.layers import Split
+from graft.experimental.tree.adapters import answers
+from graft.experimental.tree.adapters.runner import TreeRunner
+from graft.experimental.tree.batch import Layout
 from graft.experimental.tree.sizing.budget import Budget
-from graft.experimental.tree.verify.verifier import TreeVerifier
-from tests.engines import engine, engine_with, thorough
+from tests.engines import engine, engine_with, runner_of, thorough
 from tests.models import VOCABULARY
+from tests.probe import trees_of
 from tests.tree.recalls import Recalls
 from tests.tree.traffic import MAX_MODEL_LEN, constrained, random_request, serve
 
@@ -50,24 +50,25 @@ def random_tree(generator):
     return torch.tensor(parents), torch.tensor(tokens)
 
 
-def with_random_trees(build, generator):
+def with_random_trees(builder, generator):
     """Half of the trees stay the drafter's, since those are accepted to a greater depth."""
+    build = builder.build
 
-    def build_some(speculator, slots, *others):
-        drafts, trees = build(speculator, slots, *others), speculator.trees
-        for request, slot in enumerate(slots):
+    def build_some(batch, *others):
+        drafts = build(batch, *others)
+        for request, slot in enumerate(batch.idx_mapping):
             if generator.random() < 0.5:
-                trees.parents[slot], tokens = random_tree(generator)
+                builder.trees.parents[slot], tokens = random_tree(generator)
                 drafts[request] = tokens[1:]
         return drafts
 
-    return build_some
+    builder.build = build_some
 
 
-def split_on_the_device(verifier, batch, kv_slots, before_forward=TreeVerifier.before_forward):
-    before_forward(verifier, batch, kv_slots)
-    for kind in verifier.kinds:
-        kind.split = Split(batch.num_reqs, batch.num_tokens, is_mixed=True, plans={})
+def as_a_shared_graph(trees, batch, slot_mappings, before_forward=TreeRunner.before_forward):
+    before_forward(trees, batch, slot_mappings)
+    sizes = (batch.num_reqs, batch.num_reqs, batch.num_tokens, trees.step.trees.size)
+    trees.layout = Layout(*sizes, trees.layout.mean_nodes, is_on_device=True)
 
 
 @pytest.mark.parametrize("setup", [thorough(each) if each in THOROUGH else each for each in SETUPS])
@@ -82,7 +83,6 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
         monkeypatch.setattr(answers.secrets, "randbits", random.Random(0).getrandbits)
         again = generator.sample(requests, count // 3)
         requests += [replace(each, delay=2, salt=generator.choice([None, "b"])) for each in again]
-    monkeypatch.setattr(Proposer, "build", with_random_trees(Proposer.build, generator))
 
     common = constrained(models, backend, reasoner)
     common |= {"max_model_len": MAX_MODEL_LEN, "enable_lora": bool(adapter)}
@@ -97,8 +97,9 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
         sizes = (0, 1, 3, 3, 3, 7, 7, NODES)
         monkeypatch.setattr(Budget, "choose", lambda *unused: generator.choice(sizes))
     if setup in IN_SHARED_GRAPHS:
-        monkeypatch.setattr(TreeVerifier, "before_forward", split_on_the_device)
+        monkeypatch.setattr(TreeRunner, "before_forward", as_a_shared_graph)
     with engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
+        with_random_trees(trees_of(runner_of(tree)).step.builder, generator)
         recalls = Recalls(tree) if setup in WITH_MEMORY else None
         results = serve(tree.llm.llm_engine, requests)
         counts = tree.counters() | tree.llm.collective_rpc("take_counts")[0]

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graft.errors import GraftError
-from graft.experimental.tree.interface.kernels import Choices, Noise, processors_of
+from graft.experimental.tree.interface.kernels import Choices, Noise, num_sms_of
 
 from ..fork import pick
 from .ends import enter, score_tokens, write_list
@@ -63,9 +63,9 @@ def _assistant_kernel(
 ) -> None:
     LISTS: tl.constexpr = 1 + (DEPTH - 1) * WIDTH
     first_lane, block, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    slot, rejected = tl.load(batch.slots + request), tl.load(batch.rejected + request)
+    slot, rejected = tl.load(batch.idx_mapping + request), tl.load(batch.rejected + request)
     length = tl.load(batch.lengths + request) - rejected
-    last_row = (tl.load(batch.row_starts + request + 1) - rejected - 1).to(tl.int64)
+    last_row = (tl.load(batch.query_start_loc + request + 1) - rejected - 1).to(tl.int64)
     temperature = 0.0 if temperatures_ptr is None else tl.load(temperatures_ptr + slot)
     seed = tl.load(seeds_ptr + slot)
     lists = (tokens_ptr, scores_ptr, follows_ptr, lists_ptr)
@@ -154,7 +154,7 @@ class SingleLaunch:
         """How many of the requests one launch can take."""
         if device.type != "cuda":
             return requests
-        return min(requests, processors_of(device) // (_FEWEST_BLOCKS * width))
+        return min(requests, num_sms_of(device) // (_FEWEST_BLOCKS * width))
 
     def __call__(
         self,
@@ -164,17 +164,17 @@ class SingleLaunch:
         blocks: int | None = None,  # of a group; default: as many as fit and are of use
         **options: Any,
     ) -> None:
-        requests, is_cuda = len(batch.slots), self.counters.is_cuda
+        requests, is_cuda = len(batch.idx_mapping), self.counters.is_cuda
         groups = requests * self.width
         if requests > self.most_requests:
             raise GraftError(f"One launch drafts for at most {self.most_requests} requests.")
-        processors = processors_of(self.counters.device) if is_cuda else groups
-        blocks = blocks or min(self.tiles, _power_of_2_under(processors // groups))
+        num_sms = num_sms_of(self.counters.device) if is_cuda else groups
+        blocks = blocks or min(self.tiles, _power_of_2_under(num_sms // groups))
         # A block that is waited for must be running. One always fits on a processor, and in a
         # cooperative launch the driver starts all blocks together or refuses.
-        if groups * blocks > processors:
+        if groups * blocks > num_sms:
             raise GraftError(
-                f"{groups} groups of {blocks} blocks do not fit on {processors} processors."
+                f"{groups} groups of {blocks} blocks do not fit on {num_sms} processors."
             )
         _assistant_kernel[(self.width if is_cuda else 1, blocks, requests)](
             *self.outputs,

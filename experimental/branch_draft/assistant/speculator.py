@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from graft.errors import GraftError
+from graft.experiments import StepHooks
 from graft.settings import Settings
 
 from ..speculator import Gemma4BranchSpeculator
@@ -20,13 +21,25 @@ from .state import Batch
 from .weights import model_of, why_not
 
 
+class PathCounts(StepHooks):
+    def __init__(self, steps: dict[str, int]) -> None:
+        self.steps = steps
+
+    def report(self) -> dict[str, Any]:
+        return {f"drafter_{path}_steps": count for path, count in self.steps.items()}
+
+
 class AssistantSpeculator(Gemma4BranchSpeculator):
     launch: SingleLaunch | None = None
     race: Race | None = None
 
-    def attach(self, settings: Settings) -> None:
+    def attach(self, settings: Settings) -> StepHooks:
         super().attach(settings)
         self.launch, self.race, self.steps = None, None, dict.fromkeys(PATHS, 0)
+        self._prepare_launch(settings)
+        return PathCounts(self.steps)
+
+    def _prepare_launch(self, settings: Settings) -> None:
         if reason := self._why_not_launch(settings):
             if settings.draft_path == "kernel":
                 raise GraftError(f"--draft-path kernel cannot run this assistant: {reason}.")
@@ -63,18 +76,34 @@ class AssistantSpeculator(Gemma4BranchSpeculator):
         zero = self.last_token_indices.new_zeros(1)
         self._launch(self.hidden_states, starts, starts[1:].clone(), starts[:1], zero, zero)
 
-    def draft(self, batch: InputBatch, *args: Any, nodes: int, **kwargs: Any) -> None:
+    def propose(  # type: ignore[override]  # it names vLLM's arguments
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, Tensor],
+        last_hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+        num_sampled: Tensor,
+        num_rejected: Tensor,
+        last_sampled: Tensor,
+        next_prefill_tokens: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        **kwargs: Any,
+    ) -> Tensor:
+        batch, states = input_batch, (last_hidden_states, aux_hidden_states)
+        outcome = (num_sampled, num_rejected, last_sampled, next_prefill_tokens)
+        args = (batch, attn_metadata, slot_mappings, *states, *outcome, temperature, seeds)
         if kwargs.get("dummy_run"):
-            return super().draft(batch, *args, nodes=nodes, **kwargs)
-        if nodes == 0:
-            return None  # it has no KV to keep up to date
-        with self._path_for(batch) as path:
-            self.steps[path] += 1
-            if path == "loop":
-                return super().draft(batch, *args, nodes=nodes, **kwargs)
-            _, _, hidden_states, _, _, rejected, last_tokens, _, _, seeds = args
-            rows = (hidden_states, batch.query_start_loc, batch.seq_lens, rejected)
-            return self._launch(*rows, batch.idx_mapping, last_tokens, seeds=seeds)
+            return super().propose(*args, **kwargs)
+        if kwargs.get("num_speculative_tokens") != 0:  # it has no KV to keep up to date
+            with self._path_for(batch) as path:
+                self.steps[path] += 1
+                if path == "loop":
+                    return super().propose(*args, **kwargs)
+                rows = (last_hidden_states, batch.query_start_loc, batch.seq_lens, num_rejected)
+                self._launch(*rows, batch.idx_mapping, last_sampled, seeds=seeds)
+        return self.draft_tokens[: batch.num_reqs]
 
     def _path_for(self, batch: InputBatch) -> AbstractContextManager[str]:
         if self.launch is None or batch.num_reqs > self.launch.most_requests:
@@ -94,6 +123,3 @@ class AssistantSpeculator(Gemma4BranchSpeculator):
         batch = Batch._make((*inputs, tables, tuple(table.stride(0) for table in tables)))
         noise = self.noise if seeds is None else self.noise._replace(seeds=seeds)
         self.launch(batch, noise, is_noised=self.shape.is_tuned)
-
-    def report(self) -> dict[str, Any]:
-        return {f"drafter_{path}_steps": count for path, count in self.steps.items()}

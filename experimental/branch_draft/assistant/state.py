@@ -52,11 +52,11 @@ class Batch(NamedTuple):
     """The target's step, with each accepted path at the front of its request's rows."""
 
     hidden_states: Tensor  # [rows, BACKBONE]
-    row_starts: Tensor  # [requests + 1]
+    query_start_loc: Tensor  # [requests + 1]
     lengths: Tensor  # [requests], with the rejected rows
     rejected: Tensor  # [requests]
-    slots: Tensor  # [requests]
-    last_tokens: Tensor  # [slots]
+    idx_mapping: Tensor  # [requests]
+    last_tokens: Tensor  # [max_num_reqs]
     tables: tuple[Tensor, ...]  # for each layer: [requests, pages]
     table_strides: tuple[int, ...]
 

@@ -1,6 +1,6 @@
 """Config classes for drafters that run once per token. Subclass one, and set `speculator_class`."""
 
-from ..config import (
+from ..adapters.config import (
     EagleTreeConfig,
     Gemma4TreeConfig,
     MTPTreeConfig,

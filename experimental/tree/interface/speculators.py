@@ -1,10 +1,14 @@
-"""The speculators to extend, and tree attention for a drafter's own layers."""
+"""These are the speculators to extend, and tree attention for a drafter's own layers."""
 
-from ..drafters.eagle import EagleTreeSpeculator, Gemma4TreeSpeculator, MTPTreeSpeculator
-from ..drafters.speculator import ChainTreeSpeculator, StandaloneTreeSpeculator
-from ..layers import check_layer
-from ..layers.attention.kind import attend
-from ..layers.mla.kind import attend_latent
+from ..adapters.drafters.chain import (
+    ChainTreeSpeculator,
+    EagleTreeSpeculator,
+    Gemma4TreeSpeculator,
+    MTPTreeSpeculator,
+    StandaloneTreeSpeculator,
+)
+from ..adapters.layers import check_layer
+from ..adapters.layers.drafter import tree_attention_for
 
 __all__ = [
     "ChainTreeSpeculator",
@@ -12,7 +16,6 @@ __all__ = [
     "Gemma4TreeSpeculator",
     "MTPTreeSpeculator",
     "StandaloneTreeSpeculator",
-    "attend",
-    "attend_latent",
     "check_layer",
+    "tree_attention_for",
 ]

@@ -1,6 +1,6 @@
 """Estimates the acceptance length at each size of tree, from the nodes that were accepted.
 
-A rung is the nodes that one size adds to the size below it. A rung's gain is the number of those
+A band is the nodes that one size adds to the size below it. A band's gain is the number of those
 that a request accepts in a step.
 """
 
@@ -15,48 +15,48 @@ _FIRST_RATIO, _NEXT_RATIO, _GUESS_WEIGHT = 0.6, 0.8, 4
 
 
 @dataclass
-class _Rung:
+class _Band:
     nodes: slice
-    ratio: float  # a guess at its gain over that of the rung below
+    ratio: float  # a guess at its gain over that of the band below
     totals: tuple[int, int] | None = None  # since boot: trees that had it, and accepted nodes
     trees: float = 0.0  # these two are recent
     wins: float = 0.0
-    # Of the last trees that had it, however long ago: its accepted nodes, and those one rung below.
+    # Of the last trees that had it, however long ago: its accepted nodes, and those one band below.
     old_wins: float = 0.0
     old_wins_below: float = 0.0
 
-    def news(self, verified: Sequence[int], accepted: Sequence[int]) -> tuple[int, int]:
+    def counts(self, verified: Sequence[int], accepted: Sequence[int]) -> tuple[int, int]:
         old, self.totals = self.totals, (verified[self.nodes.start], sum(accepted[self.nodes]))
         old = old or self.totals
         return self.totals[0] - old[0], self.totals[1] - old[1]
 
     def gain(self, below: float) -> float:
-        """With few recent counts, it leans on the rung below, and so follows the traffic."""
+        """With few recent counts, it leans on the band below, and so follows the traffic."""
         ratio = (self.old_wins + _GUESS_WEIGHT * self.ratio) / (self.old_wins_below + _GUESS_WEIGHT)
         return max(0.0, self.wins + _GUESS_WEIGHT * ratio * below) / (self.trees + _GUESS_WEIGHT)
 
 
 class Gains:
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.rungs = [
-            _Rung(slice(low + 1, high + 1), _NEXT_RATIO if low else _FIRST_RATIO)
+        self.bands = [
+            _Band(slice(low + 1, high + 1), _NEXT_RATIO if low else _FIRST_RATIO)
             for low, high in pairwise(sizes)
         ]
 
     def observe(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
         """Takes the totals since boot, by node number. Ignores the first, from warm-up."""
-        news = [rung.news(verified, accepted) for rung in self.rungs]
-        fading = 1 / (1 + 1 / _RECENT_STEPS + max(news)[0] / _RECENT_TREES) if news else 1
+        counts = [band.counts(verified, accepted) for band in self.bands]
+        fading = 1 / (1 + 1 / _RECENT_STEPS + max(counts)[0] / _RECENT_TREES) if counts else 1
         below = 1.0  # every root is accepted
-        for rung, (trees, wins) in zip(self.rungs, news, strict=True):
-            rung.trees, rung.wins = fading * rung.trees + trees, fading * rung.wins + wins
+        for band, (trees, wins) in zip(self.bands, counts, strict=True):
+            band.trees, band.wins = fading * band.trees + trees, fading * band.wins + wins
             if trees > 0:
                 kept = 1 / (1 + trees / _REMEMBERED_TREES)
-                rung.old_wins = kept * rung.old_wins + wins
-                rung.old_wins_below = kept * rung.old_wins_below + below * trees
+                band.old_wins = kept * band.old_wins + wins
+                band.old_wins_below = kept * band.old_wins_below + below * trees
                 below = wins / trees
 
     def tokens(self) -> list[float]:
         """The acceptance length at each size."""
-        gains = accumulate(self.rungs, lambda below, rung: rung.gain(below), initial=1.0)
+        gains = accumulate(self.bands, lambda below, band: band.gain(below), initial=1.0)
         return list(accumulate(gains))

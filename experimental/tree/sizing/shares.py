@@ -14,7 +14,7 @@ def _rank_kernel(
     numbers_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     chances_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     requests: tl.tensor,
     width: tl.tensor,
     budget: tl.tensor,
@@ -27,7 +27,7 @@ def _rank_kernel(
     own = tl.program_id(0) * NODES + tl.arange(0, NODES)
     request, node = own % requests, own // requests + 1
     exists = node <= tl.load(counts_ptr + 3 * request)
-    at = tl.load(slots_ptr + request) * SIZE + node
+    at = tl.load(idx_mapping_ptr + request) * SIZE + node
     chance = tl.load(chances_ptr + at, exists, 0.0)[:, None]
 
     ahead = tl.zeros([NODES, BLOCK], tl.int32)
@@ -35,7 +35,7 @@ def _rank_kernel(
         other = first + tl.arange(0, BLOCK)
         its_request, its_node = other % requests, other // requests + 1
         its_chance = tl.load(
-            chances_ptr + tl.load(slots_ptr + its_request) * SIZE + its_node,
+            chances_ptr + tl.load(idx_mapping_ptr + its_request) * SIZE + its_node,
             its_node <= tl.load(counts_ptr + 3 * its_request),
             -1.0,
         )[None, :]
@@ -50,8 +50,8 @@ def _rank_kernel(
 
 @triton.jit(do_not_specialize=["requests"])
 def _starts_kernel(
-    row_starts_ptr: tl.tensor,
-    logit_starts_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    cu_num_logits_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     requests: tl.tensor,
     BLOCK: tl.constexpr,
@@ -60,26 +60,26 @@ def _starts_kernel(
     exists = request < requests
     others = tl.load(counts_ptr + 3 * request + 1, exists, 0)
     nodes = tl.load(counts_ptr + 3 * request + 2, exists, 0)
-    tl.store(row_starts_ptr + 1 + request, tl.cumsum(nodes + others, 0), exists)
-    tl.store(logit_starts_ptr + 1 + request, tl.cumsum(nodes + 1, 0), exists)
+    tl.store(query_start_loc_ptr + 1 + request, tl.cumsum(nodes + others, 0), exists)
+    tl.store(cu_num_logits_ptr + 1 + request, tl.cumsum(nodes + 1, 0), exists)
 
 
 def share_rows(
-    chances: Tensor,  # [slots, size]: that each node is accepted
-    slots: Tensor,  # [requests]
+    chances: Tensor,  # [max_num_reqs, size]: that each node is accepted
+    idx_mapping: Tensor,  # [requests]
     counts: Tensor,  # [requests, 3]: its nodes, its other rows, and 0, which becomes its share
     width: int,  # the most nodes that a request has
     budget: int,  # at most all the nodes
     mean: int,
     # Written. Each shared-out node's number, had every request `mean` nodes in order of chance.
-    numbers: Tensor,  # [slots, size]
-    row_starts: Tensor,  # [requests + 1], written from entry 1 on
-    logit_starts: Tensor,  # likewise
+    numbers: Tensor,  # [max_num_reqs, size]
+    query_start_loc: Tensor,  # [requests + 1], written from entry 1 on
+    cu_num_logits: Tensor,  # likewise
 ) -> None:
-    requests, size = len(slots), chances.shape[1]
-    nodes, block = (16, 256) if slots.is_cuda else (256, 256)
+    requests, size = len(idx_mapping), chances.shape[1]
+    nodes, block = (16, 256) if idx_mapping.is_cuda else (256, 256)
     _rank_kernel[(triton.cdiv(requests * width, nodes),)](
-        numbers, counts, chances, slots, requests, width, budget, mean, size, nodes, block
+        numbers, counts, chances, idx_mapping, requests, width, budget, mean, size, nodes, block
     )
     block = triton.next_power_of_2(len(chances))
-    _starts_kernel[(1,)](row_starts, logit_starts, counts, requests, block)
+    _starts_kernel[(1,)](query_start_loc, cu_num_logits, counts, requests, block)

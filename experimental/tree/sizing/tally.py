@@ -7,11 +7,11 @@ from torch import Tensor
 from ..trees import Trees
 
 
-@triton.jit(do_not_specialize=["mean"], do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize=["mean"], do_not_specialize_on_alignment=["idx_mapping_ptr"])
 def _tally_kernel(
     counts_ptr: tl.tensor,
-    row_starts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     paths_ptr: tl.tensor,
     numbers_ptr: tl.tensor,
@@ -21,9 +21,9 @@ def _tally_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     request, index = tl.program_id(0), tl.arange(0, BLOCK)
-    rows = tl.load(row_starts_ptr + request + 1) - tl.load(row_starts_ptr + request)
+    rows = tl.load(query_start_loc_ptr + request + 1) - tl.load(query_start_loc_ptr + request)
     is_accepted = index < tl.load(lengths_ptr + request)
-    slot = tl.load(slots_ptr + request)
+    slot = tl.load(idx_mapping_ptr + request)
     node = tl.load(paths_ptr + slot * PATH + index, is_accepted, 0)
     if mean > 0:
         rows, node = mean + 1, tl.load(numbers_ptr + slot * SIZE + node, node > 0, 0)
@@ -34,17 +34,17 @@ def _tally_kernel(
 
 def tally(
     counts: Tensor,  # [2, size] of int64, added to: verified, and accepted
-    row_starts: Tensor,  # [requests + 1]
-    slots: Tensor,  # [requests]
+    query_start_loc: Tensor,  # [requests + 1]
+    idx_mapping: Tensor,  # [requests]
     lengths: Tensor,  # [requests]: nodes on the path, the root included
     trees: Trees,
     # For trees of unequal sizes: `share_rows`'s numbers and mean, by which to count.
     as_equal: tuple[Tensor, int] | None = None,
 ) -> None:
-    _tally_kernel[(len(slots),)](
+    _tally_kernel[(len(idx_mapping),)](
         counts,
-        row_starts,
-        slots,
+        query_start_loc,
+        idx_mapping,
         lengths,
         trees.paths,
         *as_equal or (trees.parents, 0),
@@ -55,10 +55,10 @@ def tally(
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["idx_mapping_ptr"])
 def _outcomes_kernel(
     counts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     paths_ptr: tl.tensor,
     parents_ptr: tl.tensor,
@@ -68,7 +68,7 @@ def _outcomes_kernel(
     PATH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    slot, node = tl.load(slots_ptr + tl.program_id(0)), tl.arange(0, BLOCK)
+    slot, node = tl.load(idx_mapping_ptr + tl.program_id(0)), tl.arange(0, BLOCK)
     length = tl.load(lengths_ptr + tl.program_id(0))
     is_live = tl.load(tokens_ptr + slot * SIZE + node, (node > 0) & (node < SIZE), -1) >= 0
     depth = tl.load(depths_ptr + slot * SIZE + node, is_live, 0)
@@ -86,13 +86,13 @@ def _outcomes_kernel(
 
 def tally_outcomes(
     counts: Tensor,  # [3] of int64, added to: live nodes, rescues, and paths of the full depth
-    slots: Tensor,  # [requests]
+    idx_mapping: Tensor,  # [requests]
     lengths: Tensor,  # [requests]: nodes on the path, the root included
     trees: Trees,
 ) -> None:
-    _outcomes_kernel[(len(slots),)](
+    _outcomes_kernel[(len(idx_mapping),)](
         counts,
-        slots,
+        idx_mapping,
         lengths,
         trees.paths,
         trees.parents,

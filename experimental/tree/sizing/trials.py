@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 # A size is open to doubt if it would win by this share, were its time so many deviations lower.
-_WORTH_A_TRIAL, _HOPE = 0.01, 1.5
+_WORTH_A_TRIAL, _OPTIMISM_SIGMAS = 0.01, 1.5
 _LEAST_LOSS = 0.05  # of a step, that a trial is taken to cost
 _CLOSE = -0.1  # a speed's logarithm, from which no speculation gets routine trials
 _CHEAP = -0.3  # and from which its trials may use up what is saved for them
@@ -56,8 +56,8 @@ class Trials:
         self, speeds: np.ndarray, doubts: np.ndarray, best: int, wants_plain: bool = False
     ) -> int:
         """The size to run, as an index. `speeds` are logarithms, with 0 for the best."""
-        hopes = (speeds + _HOPE * doubts)[: best + _REACH + 1 if best else None]
-        doubtful = [int(hopes.argmax())] if hopes.max() > _WORTH_A_TRIAL else []
+        upper_bounds = (speeds + _OPTIMISM_SIGMAS * doubts)[: best + _REACH + 1 if best else None]
+        doubtful = [int(upper_bounds.argmax())] if upper_bounds.max() > _WORTH_A_TRIAL else []
         # From 0 nodes, the most promising tree, since the smallest pays for the whole drafter too.
         # A smaller one then tells the drafter's cost from that of the rows.
         tree = int(speeds[1:].argmax()) + 1
@@ -66,7 +66,7 @@ class Trials:
         near += [0] if best and speeds[0] > _CLOSE else []
         # Where it loses much, its long trials would leave nothing for the other sizes.
         has_spare = self.for_plain.saved > self.for_plain.most / 2 or speeds[0] > _CHEAP
-        may_doubt = hopes[0] > _WORTH_A_TRIAL and has_spare
+        may_doubt = upper_bounds[0] > _WORTH_A_TRIAL and has_spare
         plain = [0] if best and (wants_plain or may_doubt) else []
         doubtful = [index for index in doubtful if index]
         turns = ((self.for_plain, plain), (self.routine, near), (self.for_doubts, doubtful))

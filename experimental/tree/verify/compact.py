@@ -13,13 +13,13 @@ from torch import Tensor
 from ..trees import Trees
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["idx_mapping_ptr"])
 def _compact_rows_kernel(
     tensors: tl.tuple,
     strides: tl.tuple,
     widths: tl.tuple,
-    row_starts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     paths_ptr: tl.tensor,
     PATH: tl.constexpr,
@@ -27,8 +27,8 @@ def _compact_rows_kernel(
 ) -> None:
     request = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    start = tl.load(row_starts_ptr + request).to(tl.int64)
-    paths_ptr += tl.load(slots_ptr + request) * PATH
+    start = tl.load(query_start_loc_ptr + request).to(tl.int64)
+    paths_ptr += tl.load(idx_mapping_ptr + request) * PATH
     for depth in range(1, tl.load(lengths_ptr + request)):
         node = tl.load(paths_ptr + depth)
         if node != depth:
@@ -40,21 +40,21 @@ def _compact_rows_kernel(
 
 def compact_rows(
     tensors: Sequence[Tensor],  # each [rows] or [rows, width]
-    row_starts: Tensor,  # [requests + 1]
-    slots: Tensor,  # [requests]
+    query_start_loc: Tensor,  # [requests + 1]
+    idx_mapping: Tensor,  # [requests]
     lengths: Tensor,  # [requests]: nodes on the path, the root included
     trees: Trees,
 ) -> None:
     distinct = tuple({tensor.data_ptr(): tensor for tensor in tensors}.values())
     assert all(tensor.stride(-1) == 1 for tensor in distinct)
     widths = tuple(tensor.shape[1] if tensor.dim() == 2 else 1 for tensor in distinct)
-    block = 1024 if slots.is_cuda else triton.next_power_of_2(max(widths))
-    _compact_rows_kernel[(len(slots), triton.cdiv(max(widths), block))](
+    block = 1024 if idx_mapping.is_cuda else triton.next_power_of_2(max(widths))
+    _compact_rows_kernel[(len(idx_mapping), triton.cdiv(max(widths), block))](
         distinct,
         tuple(tensor.stride(0) for tensor in distinct),
         widths,
-        row_starts,
-        slots,
+        query_start_loc,
+        idx_mapping,
         lengths,
         trees.paths,
         PATH=trees.max_depth + 1,

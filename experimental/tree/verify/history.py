@@ -10,7 +10,7 @@ from torch import Tensor
 class Text(NamedTuple):
     """vLLM's record of each request's tokens, by slot. It runs up to and including the root."""
 
-    tokens: Tensor  # [slots, longest]
+    tokens: Tensor  # [max_num_reqs, longest]
     lengths: Tensor
     prompt_lengths: Tensor
 

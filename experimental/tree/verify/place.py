@@ -12,12 +12,12 @@ def _place_kernel(
     input_ids_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     is_dead_ptr: tl.tensor,
-    row_starts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     prefill_lengths_ptr: tl.tensor,
     parents_ptr: tl.tensor,
-    kept_slots_ptr: tl.tensor,
-    count_ptr: tl.tensor,
+    kept_idx_mapping_ptr: tl.tensor,
+    num_trees_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     depths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
@@ -26,12 +26,12 @@ def _place_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    slot = tl.load(slots_ptr + request)
-    start = tl.load(row_starts_ptr + request)
+    slot = tl.load(idx_mapping_ptr + request)
+    start = tl.load(query_start_loc_ptr + request)
     context = tl.load(positions_ptr + start)
     node = tl.arange(0, BLOCK)
     # The scheduler may have kept only a prefix of the nodes.
-    scheduled = node < tl.load(row_starts_ptr + request + 1) - start
+    scheduled = node < tl.load(query_start_loc_ptr + request + 1) - start
 
     word = tl.arange(0, WORDS)[None, :]
     ancestors = tl.where(word == 0, 1, 0) + tl.zeros([BLOCK, WORDS], tl.int32)
@@ -51,9 +51,8 @@ def _place_kernel(
     tl.store(input_ids_ptr + start + node, tl.maximum(token, 0), is_draft)
     tl.store(positions_ptr + start + node, context + depth, is_draft)
 
-    tl.store(kept_slots_ptr + request, slot)
-    if count_ptr is not None:
-        tl.store(count_ptr, tl.num_programs(0), request == 0)
+    tl.store(kept_idx_mapping_ptr + request, slot)
+    tl.store(num_trees_ptr, tl.num_programs(0), request == 0)
     entry = slot * SIZE + node
     tl.store(tokens_ptr + entry, token, node < SIZE)
     tl.store(depths_ptr + entry, depth, node < SIZE)
@@ -63,22 +62,22 @@ def _place_kernel(
 def place(
     input_ids: Tensor,  # [tokens]; a dead node's -1 becomes a token that can be embedded
     positions: Tensor,  # [tokens]; linear before, context + depth after
-    row_starts: Tensor,  # [requests + 1]
-    slots: Tensor,  # [requests]
-    prefill_lengths: Tensor,  # [slots]
+    query_start_loc: Tensor,  # [requests + 1]
+    idx_mapping: Tensor,  # [requests]
+    prefill_lengths: Tensor,  # [max_num_reqs]
     trees: Trees,
     is_dead: Tensor | None = None,  # [tokens]: rows that another experiment has cut
 ) -> None:
-    _place_kernel[(len(slots),)](
+    _place_kernel[(len(idx_mapping),)](
         input_ids,
         positions,
         is_dead,
-        row_starts,
-        slots,
+        query_start_loc,
+        idx_mapping,
         prefill_lengths,
         trees.parents,
-        trees.slots,
-        trees.count,
+        trees.idx_mapping,
+        trees.num_trees,
         trees.tokens,
         trees.depths,
         trees.ancestors,

@@ -18,15 +18,15 @@ from ..trees import Trees
 _LONGEST_RUN = 8  # of rows. Longer ones share more noise, but leave fewer programs for the GPU.
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr", "idx_mapping_ptr"])
 def _sample_kernel(
     maxima_ptr: tl.tensor,
     winners_ptr: tl.tensor,
     logits_ptr: tl.tensor,
     logits_stride: tl.tensor,
     positions_ptr: tl.tensor,
-    row_starts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    cu_num_logits_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     seeds_ptr: tl.tensor,
     NOISED_ARGMAX: tl.constexpr,
@@ -41,13 +41,13 @@ def _sample_kernel(
     The noise is the costly part, and rows of the same depth share it, so rows are sorted by depth.
     """
     block, request = tl.program_id(0), tl.program_id(2)
-    start = tl.load(row_starts_ptr + request)
-    rows = tl.load(row_starts_ptr + request + 1) - start
+    start = tl.load(cu_num_logits_ptr + request)
+    rows = tl.load(cu_num_logits_ptr + request + 1) - start
     run = tl.cdiv(rows, tl.num_programs(1))
     first = tl.program_id(1) * run
     if first >= rows:
         return
-    slot = tl.load(slots_ptr + request)
+    slot = tl.load(idx_mapping_ptr + request)
     seed, is_sampled = tl.load(seeds_ptr + slot), tl.load(temperatures_ptr + slot) != 0
     node = tl.arange(0, PADDED_SIZE)
     order = node
@@ -76,14 +76,14 @@ def _sample_kernel(
         tl.store(winners_ptr + entry, block * BLOCK + winner)
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["idx_mapping_ptr"])
 def _walk_kernel(
     sampled_ptr: tl.tensor,
     num_sampled_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
     winners_ptr: tl.tensor,
-    row_starts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    cu_num_logits_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     parents_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     paths_ptr: tl.tensor,
@@ -95,10 +95,10 @@ def _walk_kernel(
     PADDED_BLOCKS: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    slot = tl.load(slots_ptr + request)
-    start = tl.load(row_starts_ptr + request)
+    slot = tl.load(idx_mapping_ptr + request)
+    start = tl.load(cu_num_logits_ptr + request)
     node = tl.arange(0, PADDED_SIZE)
-    is_draft = (node > 0) & (node < tl.load(row_starts_ptr + request + 1) - start)
+    is_draft = (node > 0) & (node < tl.load(cu_num_logits_ptr + request + 1) - start)
     parents = tl.load(parents_ptr + slot * SIZE + node, is_draft, -1)
     tokens = tl.load(tokens_ptr + slot * SIZE + node, is_draft, -1)
 
@@ -126,14 +126,14 @@ def _walk_kernel(
 def walk(
     logits: Tensor,  # [rows, vocabulary]
     positions: Tensor,  # [rows]
-    row_starts: Tensor,  # [requests + 1]; a request with no drafts has one row
-    slots: Tensor,  # [requests]
+    cu_num_logits: Tensor,  # [requests + 1]; a request with no drafts has one row
+    idx_mapping: Tensor,  # [requests]
     trees: Trees,
     noise: Noise,
 ) -> tuple[Tensor, Tensor]:
     """Write the paths. Return the sampled tokens, padded with -1, and their count per request."""
     assert logits.stride(1) == 1
-    requests, (rows, vocabulary), path = len(slots), logits.shape, trees.max_depth + 1
+    requests, (rows, vocabulary), path = len(idx_mapping), logits.shape, trees.max_depth + 1
     tile_rows, block = (1, 512) if logits.is_cuda else (32, 16384)
     tile_rows = min(tile_rows, triton.next_power_of_2(trees.size))
     block = min(block, triton.next_power_of_2(vocabulary))
@@ -150,8 +150,8 @@ def walk(
         logits,
         logits.stride(0),
         positions,
-        row_starts,
-        slots,
+        cu_num_logits,
+        idx_mapping,
         noise.temperatures,
         noise.seeds,
         NOISED_ARGMAX=noise.argmax,
@@ -170,8 +170,8 @@ def walk(
         num_sampled,
         maxima,
         winners,
-        row_starts,
-        slots,
+        cu_num_logits,
+        idx_mapping,
         trees.parents,
         trees.tokens,
         trees.paths,

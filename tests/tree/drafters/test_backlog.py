@@ -6,19 +6,21 @@ import pytest
 
 from tests.engines import (
     assert_same_logprobs,
+    budget_of,
     engine,
     engine_with,
     greedy,
     proposals,
     random_prompts,
+    runner_of,
 )
 
 SETTINGS = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
 
 
-def start_idle(core, steps):
+def start_idle(tree, steps):
     sizes = iter([0] * steps)
-    core.scheduler.dynamic_sd_lookup.budget.choose = lambda batch, cap: next(sizes, 7)
+    budget_of(tree).choose = lambda batch, cap: next(sizes, 7)
 
 
 @contextlib.contextmanager
@@ -27,11 +29,10 @@ def idle_at_first(steps, models, drafter, target, **arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         with engine_with(models, drafter, SETTINGS, target=target, **arguments) as tree:
-            core = tree.llm.llm_engine.engine_core.engine_core
-            backlog = core.model_executor.driver_worker.model_runner.speculator.backlog
+            backlog = runner_of(tree).speculator.backlog
             catch_up, rows = backlog.catch_up, []
             backlog.catch_up = lambda drafter: (rows.append(backlog.rows), catch_up(drafter))
-            start_idle(core, steps)
+            start_idle(tree, steps)
             yield tree, backlog, rows
 
 
@@ -44,9 +45,8 @@ def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter
     with idle_at_first(9, models, drafter, getattr(models, target)) as (tree, backlog, rows):
         late_run, late = proposals(tree, prompts, params)
         # The same steps, since a tree would round the target's sums in another way.
-        core = tree.llm.llm_engine.engine_core.engine_core
-        core.model_executor.driver_worker.model_runner.speculator.can_defer = False
-        start_idle(core, 9)
+        runner_of(tree).speculator.can_defer = False
+        start_idle(tree, 9)
         run, always = proposals(tree, prompts, params)
 
     # The prompts, both requests' steps, and the longer one's.

@@ -8,8 +8,8 @@ import pytest
 from vllm import SamplingParams
 
 from graft.errors import GraftError
-from graft.experimental.tree.layers.recurrent import kind
-from graft.experimental.tree.layers.recurrent.config import check_warm_up
+from graft.experimental.tree.adapters.layers.recurrent import kind
+from graft.experimental.tree.adapters.layers.recurrent.config import check_warm_up
 from tests.engines import (
     assert_same_logprobs,
     engine,
@@ -140,6 +140,13 @@ def test_a_context_is_refused_just_where_the_gpus_warm_up_would_overflow_it(mode
 def test_a_block_holds_a_short_convolutions_window_with_the_largest_tree(models, arguments):
     with engine_with(models, None, {"tree": "best-first"}, target=models.lfm2, **arguments) as tree:
         assert len(tree.generate(WITH_REPEATS[:1], greedy(3)).tokens[0]) == 3
+
+
+def test_a_step_in_which_a_long_prompt_would_wait_for_ever_is_refused(models):
+    settings, options = {"tree": "best-first", "nodes": 15}, {"max_num_batched_tokens": 64}
+    start = engine(models.lfm2, models.standalone, 4, settings, **options)
+    with pytest.raises(GraftError, match="--max-num-batched-tokens to at least 65"), start:
+        pass
 
 
 @pytest.mark.parametrize("family", ["lfm2", thorough("nemotron_h")])

@@ -9,8 +9,8 @@ import transformers
 from vllm import EngineArgs, SamplingParams
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
-from graft.experimental.tree.layers import Split
-from graft.experimental.tree.layers.attention.rest import metadata_after
+from graft.experimental.tree.adapters.layers.attention.rest import metadata_after
+from graft.experimental.tree.batch import Layout
 from tests.engines import assert_same_logprobs, engine, engine_with, greedy, thorough, with_settings
 from tests.image_models import IMAGES_ONLY, image_prompts
 
@@ -59,7 +59,7 @@ def test_flash_attention_gets_the_images_of_the_rows_after_the_trees():
         )
 
     batch = metadata([0, 4, 11], [30, 9], [[(1, 5)], [(3, 6)]])
-    rest, alone = metadata_after(Split(1, 4, True), batch), metadata([0, 7], [9], [[(3, 6)]])
+    rest, alone = metadata_after(Layout(2, 1, 4, 4), batch), metadata([0, 7], [9], [[(3, 6)]])
     assert torch.equal(rest.mm_prefix_query_range_tensor, alone.mm_prefix_query_range_tensor)
 
 

@@ -27,14 +27,14 @@ class Step:
         torch.manual_seed(nodes)
         self.batch = batch = random_batch(device, nodes, nodes, contexts, max_depth=depth)
         self.block_size, blocks = max(16, nodes + 1), len(contexts) * COLUMNS + 1
-        self.lengths = batch.row_starts.diff() + torch.tensor(contexts, device=device).int()
+        self.lengths = batch.query_start_loc.diff() + torch.tensor(contexts, device=device).int()
         self.layers = [Layer(kind, shape, blocks, batch.trees, dtype, device) for _ in range(2)]
         self.tables = [
             (1 + torch.randperm(blocks - 1)).view(-1, COLUMNS).int().to(device) for _ in range(2)
         ]
         width = self.layers[0].channels + 2 * self.layers[0].heads
         self.rows = torch.randn(2, len(batch.input_ids), width).to(device, dtype)
-        self.tokens = batch.trees.tokens[batch.slots].tolist()
+        self.tokens = batch.trees.tokens[batch.idx_mapping].tolist()
         for request, start, parents in batch.requests():
             for node in range(len(parents)):
                 if not self.is_live(request, node):
@@ -49,9 +49,9 @@ class Step:
         return int(self.tables[index][request, position // self.block_size])
 
     def forward(self, index):
-        layer, trees, starts = self.layers[index], self.batch.trees, self.batch.row_starts
-        rows = TreeRows(starts, self.lengths, self.tables[index], self.block_size, trees.size)
-        rows = rows._replace(mean=self.mean_rows)
+        layer, trees, starts = self.layers[index], self.batch.trees, self.batch.query_start_loc
+        sizes = (self.block_size, (self.mean_rows or trees.size) * len(self.lengths), trees.size)
+        rows = TreeRows(starts, self.lengths, self.tables[index], *sizes)
         inputs, times, steps = self.rows[index].split([layer.channels, *[layer.heads] * 2], 1)
         mixed = convolve(inputs, layer.convolution, rows, trees)
         if layer.recurrence is None:
@@ -70,7 +70,7 @@ class Step:
 
     def reference(self, index, request):
         """By node whose whole path is live: the memory after it, and its output."""
-        layer, start = self.layers[index], self.batch.row_starts[request]
+        layer, start = self.layers[index], self.batch.query_start_loc[request]
         before = layer.memory(self.block(index, request))
         if not self.batch.contexts[request]:
             before = [torch.zeros_like(each) for each in before]
@@ -98,7 +98,7 @@ class Step:
             results = [self.reference(index, request) for index in range(2)]
             last = generator.choice(list(results[0])) if request else max(results[0])
             path, context = path_to(parents, last), batch.contexts[request]
-            batch.trees.paths[batch.slots[request], : len(path)] = torch.tensor(path)
+            batch.trees.paths[batch.idx_mapping[request], : len(path)] = torch.tensor(path)
             accepted.append(len(path))
             for node in path[-(context + 1) % self.block_size :][:1]:
                 crossings += 1
@@ -116,7 +116,7 @@ class Step:
             [(own.convolution, own.recurrence, table) for own, table in members]
         )
         accepted = torch.tensor(accepted, dtype=torch.int32, device=self.lengths.device)
-        commit(stack, batch.row_starts, self.lengths, accepted, self.block_size, batch.trees)
+        commit(stack, batch.query_start_loc, self.lengths, accepted, self.block_size, batch.trees)
         for (index, block), memory in expected.items():
             found = self.layers[index].memory(block)
             torch.testing.assert_close(found, tuple(memory), atol=1e-4, rtol=1e-4)
@@ -134,7 +134,7 @@ def test_each_node_gets_the_output_of_its_own_path(device, kind, nodes):
 def test_a_tree_far_above_the_steps_mean_is_solved_in_tiles(device, kind, nodes, mean_rows):
     step = Step(device, kind, nodes, contexts=[5, 0, 15])
     step.mean_rows = mean_rows
-    assert step.batch.row_starts.diff().max() > max(16, mean_rows)
+    assert step.batch.query_start_loc.diff().max() > max(16, mean_rows)
     step.check_forward(2e-5)
 
 
@@ -172,8 +172,8 @@ def test_over_many_tokens_the_state_strays_no_further_than_with_vllms_decode_ker
     )
     layer.recurrence.rates.sub_(4)  # a long memory, in which errors add up
     trees.tokens.clamp_(min=0)
-    path = path_to(step.batch.parents[0], int(trees.depths[step.batch.slots[0]].argmax()))
-    trees.paths[step.batch.slots[0], : len(path)] = torch.tensor(path)
+    path = path_to(step.batch.parents[0], int(trees.depths[step.batch.idx_mapping[0]].argmax()))
+    trees.paths[step.batch.idx_mapping[0], : len(path)] = torch.tensor(path)
     (stack,) = Stack.all_of([(layer.convolution, layer.recurrence, step.tables[0])])
     accepted, place = torch.tensor([[len(path)], [block]], dtype=torch.int32, device=device)
     exact, weight = layer.memory(block), layer.convolution.weight
@@ -183,7 +183,14 @@ def test_over_many_tokens_the_state_strays_no_further_than_with_vllms_decode_ker
     for _ in range(tokens // len(path)):
         step.rows.normal_()
         step.forward(0)
-        commit(stack, step.batch.row_starts, step.lengths, accepted.clone(), step.block_size, trees)
+        commit(
+            stack,
+            step.batch.query_start_loc,
+            step.lengths,
+            accepted.clone(),
+            step.block_size,
+            trees,
+        )
         for row in step.rows[0, path]:
             exact, _ = layer.step(exact, row)
             inputs, *gates = row[None].split([layer.channels, layer.heads, layer.heads], 1)

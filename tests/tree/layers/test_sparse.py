@@ -8,7 +8,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from graft import hooks
 from graft.engine.state import RunnerState
-from graft.experimental.tree.layers.sparse.paths import select_on_paths
+from graft.experimental.tree.layers.sparse import select_on_paths
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experiments import StepHooks
 from graft.topk import stable_topk
@@ -21,6 +21,7 @@ from tests.engines import (
     thorough,
 )
 from tests.latent_models import SELECTED
+from tests.probe import trees_of
 from tests.tree.random_trees import path_to, random_batch
 from tests.tree.unchanged import run_unchanged
 
@@ -49,7 +50,7 @@ def test_a_node_selects_among_the_context_and_its_ancestors_with_the_same_ties(
 
     expected = []
     for request, start, parents in batch.requests():
-        context, tokens = batch.contexts[request], batch.trees.tokens[batch.slots[request]]
+        context, tokens = batch.contexts[request], batch.trees.tokens[batch.idx_mapping[request]]
         for node in range(len(parents)):
             seen = [*range(context), *(context + each for each in path_to(parents, node))]
             expected.append(best(start + node, seen if node == 0 or tokens[node] >= 0 else []))
@@ -59,14 +60,14 @@ def test_a_node_selects_among_the_context_and_its_ancestors_with_the_same_ties(
         stable_topk(scores.float(), None, ends[:, 0], ids)
 
     ids = ends.new_empty(len(ends), k)
-    select_on_paths(top_k, scores, ends[:, None], ids, 96, batch.row_starts, batch.trees)
+    select_on_paths(top_k, scores, ends[:, None], ids, 96, batch.query_start_loc, batch.trees)
     assert ids.tolist() == expected
 
 
 def selections(started, params):
     """The run, and the last layer's selection for each token that stayed, by (prompt, position)."""
     runner = started.llm.llm_engine.model_executor.driver_worker.model_runner
-    trees, found = getattr(runner.speculator, "trees", None), {}
+    trees, found = (owner := trees_of(runner)) and owner.step.trees, {}
 
     class Watcher(StepHooks):
         def after_sample(self, batch, num_sampled, *unused):

@@ -99,7 +99,7 @@ class Service:
     def _launch(self, users, lengths, prompt):
         requests, rung, gained = len(self.left), SIZES.index(self.nodes), 0
         for index, left in enumerate(self.left):
-            # One draw for all rungs, since a text that is easy at one is easy at the next.
+            # One draw for all sizes, since a text that is easy at one is easy at the next.
             luck, tokens = self.random.random(), 1
             for each in range(rung):
                 wins = int(lengths[each + 1] - lengths[each] + luck)

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
+from graft.experimental.tree.adapters.grammar.masker import TreeMasker
 from graft.experimental.tree.sizing.budget import Budget
-from graft.experimental.tree.verify.grammar.masker import TreeMasker
 from tests.engines import engine, engine_with, greedy, load_pair, random_prompts
+from tests.probe import trees_of
 from tests.tree.traffic import WITHOUT_A, constrained
 
 pytestmark = pytest.mark.emulated
@@ -23,14 +24,14 @@ def test_the_same_rows_are_shared_out_and_no_depth_in_reach_is_lost(pairs, monke
         monkeypatch.setattr(speculator, "compute_draft_logits", logits)
 
         def generate(name):
-            speculator.reset_state()
+            trees_of(runner).end_warm_up()
             logits.reset_mock()
             runs[name] = tree.generate(prompts[:6], greedy(16))
             assert runs[name].tokens == [each[:16] for each in expected["greedy_token_ids"][:6]]
             return len(logits.call_args_list[0].args[0]) / 6
 
         assert generate("ragged") == 15
-        monkeypatch.setattr("graft.experimental.tree.sizing._ROOM", 1)
+        monkeypatch.setattr("graft.experimental.tree.sizing.sizer._ROOM", 1)
         assert generate("equal") == 15
         speculator.most_in_graph = 0
         assert generate("shallow") == 4

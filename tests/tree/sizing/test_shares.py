@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from graft.experimental.tree.sizing.layout import fill_graph
 from graft.experimental.tree.sizing.shares import share_rows
 
 
@@ -12,7 +13,7 @@ from graft.experimental.tree.sizing.shares import share_rows
 def test_the_best_chances_of_all_requests_get_the_rows(device, seed):
     draw = random.Random(seed)
     requests, size = draw.choice([1, 2, 9, 70]), draw.choice([2, 16, 41])
-    slots = draw.sample(range(requests + 3), requests)
+    idx_mapping = draw.sample(range(requests + 3), requests)
     steps = torch.tensor(draw.choices([1, 0.9, 0.5, 0], [3, 9, 9, 1], k=(requests + 3) * size))
     chances = steps.view(-1, size).cumprod(1)  # with many ties
     offered = [size - 1, *(draw.randrange(size) for _ in range(requests - 1))]
@@ -22,11 +23,11 @@ def test_the_best_chances_of_all_requests_get_the_rows(device, seed):
     counts = torch.tensor([[*each, 0] for each in zip(offered, others, strict=True)]).int()
     numbers = torch.zeros_like(chances, dtype=torch.int32, device=device)
     starts = torch.zeros(2, 80, dtype=torch.int32, device=device)
-    inputs = (each.to(device) for each in (chances, torch.tensor(slots), counts))
+    inputs = (each.to(device) for each in (chances, torch.tensor(idx_mapping), counts))
     share_rows(*inputs, size - 1, budget, mean, numbers, *starts)
 
     ranked = sorted(
-        (-float(chances[slots[request], node]), node, request)
+        (-float(chances[idx_mapping[request], node]), node, request)
         for request in range(requests)
         for node in range(1, offered[request] + 1)
     )[:budget]
@@ -34,7 +35,7 @@ def test_the_best_chances_of_all_requests_get_the_rows(device, seed):
     assert starts[0, 1 : requests + 1].tolist() == [*itertools.accumulate(shares + others)]
     assert starts[1, 1 : requests + 1].tolist() == [*itertools.accumulate(shares + 1)]
     assert all(node <= shares[request] for _, node, request in ranked)
-    found = [int(numbers[slots[request], node]) for _, node, request in ranked]
+    found = [int(numbers[idx_mapping[request], node]) for _, node, request in ranked]
     assert found == [1 + rank * mean // budget for rank in range(budget)]
 
 
@@ -43,7 +44,5 @@ def test_the_best_chances_of_all_requests_get_the_rows(device, seed):
     [(186, 62, 194), (192, 96, 160), (20, 225, 31), (300, 100, 300), (1, 3, 61)],
 )
 def test_the_budget_fills_the_nearest_graph(device, wanted, others, expected):
-    from graft.experimental.tree.sizing.ragged import fill_graph
-
     assert fill_graph(wanted, others, [64, 224, 256, 320]) == expected
     assert fill_graph(wanted, others, []) == wanted

@@ -11,22 +11,35 @@ def test_each_verified_and_each_accepted_node_counts_once(device):
     expected, lengths = torch.ones(2, 41, dtype=torch.int64), []
     for request, _, parents in batch.requests():
         path = path_to(parents, len(parents) - 1)
-        batch.trees.paths[batch.slots[request], : len(path)] = torch.tensor(path)
+        batch.trees.paths[batch.idx_mapping[request], : len(path)] = torch.tensor(path)
         lengths.append(len(path))
         expected[0, : len(parents)] += 1
         expected[1, path] += 1
     counts = torch.ones_like(expected, device=device)
-    tally(counts, batch.row_starts, batch.slots, torch.tensor(lengths, device=device), batch.trees)
+    tally(
+        counts,
+        batch.query_start_loc,
+        batch.idx_mapping,
+        torch.tensor(lengths, device=device),
+        batch.trees,
+    )
     assert counts.tolist() == expected.tolist()
 
 
 def test_unequal_trees_count_as_equal_ones_of_their_mean_size(device):
     batch = random_batch(device, 0, 7, [5, 9])
     numbers = torch.zeros_like(batch.trees.parents)
-    numbers[batch.slots[0]] = torch.tensor([9, 1, 1, 2, 2, 3, 3, 3]).to(numbers)
-    batch.trees.paths[batch.slots[0], :4] = torch.tensor([0, 1, 2, 6]).to(numbers)
+    numbers[batch.idx_mapping[0]] = torch.tensor([9, 1, 1, 2, 2, 3, 3, 3]).to(numbers)
+    batch.trees.paths[batch.idx_mapping[0], :4] = torch.tensor([0, 1, 2, 6]).to(numbers)
     counts, lengths = torch.zeros(2, 8, dtype=torch.int64, device=device), torch.tensor([4, 1])
-    tally(counts, batch.row_starts, batch.slots, lengths.to(device), batch.trees, (numbers, 3))
+    tally(
+        counts,
+        batch.query_start_loc,
+        batch.idx_mapping,
+        lengths.to(device),
+        batch.trees,
+        (numbers, 3),
+    )
     assert counts.tolist() == [[2, 2, 2, 2, 0, 0, 0, 0], [2, 2, 0, 1, 0, 0, 0, 0]]
 
 

@@ -15,13 +15,13 @@ def accept_random_paths(device, seed):
     lengths, sources, targets = [], [], []
     for request, start, parents in batch.requests():
         path = path_to(parents, random.Random(seed).randrange(len(parents) // 2, len(parents)))
-        batch.trees.paths[batch.slots[request], : len(path)] = torch.tensor(path)
+        batch.trees.paths[batch.idx_mapping[request], : len(path)] = torch.tensor(path)
         lengths.append(len(path))
         sources += [start + node for node in path]
         targets += range(start, start + len(path))
     assert sources != targets
     lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
-    return (batch.row_starts, batch.slots, lengths, batch.trees), sources, targets
+    return (batch.query_start_loc, batch.idx_mapping, lengths, batch.trees), sources, targets
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -47,15 +47,21 @@ def test_kv_of_the_path_moves_once_in_every_layout_and_group(device, seed):
     two_groups = torch.randn(48, 16, 3, 128, device=device).transpose(1, 2)
     head_major = torch.randn(2, 12, 32, 1024, device=device).half().transpose(0, 1)
     caches = [(two_groups, 0), (two_groups, 1), (head_major, 0)]
-    kv_slots = torch.stack([torch.randperm(384)[:170], 384 + torch.randperm(384)[:170]]).to(device)
+    slot_mappings = torch.stack([torch.randperm(384)[:170], 384 + torch.randperm(384)[:170]]).to(
+        device
+    )
     expected = {id(cache): cache.clone() for cache, _ in caches}
     for cache, group in caches:
-        source, target, page = kv_slots[group, sources], kv_slots[group, targets], cache.shape[2]
+        source, target, page = (
+            slot_mappings[group, sources],
+            slot_mappings[group, targets],
+            cache.shape[2],
+        )
         expected[id(cache)][target // page, :, target % page] = cache[
             source // page, :, source % page
         ]
 
     shares_the_first_layers_kv = caches[0]
-    compact_cache(CacheTable.of([*caches, shares_the_first_layers_kv]), kv_slots, *arguments)
+    compact_cache(CacheTable.of([*caches, shares_the_first_layers_kv]), slot_mappings, *arguments)
 
     assert all(cache.equal(expected[id(cache)]) for cache, _ in caches)

@@ -7,8 +7,9 @@ import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.engines import assert_same_logprobs, engine, greedy, random_prompts
+from tests.engines import assert_same_logprobs, engine, greedy, random_prompts, runner_of
 from tests.models import VOCABULARY
+from tests.probe import trees_of
 from tests.tree.traffic import SCHEMA
 
 pytestmark = pytest.mark.emulated
@@ -42,10 +43,6 @@ def scheduler_of(started):
     return started.llm.llm_engine.engine_core.engine_core.scheduler
 
 
-def runner_of(started):
-    return started.llm.llm_engine.model_executor.driver_worker.model_runner
-
-
 def test_two_trees_over_three_kv_blocks_each_give_the_right_bonus_and_leak_nothing(engines):
     run = unchanged(engines, random_prompts(BLOCK - 1, BLOCK), greedy(8, logprobs=1))
     assert run.counts["side_branches"] >= 2
@@ -61,15 +58,16 @@ def test_a_json_schema_holds_beside_a_branching_tree(engines):
 
 
 def test_a_token_that_comes_twice_in_one_accepted_path_is_penalised_twice(engines, monkeypatch):
-    speculator = runner_of(engines[0]).speculator
+    builder = trees_of(runner_of(engines[0])).step.builder
 
-    def repeat_behind_a_wrong_sibling(slots, *others):
-        speculator.trees.parents[slots, :5] = torch.tensor([0, 0, 0, 2, 3]).int()
-        drafts = slots.new_full((len(slots), speculator.shape.nodes), -1)
+    def repeat_behind_a_wrong_sibling(batch, *others):
+        idx_mapping = batch.idx_mapping
+        builder.trees.parents[idx_mapping, :5] = torch.tensor([0, 0, 0, 2, 3]).int()
+        drafts = idx_mapping.new_full((len(idx_mapping), builder.shape.nodes), -1)
         drafts[:, :4] = torch.tensor([1, 2, 2, 2])
         return drafts
 
-    monkeypatch.setattr(speculator, "build", repeat_behind_a_wrong_sibling)
+    monkeypatch.setattr(builder, "build", repeat_behind_a_wrong_sibling)
     params = greedy(9, logprobs=VOCABULARY, logit_bias={2: 20}, frequency_penalty=0.5)
     assert unchanged(engines, random_prompts(3), params).tokens_per_step == 4
 

@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-from graft.experimental.tree.verify.bad_words_kernel import BadWords, ban_bad_words
+from graft.experimental.tree.verify.bad_words import BadWords, ban_bad_words
 from graft.experimental.tree.verify.history import Text
-from graft.experimental.tree.verify.thinking_kernel import FORCED, Thinking, force_thinking_ends
+from graft.experimental.tree.verify.thinking import FORCED, Thinking, force_thinking_ends
 from tests.tree.random_trees import path_to, random_batch
 
 VOCABULARY, LONGEST = 3, 12
@@ -18,13 +18,13 @@ class Case:
     def __init__(self, device, seed, nodes):
         self.device, self.generator = device, random.Random(seed)
         self.batch = batch = random_batch(device, seed, nodes, [5] * 6, VOCABULARY)
-        self.slots = range(len(batch.trees.parents))
-        self.texts = [self.tokens(self.generator.randint(1, LONGEST)) for _ in self.slots]
+        self.idx_mapping = range(len(batch.trees.parents))
+        self.texts = [self.tokens(self.generator.randint(1, LONGEST)) for _ in self.idx_mapping]
         self.prompts = [self.generator.randint(1, len(text)) for text in self.texts]
         lengths = self.tensor([*map(len, self.texts)])
         self.text = Text(self.table(self.texts), lengths, self.tensor(self.prompts))
         rows, self.histories, tokens = [], [], batch.trees.tokens.tolist()
-        for slot, parents in zip(batch.slots.tolist(), batch.parents, strict=True):
+        for slot, parents in zip(batch.idx_mapping.tolist(), batch.parents, strict=True):
             for node in range(len(parents)):
                 rows.append((slot, node))
                 path = [tokens[slot][each] for each in path_to(parents, node)[1:]]
@@ -57,7 +57,7 @@ def last_place(tokens, word):
 def test_a_bad_word_is_banned_where_the_output_and_the_path_lead_up_to_it(device, seed, nodes):
     case = Case(device, seed, nodes)
     sizes = [[], [1, 2], [2, 3, 3], [4] * 8 + [6] * 32]
-    words = [[*map(case.tokens, sizes[slot % 4])] for slot in case.slots]
+    words = [[*map(case.tokens, sizes[slot % 4])] for slot in case.idx_mapping]
     state = BadWords(
         case.table([[*itertools.chain(*each)] for each in words]),
         case.table([[0, *itertools.accumulate(map(len, each))] for each in words]),
@@ -80,7 +80,7 @@ def test_a_bad_word_is_banned_where_the_output_and_the_path_lead_up_to_it(device
 )
 def test_the_end_is_forced_where_the_path_has_spent_the_budget(device, nodes, start, end, forced):
     case = Case(device, nodes, nodes)
-    budgets = [slot % 5 - 1 for slot in case.slots]
+    budgets = [slot % 5 - 1 for slot in case.idx_mapping]
     places = ([last_place(text, marker) for text in case.texts] for marker in (start, end))
     state = Thinking(*map(case.tensor, (budgets, *places, start, end, forced)))
     expected = torch.zeros(case.logits.shape)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from graft.experimental.tree.verify.grammar.kernel import UNREACHABLE, apply_masks
+from graft.experimental.tree.verify.masks import UNREACHABLE, DeviceMasks, apply_masks
 from tests.tree.random_trees import random_batch
 
 
@@ -21,7 +21,7 @@ def test_each_verified_node_takes_its_mask_or_goes_out_of_reach(device, nodes, v
         torch.arange(vocabulary),
     )
     for request, masks in zip(requests, of_node, strict=True):
-        start, slot = int(batch.row_starts[request]), int(batch.slots[request])
+        start, slot = int(batch.query_start_loc[request]), int(batch.idx_mapping[request])
         for node, mask in enumerate(masks[: len(batch.parents[request])]):
             if mask >= 0:
                 is_forbidden = bits[mask, every // 32] >> every % 32 & 1 == 0
@@ -31,6 +31,12 @@ def test_each_verified_node_takes_its_mask_or_goes_out_of_reach(device, nodes, v
 
     padded = padded.to(device)
     inputs = (each.to(device) for each in (bits, of_node, torch.tensor(requests).int()))
-    apply_masks(padded[:, :vocabulary], *inputs, batch.row_starts, batch.slots, batch.trees)
+    apply_masks(
+        padded[:, :vocabulary],
+        DeviceMasks(*inputs),
+        batch.query_start_loc,
+        batch.idx_mapping,
+        batch.trees,
+    )
     assert torch.equal(padded.cpu(), expected)
     assert torch.equal(batch.trees.tokens.cpu(), tokens)

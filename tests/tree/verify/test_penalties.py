@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from graft.experimental.tree.verify.penalties_kernel import Penalties, apply_penalties
+from graft.experimental.tree.verify.penalties import Penalties, apply_penalties
 from tests.tree.random_trees import path_to, random_batch
 
 
@@ -9,16 +9,16 @@ from tests.tree.random_trees import path_to, random_batch
 def test_a_nodes_history_is_its_own_path(device, nodes, vocabulary):
     torch.manual_seed(nodes)
     batch = random_batch(device, nodes, nodes, [5, 9, 2])
-    slots = len(batch.trees.parents)
-    strengths = torch.rand(3, slots) + 0.5
-    strengths[:, batch.slots[2]] = torch.tensor([1, 0, 0])
-    words = torch.randint(-(2**31), 2**31, (slots, vocabulary // 32 + 1)).int()
-    generated = torch.randint(-3, 3, (slots, vocabulary)).clamp(0).int()
+    idx_mapping = len(batch.trees.parents)
+    strengths = torch.rand(3, idx_mapping) + 0.5
+    strengths[:, batch.idx_mapping[2]] = torch.tensor([1, 0, 0])
+    words = torch.randint(-(2**31), 2**31, (idx_mapping, vocabulary // 32 + 1)).int()
+    generated = torch.randint(-3, 3, (idx_mapping, vocabulary)).clamp(0).int()
     logits = torch.randn(len(batch.positions), vocabulary)
 
     expected, rows, every = logits.clone(), [], torch.arange(vocabulary)
     for request, start, parents in batch.requests():
-        slot = int(batch.slots[request])
+        slot = int(batch.idx_mapping[request])
         repetition, frequency, presence = strengths[:, slot]
         in_prompt, tokens = (
             words[slot, every // 32] >> every % 32 & 1,

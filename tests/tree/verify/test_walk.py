@@ -15,11 +15,13 @@ def follow(parents, tokens, sampled):
 
 
 def run(batch, logits, temperature=0.0, use_fp64=False):
-    seeds = torch.arange(len(batch.trees.slots), device=logits.device) * 2**40 - 7
+    seeds = torch.arange(len(batch.trees.idx_mapping), device=logits.device) * 2**40 - 7
     noise = Noise(
         gumbel_noised_argmax, torch.full_like(seeds.float(), temperature), seeds, use_fp64
     )
-    return noise, walk(logits, batch.positions, batch.row_starts, batch.slots, batch.trees, noise)
+    return noise, walk(
+        logits, batch.positions, batch.query_start_loc, batch.idx_mapping, batch.trees, noise
+    )
 
 
 @pytest.mark.parametrize(("temperature", "use_fp64"), [(0.0, False), (1.0, False), (1.0, True)])
@@ -33,7 +35,7 @@ def test_the_path_follows_what_vllm_samples_at_each_node(
     noise, (sampled, lengths) = run(batch, logits, temperature, use_fp64)
 
     for request, start, parents in batch.requests():
-        slot, rows = batch.slots[request], slice(start, start + len(parents))
+        slot, rows = batch.idx_mapping[request], slice(start, start + len(parents))
         at_each_node = gumbel_sample(
             logits[rows],
             slot.repeat(len(parents)),
@@ -51,8 +53,8 @@ def test_the_path_follows_what_vllm_samples_at_each_node(
 
 def test_a_path_of_the_full_depth_is_accepted_with_its_bonus_token(device):
     batch = random_batch(device, 0, 4, [3], max_depth=4)
-    batch.trees.parents[batch.slots] = torch.tensor([0, 0, 1, 2, 3], device=device).int()
-    batch.trees.tokens[batch.slots] = torch.tensor([0, 0, 1, 2, 3], device=device).int()
+    batch.trees.parents[batch.idx_mapping] = torch.tensor([0, 0, 1, 2, 3], device=device).int()
+    batch.trees.tokens[batch.idx_mapping] = torch.tensor([0, 0, 1, 2, 3], device=device).int()
     _, (sampled, lengths) = run(batch, torch.eye(5, device=device))
     assert (sampled.tolist(), lengths.tolist()) == ([[0, 1, 2, 3, 4]], [5])
 

@@ -1,4 +1,4 @@
-"""Trees in ordinary attention layers.
+"""Attention over trees: a mask limits each node to the context, its ancestors and itself.
 
-A mask limits each node to its ancestors. Afterwards the accepted path's KV is moved into place.
+backend.py defines what a backend is. cache.py moves the accepted path's KV into place afterwards.
 """

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...batch import TreeBatch
 from ...trees import Trees
 
 
@@ -34,14 +35,18 @@ class CacheTable:
         table = torch.tensor(list(entries.values()), dtype=torch.int64)
         return cls(table.to(caches[0][0].device), int((table[:, 2] * table[:, 4]).max()))
 
+    def commit(self, batch: TreeBatch, num_sampled: Tensor, trees: Trees) -> None:
+        paths = (batch.query_start_loc, batch.tree_idx_mapping, num_sampled)
+        compact_cache(self, batch.slot_mappings, *paths, trees)
 
-@triton.jit(do_not_specialize=["kv_slots_stride"])
+
+@triton.jit(do_not_specialize=["slot_mappings_stride"])
 def _compact_cache_kernel(
     table_ptr: tl.tensor,
-    kv_slots_ptr: tl.tensor,
-    kv_slots_stride: tl.tensor,
-    row_starts_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    slot_mappings_ptr: tl.tensor,
+    slot_mappings_stride: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     paths_ptr: tl.tensor,
     CACHES: tl.constexpr,
@@ -53,7 +58,7 @@ def _compact_cache_kernel(
     cache = (tl.program_id(1) * TILE_CACHES + tl.arange(0, TILE_CACHES))[:, None]
     entry = table_ptr + tl.minimum(cache, CACHES - 1) * 8
     base = tl.load(entry).to(tl.pointer_type(tl.int32))
-    kv_slots = kv_slots_ptr + tl.load(entry + 1) * kv_slots_stride
+    slot_mappings = slot_mappings_ptr + tl.load(entry + 1) * slot_mappings_stride
     heads, block_size, head_words = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
     block_stride, head_stride = tl.load(entry + 5), tl.load(entry + 6)
     token_stride = tl.load(entry + 7)
@@ -63,12 +68,12 @@ def _compact_cache_kernel(
     mask = (cache < CACHES) & (head < heads)
     base += head * head_stride + (word - head * head_words)
 
-    kv_slots += tl.load(row_starts_ptr + request)
-    paths_ptr += tl.load(slots_ptr + request) * PATH
+    slot_mappings += tl.load(query_start_loc_ptr + request)
+    paths_ptr += tl.load(idx_mapping_ptr + request) * PATH
     for depth in range(1, tl.load(lengths_ptr + request)):
         node = tl.load(paths_ptr + depth)
         if node != depth:
-            source, target = tl.load(kv_slots + node), tl.load(kv_slots + depth)
+            source, target = tl.load(slot_mappings + node), tl.load(slot_mappings + depth)
             source = source // block_size * block_stride + source % block_size * token_stride
             target = target // block_size * block_stride + target % block_size * token_stride
             tl.store(base + target, tl.load(base + source, mask), mask)
@@ -76,22 +81,22 @@ def _compact_cache_kernel(
 
 def compact_cache(
     table: CacheTable,
-    kv_slots: Tensor,  # [KV groups, rows]: where each row's KV was written
-    row_starts: Tensor,  # [requests + 1]
-    slots: Tensor,  # [requests]
+    slot_mappings: Tensor,  # [KV groups, rows]: where each row's KV was written
+    query_start_loc: Tensor,  # [requests + 1]
+    idx_mapping: Tensor,  # [requests]
     lengths: Tensor,  # [requests]: nodes on the path, the root included
     trees: Trees,
 ) -> None:
     caches = len(table.entries)
-    tile_caches = 1 if slots.is_cuda else triton.next_power_of_2(caches)
-    block = 512 if slots.is_cuda else triton.next_power_of_2(table.max_words)
-    grid = (len(slots), triton.cdiv(caches, tile_caches), triton.cdiv(table.max_words, block))
+    tile_caches = 1 if idx_mapping.is_cuda else triton.next_power_of_2(caches)
+    block = 512 if idx_mapping.is_cuda else triton.next_power_of_2(table.max_words)
+    grid = (len(idx_mapping), triton.cdiv(caches, tile_caches), triton.cdiv(table.max_words, block))
     _compact_cache_kernel[grid](
         table.entries,
-        kv_slots,
-        kv_slots.stride(0),
-        row_starts,
-        slots,
+        slot_mappings,
+        slot_mappings.stride(0),
+        query_start_loc,
+        idx_mapping,
         lengths,
         trees.paths,
         CACHES=caches,

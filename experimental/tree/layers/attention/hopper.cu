@@ -179,8 +179,8 @@ __device__ inline void attend(Ring ring, const Pair (&query)[32], Row<0>& upper,
 
 extern "C" __global__ void __launch_bounds__(3 * TEAM, 1)
     tree_attention(Pair* output, float2* partials, float* log_totals, const short* queries,
-                   const short* cache, const int* block_table, const int* row_starts,
-                   const int* lengths, const int* slots, const unsigned* ancestors,
+                   const short* cache, const int* block_table, const int* query_start_loc,
+                   const int* lengths, const int* idx_mapping, const unsigned* ancestors,
                    long long query_stride, long long query_head_stride, long long block_stride,
                    long long kv_head_stride, int token_stride, int table_stride, int query_tiles,
                    int splits, float factor) {
@@ -188,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1)
   const int first_query = blockIdx.x % query_tiles * TILE, rest = blockIdx.x / query_tiles;
   const int kv_head = rest % KV_HEADS, split = rest / KV_HEADS % splits;
   const int request = rest / KV_HEADS / splits;
-  const int start = row_starts[request], rows = row_starts[request + 1] - start;
+  const int start = query_start_loc[request], rows = query_start_loc[request + 1] - start;
   const int context = max(lengths[request] - rows, 0);  // dummy runs can be shorter
   if (first_query >= rows * GROUP) return;
 
@@ -232,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1)
       auto head = queries + (start + node_of(own)) * query_stride + head_of(own) * query_head_stride;
       query[i] = reinterpret_cast<const Pair*>(head)[i / 2 * 4 + threadIdx.x % 4];
     }
-    ancestors += slots[request] * (SIZE * WORDS);
+    ancestors += idx_mapping[request] * (SIZE * WORDS);
     Row<0> upper = {ancestors + node_of(packed) * WORDS};
     Row<1> lower = {ancestors + node_of(packed + 8) * WORDS};
     float weighted[64] = {};

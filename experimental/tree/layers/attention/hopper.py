@@ -1,4 +1,4 @@
-"""Launches hopper.cu, the tree attention kernel that is faster for large trees on Hopper GPUs."""
+"""On Hopper GPUs, hopper.cu is faster than the Triton kernel for large trees."""
 
 import functools
 import math
@@ -6,13 +6,16 @@ from ctypes import c_float, c_int, c_longlong, c_void_p
 from pathlib import Path
 
 import torch
-import triton
 from torch import Tensor
 
 from graft.engine.compiler import Kernel, compile_cubin
 
 from ...trees import Trees
-from .splits import Partials, merge, processors_of, splits_to_fill
+from ..rows import TreeRows
+from .backend import Inputs, LayerSpec
+from .plan import Plan
+from .portable import TritonBackend
+from .splits import Partials, merge, splits_to_fill
 
 _SOURCE = Path(__file__).with_name("hopper.cu")
 _PARAMETERS = (*[c_void_p] * 10, *[c_longlong] * 4, *[c_int] * 4, c_float)
@@ -35,80 +38,67 @@ def build(dtype: torch.dtype, kv_heads: int, group: int, page: int, size: int, w
     return compile_cubin(_SOURCE, macros, HOPPER, "a")
 
 
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
+def is_half_on_hopper(spec: LayerSpec) -> bool:
+    is_hopper = (
+        spec.device.type == "cuda" and torch.cuda.get_device_capability(spec.device) == HOPPER
+    )
+    return is_hopper and spec.dtype in (torch.bfloat16, torch.float16)
 
 
-def is_half(query: Tensor, cache: Tensor) -> bool:
-    return query.dtype == cache.dtype and query.dtype in (torch.bfloat16, torch.float16)
-
-
-def batch_tensors(
-    block_table: Tensor, row_starts: Tensor, lengths: Tensor, trees: Trees
-) -> tuple[Tensor, ...]:
-    """In the order that hopper.cu and nodes.cu take them."""
-    assert block_table.dtype == row_starts.dtype == lengths.dtype == torch.int32
-    return block_table, row_starts, lengths, trees.slots, trees.ancestors
+def batch_tensors(rows: TreeRows, trees: Trees) -> tuple[Tensor, ...]:
+    """hopper.cu and nodes.cu take them in this order."""
+    places = (rows.block_table, rows.query_start_loc, rows.seq_lens)
+    assert all(each.dtype == torch.int32 for each in places)
+    return *places, trees.idx_mapping, trees.ancestors
 
 
 @functools.cache
-def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel | None:
-    if not is_hopper(device):
-        return None
+def _load(device: torch.device, dtype: torch.dtype, *sizes: int) -> Kernel:
     kernel = Kernel(build(dtype, *sizes), "tree_attention", _PARAMETERS)
     kernel.reserve_shared(_SHARED_BYTES, device)
     return kernel
 
 
-def kernel_for(query: Tensor, cache: Tensor, trees: Trees, packed: int) -> Kernel | None:
-    """The CUDA kernel for these inputs, or None if it cannot run them or Triton's is faster."""
-    (_, heads, head_size), (_, kv_heads, page, _) = query.shape, cache.shape
-    if not is_half(query, cache) or head_size != _HEAD or page % _PAGE_STEP:
-        return None
-    # Loaded for small trees too, so that no later step waits for the compiler.
-    sizes = (kv_heads, heads // kv_heads, page, *trees.ancestors.shape[1:])
-    kernel = _load(query.device, query.dtype, *sizes)
-    # With one tile of queries or less, memory bandwidth is the limit, and this kernel gains
-    # nothing.
-    return kernel if packed > _TILE else None
+class HopperBackend(TritonBackend):
+    def __init__(self, spec: LayerSpec, trees: Trees, num_splits: int | None = None) -> None:
+        super().__init__(spec, trees, num_splits)
+        sizes = (spec.num_kv_heads, spec.group, spec.block_size, *trees.ancestors.shape[1:])
+        self.kernel = _load(spec.device, spec.dtype, *sizes)
 
+    @staticmethod
+    def supports(spec: LayerSpec) -> bool:
+        fits = spec.head_size == _HEAD and not spec.rope_dim and spec.block_size % _PAGE_STEP == 0
+        return fits and spec.is_plain and is_half_on_hopper(spec)
 
-def splits_for(device: torch.device, packed: int, heads: int) -> int:
-    """That fill the GPU. `heads` counts the KV heads of all requests."""
-    return splits_to_fill(processors_of(device), triton.cdiv(packed, _TILE) * heads)
+    def run(self, inputs: Inputs, rows: TreeRows, plan: Plan | None) -> None:
+        # With one tile of queries or less, memory bandwidth is the limit, and hopper.cu gains
+        # nothing.
+        is_large = rows.mean_query_len * self.spec.group > _TILE
+        is_own_dtype = inputs.query.dtype == inputs.cache.dtype == self.spec.dtype
+        if is_large and is_own_dtype and rows.first_node is None and not plan:
+            self.launch(inputs, rows)
+        else:
+            super().run(inputs, rows, plan)
 
-
-def launch(
-    kernel: Kernel,
-    query: Tensor,
-    cache: Tensor,
-    output: Tensor,
-    block_table: Tensor,
-    row_starts: Tensor,
-    lengths: Tensor,
-    trees: Trees,
-    scale: float,
-    packed: int,  # the most queries that a request has for one KV head
-    splits: int | None,
-) -> None:
-    """The tensors are those of `tree_attention`."""
-    assert output.dtype == query.dtype
-    tiles = triton.cdiv(packed, _TILE)
-    blocks = tiles * cache.shape[1] * len(lengths)
-    splits = splits or splits_for(query.device, packed, cache.shape[1] * len(lengths))
-    partials = Partials.allocate(query, splits)
-    batch = batch_tensors(block_table, row_starts, lengths, trees)
-    kernel.launch(
-        blocks * splits,
-        1,
-        _THREADS,
-        *(each.data_ptr() for each in (output, *partials, query, cache, *batch)),
-        *query.stride()[:2],
-        *cache.stride()[:3],
-        block_table.stride(0),
-        tiles,
-        splits,
-        scale * math.log2(math.e),
-    )
-    merge(partials, output, splits)
+    def launch(self, inputs: Inputs, rows: TreeRows) -> None:
+        (query, cache, output, _), spec = inputs, self.spec
+        assert query.stride(2) == cache.stride(3) == rows.block_table.stride(1) == 1
+        assert output.is_contiguous() and output.dtype == query.dtype
+        assert query.shape[1:] == (spec.num_heads, spec.head_size)
+        tiles = -(-rows.max_query_len * spec.group // _TILE)
+        splits = self.num_splits or splits_to_fill(self.num_sms, self.busy_programs(rows, _TILE))
+        partials = Partials.allocate(query, splits)
+        tensors = (output, *partials, query, cache, *batch_tensors(rows, self.trees))
+        self.kernel.launch(
+            tiles * spec.num_kv_heads * len(rows.seq_lens) * splits,
+            1,
+            _THREADS,
+            *(each.data_ptr() for each in tensors),
+            *query.stride()[:2],
+            *cache.stride()[:3],
+            rows.block_table.stride(0),
+            tiles,
+            splits,
+            spec.scale * math.log2(math.e),
+        )
+        merge(partials, output, splits)

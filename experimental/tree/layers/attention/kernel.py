@@ -1,24 +1,13 @@
-"""Attention on the paged KV cache, where a node sees the context, its ancestors and itself.
+"""This Triton kernel lets a node attend to the context, its ancestors and itself.
 
 A program takes a tile of one request's queries, with the heads that share a KV head packed
 together, and one split of the keys.
 
-In a latent cache a token's value is also the start of its key, and a short tail ends the key.
+In a latent cache a token's value is also the start of its key, and `k_pe` ends the key.
 """
 
-import functools
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from ...trees import Trees
-from . import hopper
-from . import nodes as hopper_nodes
-from .plan import Plan, make_plan
-from .splits import Partials, merge, merge_planned, pad_head, processors_of, splits_to_fill
 
 _SHORT_SHARE = tl.constexpr(5)  # tiles of keys
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -47,9 +36,9 @@ def _attend_tile(
     keys = tl.load(keys_at, load_mask, 0.0).to(query.dtype)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
     if len(queries) > 1:
-        tails_at = head_ptr + offsets + HEAD + tl.arange(0, queries[1].shape[1])[None, :]
-        tails = tl.load(tails_at) if exists is None else tl.load(tails_at, exists[:, None], 0.0)
-        scores = tl.dot(queries[1], tl.trans(tails.to(query.dtype)), scores, input_precision="ieee")
+        k_pe_at = head_ptr + offsets + HEAD + tl.arange(0, queries[1].shape[1])[None, :]
+        k_pe = tl.load(k_pe_at) if exists is None else tl.load(k_pe_at, exists[:, None], 0.0)
+        scores = tl.dot(queries[1], tl.trans(k_pe.to(query.dtype)), scores, input_precision="ieee")
     factor = scale * _LOG2_E  # applied last, where it fuses with the subtraction
     if SOFT_CAP > 0:
         scores, factor = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1, SOFT_CAP * _LOG2_E
@@ -65,21 +54,21 @@ def _attend_tile(
     return new_maximum, total * decay + tl.sum(weights, 1), weighted
 
 
-@triton.jit(do_not_specialize=["splits", "first_node", "prior_stride"])
-def _attention_kernel(
+@triton.jit(do_not_specialize=["splits", "first_node", "lse_stride"])
+def attention_kernel(
     output_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
+    lse_parts_ptr: tl.tensor,
     query_ptr: tl.tensor,
-    tail: tl.tuple,  # the pointer and two strides, or nothing
+    q_pe: tl.tuple,  # the pointer and two strides, or nothing
     cache_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     scales: tl.tuple,
     scale_strides: tl.tuple,
     block_table_ptr: tl.tensor,
-    row_starts_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     depths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     query_stride: tl.tensor,
@@ -91,8 +80,8 @@ def _attention_kernel(
     splits: tl.tensor,
     first_node: tl.tensor,
     work_ptr: tl.tensor,
-    prior_ptr: tl.tensor,
-    prior_stride: tl.tensor,
+    lse_ptr: tl.tensor,
+    lse_stride: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -102,7 +91,7 @@ def _attention_kernel(
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
-    TAIL: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -116,11 +105,11 @@ def _attention_kernel(
         split, splits = tl.load(work_ptr + 2), tl.load(work_ptr + 3)
         if request < 0:
             return
-    start = tl.load(row_starts_ptr + request)
-    rows = tl.load(row_starts_ptr + request + 1) - start
+    start = tl.load(query_start_loc_ptr + request)
+    rows = tl.load(query_start_loc_ptr + request + 1) - start
     if tile * BLOCK_Q >= rows * GROUP:
         return
-    tree = tl.load(slots_ptr + request) * SIZE
+    tree = tl.load(idx_mapping_ptr + request) * SIZE
 
     packed = tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
     is_real = packed < rows * GROUP
@@ -131,16 +120,16 @@ def _attention_kernel(
         node = tl.where(first_node > 0, first_node + row, 0)
         nodes = tl.where(first_node > 0, first_node + rows, 1)
         reach = nodes
-    context = tl.maximum(tl.load(lengths_ptr + request) - nodes, 0)  # dummy runs can be shorter
+    context = tl.maximum(tl.load(seq_lens_ptr + request) - nodes, 0)  # dummy runs can be shorter
     head = kv_head * GROUP + packed % GROUP
     column = tl.arange(0, PADDED_HEAD)[None, :]
     in_head = column < HEAD
     query_at = query_ptr + ((start + row) * query_stride + head * query_head_stride)[:, None]
     query = tl.load(query_at + column, in_head, 0.0).to(output_ptr.dtype.element_ty)
     queries: tl.tuple = (query,)
-    if TAIL > 0:
-        tail_at = tail[0] + ((start + row) * tail[1] + head * tail[2])[:, None]
-        queries = (query, tl.load(tail_at + tl.arange(0, TAIL)[None, :]).to(query.dtype))
+    if ROPE_DIM > 0:
+        q_pe_at = q_pe[0] + ((start + row) * q_pe[1] + head * q_pe[2])[:, None]
+        queries = (query, tl.load(q_pe_at + tl.arange(0, ROPE_DIM)[None, :]).to(query.dtype))
     scale, value_scale = SCALE, 1.0
     for index in tl.static_range(len(scales)):
         factor = tl.load(scales[index] + kv_head * scale_strides[index]).to(tl.float32)
@@ -154,7 +143,7 @@ def _attention_kernel(
     if WINDOW > 0:
         low = tl.maximum(context - WINDOW + 1, 0)
         horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
-    if prior_ptr is not None:
+    if lse_ptr is not None:
         low = context + 1
     high = context + reach
     # A short context uses only half of the splits, which halves the work of merging them.
@@ -165,7 +154,7 @@ def _attention_kernel(
     high = tl.minimum(high, low + share)
     entry = (start + row).to(tl.int64) * (KV_HEADS * GROUP) + head
     if low >= high:
-        tl.store(log_totals_ptr + entry * splits + split, float("-inf"), is_real & (splits > 1))
+        tl.store(lse_parts_ptr + entry * splits + split, float("-inf"), is_real & (splits > 1))
         return
     middle = low + tl.maximum(tl.minimum(context, high) - low, 0) // BLOCK_K * BLOCK_K
 
@@ -177,8 +166,8 @@ def _attention_kernel(
         maximum = tl.where(split == 0, tl.maximum(sink, maximum), maximum)
         total = tl.where(split == 0, tl.exp2(sink - maximum), total)
     weighted = tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32)
-    if prior_ptr is not None:
-        maximum = tl.load(prior_ptr + head * prior_stride + start + row) * _LOG2_E
+    if lse_ptr is not None:
+        maximum = tl.load(lse_ptr + head * lse_stride + start + row) * _LOG2_E
         total += 1
         weighted += tl.load(output_ptr + entry[:, None] * HEAD + column, in_head, 0.0)
     state = (maximum, total, weighted)
@@ -222,144 +211,4 @@ def _attention_kernel(
     else:
         entry = entry * splits + split
         tl.store(partial_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
-        tl.store(log_totals_ptr + entry, maximum + tl.log2(total), is_real)
-
-
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    stages: int  # the block table takes every other one, so 3 and 5 hold 2 and 3 tiles of keys
-    processors: int
-    warps: int = 4
-
-
-_FOR_NODES_ALONE = Tiling(16, 16, 1, processors=0)
-
-
-@functools.cache
-def _tiling(
-    device: torch.device, head_bytes: int, packed: int, is_wide: bool, is_latent: bool = False
-) -> Tiling:
-    if device.type != "cuda":
-        return Tiling(min(512, max(16, triton.next_power_of_2(packed))), 128, 1, processors=0)
-    properties: Any = torch.cuda.get_device_properties(device)
-    is_roomy = properties.shared_memory_per_block_optin > 200_000
-    processors = processors_of(device)
-    if is_latent and is_roomy and head_bytes <= 1024:
-        return Tiling(32, 32, 5, processors, warps=8)
-    if is_wide:
-        return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, processors, warps=8)
-    keys = 64 if head_bytes <= 256 else 32
-    return Tiling(64, keys, 5 if is_roomy and head_bytes <= 512 else 3, processors)
-
-
-def tree_attention(
-    query: Tensor,  # [rows, heads, head size]
-    cache: Tensor,  # [blocks, KV heads, block size, K and V], which holds the nodes already
-    output: Tensor,  # [rows or more, heads, head size]
-    block_table: Tensor,  # [requests, blocks]
-    row_starts: Tensor,  # [requests + 1]
-    lengths: Tensor,  # [requests]: context and rows
-    trees: Trees,  # after `place`
-    *,
-    scale: float,
-    max_rows: int | None = None,  # of a request; default: a whole tree
-    # For a drafter, whose earlier nodes are in the cache but not among the rows: the first row's
-    # node, or 0 if every row stands in for the root.
-    first_node: int | None = None,
-    window: int | None = None,  # counts depth, and includes the node itself
-    soft_cap: float = 0.0,
-    sinks: Tensor | None = None,  # [heads]
-    scales: tuple[Tensor, ...] = (),  # each [KV heads]: of the values, keys and query in fp8
-    tail: Tensor | None = None,  # [rows, heads, a power of 2]: the query's end, for a latent cache
-    splits: int | None = None,  # default: enough to fill the GPU
-    # Leaves the number of trees to `trees.count`. Holds the plans that the step's layers share.
-    plans: dict[tuple[int, ...], Plan] | None = None,
-    # [heads, rows]: the log-sum-exp of plain attention to the context and the root, whose result
-    # `output` holds. Only the other nodes are then added, unless an option makes that result wrong.
-    prior: Tensor | None = None,
-    mean_rows: int | None = None,  # of a request, if most have fewer than `max_rows`
-) -> None:
-    assert query.stride(2) == cache.stride(3) == block_table.stride(1) == 1
-    assert output.is_contiguous()
-    _, heads, head_size = query.shape
-    kv_heads, padded_head = cache.shape[1], pad_head(head_size)
-    most_rows = max_rows or trees.size
-    packed = most_rows * heads // kv_heads
-    usual = min(packed, (mean_rows or trees.size) * heads // kv_heads)
-    batch = (block_table, row_starts, lengths, trees)
-    is_plain = first_node is None and sinks is None and plans is None
-    is_plain &= not (window or soft_cap or scales)
-    prior = prior if is_plain else None
-    is_whole = is_plain and tail is None and prior is None
-    if is_whole and (kernel := hopper.kernel_for(query, cache, trees, usual)):
-        splits = splits or hopper.splits_for(query.device, usual, kv_heads * len(lengths))
-        hopper.launch(kernel, query, cache, output, *batch, scale, packed, splits)
-        return
-    if tail is not None and prior is not None and hopper_nodes.can_run(query, tail, cache):
-        hopper_nodes.launch(query, cache, output, *batch, scale, tail, prior, most_rows)
-        return
-
-    block_q, block_k, stages, processors, warps = _tiling(
-        query.device,
-        padded_head * output.element_size(),
-        packed,
-        padded_head > 256,
-        tail is not None,
-    )
-    if prior is not None:
-        (block_q, block_k, stages, _, warps), splits = _FOR_NODES_ALONE, 1
-    if plans is None:
-        tiles, plan = triton.cdiv(packed, block_q), None
-        busy = triton.cdiv(usual, block_q) * kv_heads * len(lengths)
-        splits = splits or splits_to_fill(2 * processors, busy)
-        grid, partials = (tiles, kv_heads * splits, len(lengths)), Partials.allocate(query, splits)
-    else:
-        places = splits * len(lengths) if splits else 2 * processors // kv_heads
-        key = (heads // kv_heads, block_q, places)
-        plan = plans[key] = plans.get(key) or make_plan(row_starts, len(query), trees, *key)
-        grid, splits = (kv_heads, len(plan.work), 1), 0
-        partials = Partials.of_size(query, max(1, places * block_q * kv_heads))
-    _attention_kernel[grid](
-        output,
-        *partials,
-        query,
-        () if tail is None else (tail, *tail.stride()[:2]),
-        cache,
-        sinks,
-        scales,
-        tuple(each.stride(0) for each in scales),
-        block_table,
-        row_starts,
-        lengths,
-        trees.slots,
-        trees.depths,
-        trees.ancestors,
-        *query.stride()[:2],
-        *cache.stride()[:3],
-        block_table.stride(0),
-        splits,
-        first_node,
-        plan and plan.work,
-        prior,
-        0 if prior is None else prior.stride(0),
-        SCALE=scale,
-        SOFT_CAP=float(soft_cap),
-        WINDOW=window or 0,
-        SIZE=trees.size,
-        WORDS=trees.ancestors.shape[2],
-        KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        HEAD=head_size,
-        PADDED_HEAD=padded_head,
-        TAIL=0 if tail is None else tail.shape[2],
-        PAGE=cache.shape[2],
-        BLOCK_Q=block_q,
-        BLOCK_K=block_k,
-        num_stages=stages,
-        num_warps=warps,
-    )
-    if plan:
-        merge_planned(partials, output, plan.totals)
-    else:
-        merge(partials, output, splits)
+        tl.store(lse_parts_ptr + entry, maximum + tl.log2(total), is_real)

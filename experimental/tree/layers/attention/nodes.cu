@@ -9,7 +9,7 @@
 #include "hopper.cuh"
 
 constexpr int TILE = 16;  // heads, and nodes
-constexpr int WARPS = LATENT / 64 + 1;  // the last takes the tail
+constexpr int WARPS = LATENT / 64 + 1;  // the last takes the rotary part
 constexpr float LOG2_E = 1.44269504f, NEVER = -1e30f;
 
 using Element = unsigned short;
@@ -43,18 +43,19 @@ __device__ inline Pair transposed(Pair pair) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    add_nodes(Element* output, const float* prior, const Element* query, const Element* tail,
-              const Element* cache, const int* table, const int* row_starts, const int* lengths,
-              const int* slots, const int* ancestors, int query_stride, int query_head_stride,
-              int tail_stride, int tail_head_stride, long long block_stride, int token_stride,
-              int table_stride, int prior_stride, int node_bits, float scale) {
+    add_nodes(Element* output, const float* lse, const Element* query, const Element* q_pe,
+              const Element* cache, const int* table, const int* query_start_loc,
+              const int* lengths, const int* idx_mapping, const int* ancestors,
+              int query_stride, int query_head_stride,
+              int q_pe_stride, int q_pe_head_stride, long long block_stride, int token_stride,
+              int table_stride, int lse_stride, int node_bits, float scale) {
   __shared__ float4 shares[2][WARPS][2][32];  // of the scores; two tiles take turns
   constexpr unsigned HEAD_TILES = (HEADS + TILE - 1) / TILE;
   const int request = blockIdx.x / HEAD_TILES >> node_bits;
   const int node = 1 + (blockIdx.x / HEAD_TILES & (1 << node_bits) - 1);
-  const int start = row_starts[request], rows = row_starts[request + 1] - start;
+  const int start = query_start_loc[request], rows = query_start_loc[request + 1] - start;
   const int root = max(lengths[request] - rows, 0);  // dummy runs can be shorter
-  const int* path = ancestors + (slots[request] * SIZE + min(node, SIZE - 1)) * WORDS;
+  const int* path = ancestors + (idx_mapping[request] * SIZE + min(node, SIZE - 1)) * WORDS;
   const int row = start + node;
   const bool is_real = node < rows;
 
@@ -62,9 +63,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, line = lane / 4;
   const unsigned first_head = blockIdx.x % HEAD_TILES * TILE + line, quarter = lane % 4;
   const unsigned column = 64 * warp + 8 * quarter;
-  const bool is_tail = warp == WARPS - 1;
-  const Element* first = is_tail ? tail + 8 * quarter : query + column;
-  first += (long long)row * (is_tail ? tail_stride : query_stride);
+  const bool is_rope = warp == WARPS - 1;
+  const Element* first = is_rope ? q_pe + 8 * quarter : query + column;
+  first += (long long)row * (is_rope ? q_pe_stride : query_stride);
   Run queries[2][2], results[2][2];
   Element* places[2];
   bool is_own[2];
@@ -73,11 +74,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   for (int half = 0; half < 2; ++half) {
     const int head = first_head + 8 * half;
     const bool exists = is_real && (HEADS % TILE == 0 || head < HEADS);
-    load(queries[half], first + head * (is_tail ? tail_head_stride : query_head_stride), exists);
+    load(queries[half], first + head * (is_rope ? q_pe_head_stride : query_head_stride), exists);
     places[half] = output + (long long)(row * HEADS + head) * LATENT + column;
-    is_own[half] = exists && !is_tail;
+    is_own[half] = exists && !is_rope;
     load(results[half], places[half], is_own[half]);
-    log_totals[half] = is_own[half] ? prior[head * prior_stride + row] : 0;
+    log_totals[half] = is_own[half] ? lse[head * lse_stride + row] : 0;
   }
 
   float maximum[2] = {NEVER, NEVER}, total[2] = {}, weighted[2][4][4] = {};

@@ -24,7 +24,7 @@ def _plan_kernel(
     work_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     count_ptr: tl.tensor,
-    row_starts_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
     programs: tl.tensor,
     places: tl.tensor,
     GROUP: tl.constexpr,
@@ -33,7 +33,7 @@ def _plan_kernel(
     REQUESTS: tl.constexpr,
 ) -> None:
     request, count = tl.arange(0, REQUESTS), tl.load(count_ptr)
-    starts_at = row_starts_ptr + request
+    starts_at = query_start_loc_ptr + request
     rows = tl.load(starts_at + 1, request < count, 0) - tl.load(starts_at, request < count, 0)
     tiles = tl.cdiv(rows * GROUP, BLOCK_Q)
     total = tl.sum(tiles, 0)
@@ -52,17 +52,17 @@ def _plan_kernel(
 
 
 def make_plan(
-    row_starts: Tensor,  # [requests + 1]; the first `trees.count` requests have trees
+    query_start_loc: Tensor,  # [requests + 1]; the first `trees.num_trees` requests have trees
     tokens: int,  # of the whole batch, and at least twice the number of trees
     trees: Trees,
     group: int,  # query heads for each KV head
     tile: int,  # queries
     places: int,  # programs for each KV head that fill the GPU
 ) -> Plan:
-    programs = max(places, min(len(row_starts) - 1, tokens // 2) + tokens * group // tile)
-    plan = Plan(row_starts.new_empty(programs, 4), row_starts.new_empty(2))
-    requests = max(32, triton.next_power_of_2(len(trees.slots)))
+    programs = max(places, min(len(query_start_loc) - 1, tokens // 2) + tokens * group // tile)
+    plan = Plan(query_start_loc.new_empty(programs, 4), query_start_loc.new_empty(2))
+    requests = max(32, triton.next_power_of_2(len(trees.idx_mapping)))
     _plan_kernel[(1,)](
-        *plan, trees.count, row_starts, programs, places, group, tile, MAX_SPLITS, requests
+        *plan, trees.num_trees, query_start_loc, programs, places, group, tile, MAX_SPLITS, requests
     )
     return plan

@@ -15,7 +15,7 @@ class Partials(NamedTuple):
     """Each split's result, before the merge. Unused if there is only one split."""
 
     results: Tensor  # [rows * heads * splits, head size]
-    log_totals: Tensor  # [rows * heads * splits], in base 2; -inf for a split with no keys
+    lse_parts: Tensor  # [rows * heads * splits], in base 2; -inf for a split with no keys
 
     @classmethod
     def allocate(cls, query: Tensor, splits: int) -> "Partials":
@@ -29,7 +29,7 @@ class Partials(NamedTuple):
 
 
 @functools.cache
-def processors_of(device: torch.device) -> int:
+def num_sms_of(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -45,7 +45,7 @@ def splits_to_fill(places: int, programs: int) -> int:
 def _merge_kernel(
     output_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
+    lse_parts_ptr: tl.tensor,
     entries: tl.tensor,
     splits: tl.tensor,
     HEAD: tl.constexpr,
@@ -63,12 +63,10 @@ def _merge_kernel(
     split = tl.arange(0, MAX_SPLITS)[None, :]
     column = tl.arange(0, PADDED_HEAD)
     part, mask = entry * splits + split, (entry < entries) & (split < splits)
-    log_totals = tl.load(log_totals_ptr + part, mask, float("-inf"))
-    partial_mask = (mask & (log_totals > float("-inf")))[:, :, None] & (column < HEAD)[
-        None, None, :
-    ]
+    lse_parts = tl.load(lse_parts_ptr + part, mask, float("-inf"))
+    partial_mask = (mask & (lse_parts > float("-inf")))[:, :, None] & (column < HEAD)[None, None, :]
     partial = tl.load(partial_ptr + part[:, :, None] * HEAD + column, partial_mask, 0.0)
-    weights = tl.exp2(log_totals - tl.max(log_totals, 1)[:, None])
+    weights = tl.exp2(lse_parts - tl.max(lse_parts, 1)[:, None])
     result = tl.sum(partial * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
     tl.store(output_ptr + entry * HEAD + column, result, (entry < entries) & (column < HEAD))
 

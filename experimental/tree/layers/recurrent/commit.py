@@ -62,14 +62,16 @@ def _own(
 
 @triton.jit
 def _locate(batch: tl.tuple, table_ptr: tl.tensor, PATH: tl.constexpr) -> tl.tuple:
-    starts_ptr, lengths_ptr, accepted_ptr, slots_ptr, paths_ptr, table_stride, block_size = batch
+    starts_ptr, lengths_ptr, accepted_ptr, idx_mapping_ptr, paths_ptr, table_stride, block_size = (
+        batch
+    )
     request = tl.program_id(0)
     start, length = tl.load(starts_ptr + request), tl.load(lengths_ptr + request)
     context = length - (tl.load(starts_ptr + request + 1) - start)
     table_ptr += request * table_stride
     return (
         start.to(tl.int64),
-        paths_ptr + tl.load(slots_ptr + request) * PATH,
+        paths_ptr + tl.load(idx_mapping_ptr + request) * PATH,
         tl.maximum(tl.load(accepted_ptr + request), 1),
         context > 0,
         tl.load(table_ptr + (length - 1) // block_size).to(tl.int64),
@@ -117,7 +119,7 @@ def _commit_states_kernel(
     starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     accepted_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     paths_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
@@ -140,7 +142,15 @@ def _commit_states_kernel(
     PATH: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
-    batch = (starts_ptr, lengths_ptr, accepted_ptr, slots_ptr, paths_ptr, table_stride, block_size)
+    batch = (
+        starts_ptr,
+        lengths_ptr,
+        accepted_ptr,
+        idx_mapping_ptr,
+        paths_ptr,
+        table_stride,
+        block_size,
+    )
     start, path_ptr, accepted, has_context, block, ending_block, to_its_end = _locate(
         batch, _own(addresses_ptr, 0, table_ptr, ALIGNMENT), PATH
     )
@@ -194,7 +204,7 @@ def _commit_windows_kernel(
     starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     accepted_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     paths_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
@@ -207,7 +217,15 @@ def _commit_windows_kernel(
     PATH: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
-    batch = (starts_ptr, lengths_ptr, accepted_ptr, slots_ptr, paths_ptr, table_stride, block_size)
+    batch = (
+        starts_ptr,
+        lengths_ptr,
+        accepted_ptr,
+        idx_mapping_ptr,
+        paths_ptr,
+        table_stride,
+        block_size,
+    )
     start, path_ptr, accepted, has_context, block, ending_block, to_its_end = _locate(
         batch, _own(addresses_ptr, 0, table_ptr, ALIGNMENT), PATH
     )
@@ -238,7 +256,7 @@ def commit(
     convolution, recurrence, table = stack.first
     channels, width = convolution.weight.shape
     requests, layers, windows = len(lengths), len(stack.addresses), convolution.windows
-    batch = (starts, lengths, accepted, trees.slots, trees.paths, table.stride(0), block_size)
+    batch = (starts, lengths, accepted, trees.idx_mapping, trees.paths, table.stride(0), block_size)
     taps = triton.next_power_of_2(width)
     constants = (channels, width, taps, trees.size, trees.max_depth + 1, stack.alignment)
     if recurrence:  # first, since it reads the old windows

@@ -24,7 +24,7 @@ def _convolve_kernel(
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     parents_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     SIZE: tl.constexpr,
@@ -39,7 +39,7 @@ def _convolve_kernel(
     rows = tl.load(starts_ptr + request + 1) - start
     if tl.program_id(1) * BLOCK_NODES >= rows:
         return
-    length, tree = tl.load(lengths_ptr + request), tl.load(slots_ptr + request) * SIZE
+    length, tree = tl.load(lengths_ptr + request), tl.load(idx_mapping_ptr + request) * SIZE
     block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(tl.int64)
     node = (tl.program_id(1) * BLOCK_NODES + tl.arange(0, BLOCK_NODES))[:, None]
     channel = (tl.program_id(2) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]
@@ -80,8 +80,12 @@ def convolve(inputs: Tensor, layer: Convolution, rows: TreeRows, trees: Trees) -
     out = inputs.new_empty(inputs.shape)
     tile = (16, 256)
     if not inputs.is_cuda:
-        tile = (triton.next_power_of_2(rows.most), triton.next_power_of_2(channels))
-    grid = (len(rows.lengths), triton.cdiv(rows.most, tile[0]), triton.cdiv(channels, tile[1]))
+        tile = (triton.next_power_of_2(rows.max_query_len), triton.next_power_of_2(channels))
+    grid = (
+        len(rows.seq_lens),
+        triton.cdiv(rows.max_query_len, tile[0]),
+        triton.cdiv(channels, tile[1]),
+    )
     _convolve_kernel[grid](
         inputs,
         inputs.stride(0),
@@ -91,12 +95,12 @@ def convolve(inputs: Tensor, layer: Convolution, rows: TreeRows, trees: Trees) -
         layer.windows,
         layer.windows.stride(0),
         layer.spare,
-        rows.starts,
-        rows.lengths,
+        rows.query_start_loc,
+        rows.seq_lens,
         rows.block_table,
         rows.block_table.stride(0),
         rows.block_size,
-        trees.slots,
+        trees.idx_mapping,
         trees.parents,
         trees.tokens,
         trees.size,

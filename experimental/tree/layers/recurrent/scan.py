@@ -86,7 +86,7 @@ def _scan_kernel(
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
-    slots_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     depths_ptr: tl.tensor,
@@ -114,7 +114,7 @@ def _scan_kernel(
     if rows == 0:
         return
     start = start.to(tl.int64)
-    length, slot = tl.load(lengths_ptr + request), tl.load(slots_ptr + request)
+    length, slot = tl.load(lengths_ptr + request), tl.load(idx_mapping_ptr + request)
     block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(tl.int64)
     tree = (ancestors_ptr + slot * SIZE * WORDS, tokens_ptr + slot * SIZE, rows)
     time_bias = tl.load(time_bias_ptr + head).to(tl.float32)
@@ -225,15 +225,17 @@ def scan(
     """Records the gates, and leaves the states as they are."""
     heads, value_size, key_size = layer.states.shape[1:]
     assert out.is_contiguous() and layer.states[0].is_contiguous() and times.stride(1) == 1
-    usual = min(rows.mean or rows.most, rows.most, _MOST_TILE)
+    usual = min(rows.mean_query_len, _MOST_TILE)
     tile, nodes = next(
-        shape for shape in kernel_shapes(trees) if shape[0] >= usual and shape[1] >= rows.most
+        shape
+        for shape in kernel_shapes(trees)
+        if shape[0] >= usual and shape[1] >= rows.max_query_len
     )
     updates = None
     if nodes > tile:
         updates = mixed.new_empty(len(mixed), heads, value_size, dtype=torch.float32)
     block_v = 32 if mixed.is_cuda else max(16, triton.next_power_of_2(value_size))
-    _scan_kernel[(len(rows.lengths), heads, triton.cdiv(value_size, block_v))](
+    _scan_kernel[(len(rows.seq_lens), heads, triton.cdiv(value_size, block_v))](
         mixed,
         times,
         times.stride(0),
@@ -247,12 +249,12 @@ def scan(
         layer.time_bias,
         layer.skip,
         layer.gates,
-        rows.starts,
-        rows.lengths,
+        rows.query_start_loc,
+        rows.seq_lens,
         rows.block_table,
         rows.block_table.stride(0),
         rows.block_size,
-        trees.slots,
+        trees.idx_mapping,
         trees.ancestors,
         trees.tokens,
         trees.depths,

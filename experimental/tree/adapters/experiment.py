@@ -1,0 +1,160 @@
+"""`TreeExperiment` answers graft's hooks.
+
+vLLM loads this module in every process, so the parts that need torch are imported on use.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
+from graft.settings import Settings
+
+from ..metrics import OUTCOMES, PAYOFF
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+
+class TreeExperiment(Experiment):
+    switch = "tree"
+    default = "best-first"
+    title = "trees"
+    attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
+    needs_draft_states = False
+    counters = OUTCOMES | VERIFIED_STEPS | PAYOFF
+    run_time_settings = ("max_nodes", "memory", "nodes", "scores", "width")
+    patches = (
+        "after_draft",
+        "after_sample",
+        "attach",
+        "attend",
+        "attend_latent",
+        "before_forward",
+        "begin_step",
+        "check_loaded",
+        "check_model",
+        "choose_attention",
+        "compile_factors",
+        "configure",
+        "count_delivered",
+        "count_tokens",
+        "decode_graphs",
+        "draft_states",
+        "drafter_config",
+        "end_warm_up",
+        "filter_rows",
+        "fits_lora",
+        "fuse_delta",
+        "join_scheduler",
+        "latent_rows",
+        "may_chunk_scores",
+        "may_pad",
+        "num_drafts",
+        "open_request",
+        "record_routes",
+        "recur_convolution",
+        "recur_delta",
+        "recur_mamba",
+        "replace_attn_groups",
+        "replace_cudagraph_manager",
+        "replace_draft_tokens_handler",
+        "replace_recoverssm",
+        "replace_rejection_sampler",
+        "replace_structured_output_manager",
+        "replace_structured_outputs_worker",
+        "select_keys",
+        "share_rows",
+        "stamp_step",
+        *REPORT_PATCHES,
+    )
+
+    def register(self) -> None:
+        from .config import register_methods
+
+        register_methods()
+
+    def configure(self, config: VllmConfig, settings: Settings) -> Settings:
+        from .config import add_lookup_drafter, shape_of, turn_chain_into_tree
+        from .support import check_config
+
+        can_look_up = settings.tree == "best-first" and settings.scores != "drafter"
+        if config.speculative_config is None and can_look_up:
+            add_lookup_drafter(config)
+        check_config(config)
+        turn_chain_into_tree(config, settings)
+        shape = shape_of(config.speculative_config)
+        size: dict[str, Any] = {"nodes": shape.nodes, "max_nodes": None}
+        if shape.is_auto:
+            size = {"nodes": "auto", "max_nodes": shape.nodes}
+        return replace(settings, **size)
+
+    def trim_compile_factors(self, config: VllmConfig, factors: dict[str, Any]) -> None:
+        """Of a tree's shape, only the depth is compiled: into a block drafter's layers."""
+        from .config import shape_of
+
+        spec = config.speculative_config
+        if spec is not None and spec.speculator_options:
+            factors["speculative"]["speculator_options"] = shape_of(spec).depth
+        elif spec is not None:  # the drafter's view
+            factors["speculative"]["speculator_options"] = spec.num_speculative_tokens
+        factors["additional"]["graft"]["tree"] = True
+
+    def check_model(self, config: VllmConfig, model: nn.Module) -> None:
+        from .support import check_model
+
+        check_model(config, model)
+
+    def drafter_config(self, config: VllmConfig) -> VllmConfig:
+        from .config import layers_config
+
+        return layers_config(config)
+
+    def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
+        from .config import decode_graphs
+
+        return decode_graphs(config, widest)
+
+    def latent_rows(self, config: VllmConfig, rows: int) -> int:
+        """Triton MLA needs room for K + 1 rows a request, since trees bypass that kernel."""
+        from .config import shape_of
+
+        spec = config.speculative_config
+        if spec is None or not spec.speculator_options:  # a view of the config that has no trees
+            return rows
+        return min(rows, config.scheduler_config.max_num_seqs * (shape_of(spec).depth + 1))
+
+    def filter_rows(self, config: VllmConfig, rows: int) -> int:
+        from .sampler import max_chunk_rows
+
+        return min(rows, max(max_chunk_rows(config), config.scheduler_config.max_num_seqs))
+
+    def replace(self, name: str, owner: Any, stock: Any) -> Any:
+        if name == "structured_output_manager":  # in the scheduler's process, which has no model
+            from .grammar.masker import TreeMasker
+
+            return TreeMasker(owner.vllm_config)
+        from .parts import PARTS
+
+        return PARTS[name](owner, stock) if name in PARTS else stock
+
+    def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
+        from .scheduler import join_scheduler
+
+        join_scheduler(scheduler, settings)
+
+    def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
+        from .runner import TreeRunner
+        from .support import check_runner
+
+        check_runner(runner)
+        trees = TreeRunner.of(runner)
+        trees.attach()
+        return trees
+
+
+EXPERIMENT = TreeExperiment()

@@ -1,0 +1,123 @@
+"""Runs one request's grammar through its tree, depth first, and leaves the grammar as it was."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from vllm.v1.structured_output import ConstraintBounds
+from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
+
+from ...grammar.messages import NO_MASK, Tree
+
+
+class Traversal:
+    """Call one of the `from_` methods. Where `seconds` run out, the best path has had its turn."""
+
+    def __init__(
+        self,
+        grammar: StructuredOutputGrammar,
+        tree: Tree,
+        bits: np.ndarray,  # [nodes, words]: room for the masks
+        seconds: float = math.inf,
+    ) -> None:
+        self.grammar, self.tree, self.bits, self.seconds = grammar, tree, bits, seconds
+        self.tensor = torch.from_numpy(bits)
+        self.deadline = time.perf_counter() + seconds
+        self.of_node = np.full(len(bits), NO_MASK, np.int32)  # the result: each node's row of bits
+
+    def from_grammar(self) -> None:
+        """For a request that its grammar binds already."""
+        if self.grammar.is_terminated():  # and the request goes on, as with ignore_eos
+            self.bits[0], self.of_node[:] = -1, 0
+        elif isinstance(self.grammar, XgrammarGrammar) and self.tree.first_child[0] >= 0:
+            self._in_one_call(self.grammar)
+        else:
+            self._constrain(0)
+
+    def from_reasoning(
+        self,
+        bounds_of: Callable[[list[int]], ConstraintBounds],  # of a path's tokens
+        banned: Sequence[int],  # while the request reasons
+    ) -> None:
+        """For a request whose grammar starts where its reasoning ends."""
+        self.bits[0] = -1
+        for token in banned:
+            self.bits[0].view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
+        self._reason(0, [], bounds_of)
+
+    def _in_one_call(self, grammar: XgrammarGrammar) -> None:
+        self.bits[:] = 0
+        tokens, first_child, next_sibling = torch.from_numpy(np.array(self.tree, np.int64))
+        limit = self.seconds if self.seconds < math.inf else -1.0
+        grammar.matcher.traverse_draft_tree(first_child, next_sibling, tokens, self.tensor, limit)
+        # A row stays empty if its node is forbidden, ends the grammar or was not reached.
+        filled = np.flatnonzero(self.bits.view(np.uint32).max(1))
+        self.of_node[filled], self.of_node[0] = filled, 0
+
+    def _reason(
+        self, node: int, path: list[int], bounds_of: Callable[[list[int]], ConstraintBounds]
+    ) -> None:
+        self.of_node[node] = 0  # all the nodes that still reason share the root's mask
+        for child in self._open_children(node):
+            if time.perf_counter() > self.deadline:
+                return
+            longer = [*path, self.tree.tokens[child]]
+            bounds = bounds_of(longer)
+            if bounds.constraint_start > len(longer):
+                self._reason(child, longer, bounds_of)
+            elif bounds.grammar_start == len(longer):
+                self._constrain(child)
+            elif bounds.grammar_start == len(path):  # the end is also content, as a tool call is
+                self._enter(child)
+
+    def _constrain(self, node: int) -> None:
+        self.grammar.fill_bitmask(self.tensor, node)
+        self.of_node[node] = node
+        for child in self._open_children(node):
+            if time.perf_counter() > self.deadline:
+                return
+            self._enter(child)
+
+    def _enter(self, node: int) -> None:
+        if self._advance(node):
+            self.grammar.rollback(1)
+
+    def _advance(self, node: int) -> bool:
+        """Take the node's token, and mask its subtree. False if the grammar refuses the token."""
+        is_taken = self.grammar.accept_tokens("", [self.tree.tokens[node]])
+        # The token that ends the grammar needs no node: the target samples it at the parent.
+        if is_taken and not self.grammar.is_terminated():
+            self._constrain(node)
+        return is_taken
+
+    def _open_children(self, node: int) -> list[int]:
+        """Those that the node's mask allows."""
+        mask, tokens = self.bits[self.of_node[node]], self.tree.tokens
+        return [
+            child
+            for child in self.tree.children(node)
+            if mask.item(tokens[child] // 32) >> tokens[child] % 32 & 1
+        ]
+
+
+class CopyingTraversal(Traversal):
+    """For the grammars that llguidance cannot roll back. Trying to would break them for good."""
+
+    grammar: GuidanceGrammar
+
+    @staticmethod
+    def is_needed(grammar: StructuredOutputGrammar, source: str | None) -> bool:
+        """Those have a rule with one of two options. The same word elsewhere costs only time."""
+        has_option = source is not None and ("stop" in source or "max_tokens" in source)
+        return has_option and isinstance(grammar, GuidanceGrammar)
+
+    def _enter(self, node: int) -> None:
+        before = self.grammar
+        self.grammar = replace(before, ll_matcher=before.ll_matcher.deep_copy())
+        self._advance(node)
+        self.grammar = before

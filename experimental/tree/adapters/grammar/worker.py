@@ -1,0 +1,101 @@
+"""The worker sends its trees to the scheduler, and applies the masks that come back.
+
+Mirrors vllm.v1.worker.gpu.structured_outputs.StructuredOutputsWorker.apply_grammar_bitmask
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+from ...candidates.hints import HINT_TOKENS
+from ...grammar.messages import Masks, pack
+from ...trees import Trees
+from ...verify.masks import DeviceMasks
+
+
+class TreeSender(DraftTokensHandler):
+    """The parents go in the copy that vLLM makes of the drafts, on its stream and its event."""
+
+    def __init__(self, device: torch.device, trees: Trees) -> None:
+        super().__init__(device)
+        self.trees = trees
+        self.shares: tuple[list[str], np.ndarray, torch.Event] | None = None
+
+    def send_shares(self, batch: InputBatch) -> None:
+        """Where trees share their rows, the scheduler need not mask the nodes that got none."""
+        rows, copied = async_copy_to_np(batch.cu_num_logits), torch.Event(blocking=True)
+        copied.record()
+        self.shares = (batch.req_ids, rows, copied)
+
+    def get_draft_tokens(self) -> DraftTokenIds | None:
+        drafts = super().get_draft_tokens()
+        if drafts and self.shares:
+            names, cu_num_logits, copied = self.shares
+            copied.synchronize()
+            nodes = dict(zip(names, np.diff(cu_num_logits) - 1, strict=True))
+            for name, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
+                del tokens[nodes.get(name, len(tokens)) :]
+        return drafts
+
+    def set_draft_tokens(self, input_batch: InputBatch, draft_tokens: Tensor) -> None:
+        self.shares = None  # they were for the last trees
+        if input_batch.has_structured_output_reqs:
+            parents = self.trees.parents[input_batch.idx_mapping]
+            draft_tokens = pack(draft_tokens, parents[:, 1 : 1 + draft_tokens.shape[1]])
+        super().set_draft_tokens(input_batch, draft_tokens)
+
+
+class MaskReceiver(StructuredOutputsWorker):
+    def __init__(
+        self,
+        apply: Callable[[Tensor, Tensor, DeviceMasks], None],  # takes the logits and their starts
+        device: torch.device,
+        has_memory: bool,
+    ) -> None:
+        """vLLM's kernel reads the host's memory, and its pools go unused: a tree has more masks."""
+        self.apply, self.device, self.has_memory = apply, device, has_memory
+        self.copy_stream = torch.cuda.Stream(device)
+        self.bits = torch.empty(0, dtype=torch.int32, device=device)
+
+    def apply_grammar_bitmask(
+        self,
+        logits: Tensor,
+        input_batch: InputBatch,
+        grammar_req_ids: list[str],
+        grammar_bitmask: Masks | np.ndarray,
+    ) -> None:
+        masks = grammar_bitmask
+        if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
+            none = np.full((len(grammar_req_ids), HINT_TOKENS), -1, np.int32)
+            masks = Masks(masks[:1], np.zeros((len(none), 1), np.int32), none, [0] * len(none))
+        main_stream = torch.cuda.current_stream()
+        if len(self.bits) < len(masks.bits):
+            self.bits = self.bits.new_empty(len(masks.bits) * 5 // 4, masks.bits.shape[1])
+            self.copy_stream.wait_stream(main_stream)  # which may still read that memory
+        # On its own stream, the large copy need not wait for the target.
+        with torch.cuda.stream(self.copy_stream):
+            bits = async_tensor_h2d(masks.bits, out=self.bits[: len(masks.bits)])
+        index_of = {name: index for index, name in enumerate(input_batch.req_ids)}
+        indices = [index_of[name] for name in grammar_req_ids]
+        requests = async_tensor_h2d(indices, self.device, torch.int32)
+        of_node = async_tensor_h2d(masks.of_node, self.device, torch.int32)
+        hints = grammars = None
+        if masks.hints is not None:
+            hints = async_tensor_h2d(masks.hints, self.device, torch.int32)
+        if self.has_memory and masks.grammars:
+            by_request = np.zeros(input_batch.num_reqs, np.int64)
+            by_request[indices] = masks.grammars
+            grammars = async_tensor_h2d(by_request, self.device)
+
+        main_stream.wait_stream(self.copy_stream)
+        uploaded = DeviceMasks(bits, of_node, requests, hints, grammars)
+        self.apply(logits, input_batch.cu_num_logits, uploaded)
+        self.copy_stream.wait_stream(main_stream)  # before it overwrites the masks

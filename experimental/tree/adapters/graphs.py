@@ -1,0 +1,193 @@
+"""These managers capture and pick the CUDA graphs of the passes that take a tree's rows.
+
+vLLM's default cuts the graph of a step with a prefill at every attention layer. The CPU then takes
+several times as long as the GPU, and on a busy server most steps hold a prefill. In vLLM's mode
+FULL a graph takes any batch up to its number of tokens, so it also serves trees that share rows.
+
+Where that mode is not to be had, the graphs for equal trees serve those too. Their kernels read
+each request's rows from the device, and only the largest tree's are fixed. So they are captured
+with room for a larger tree, and picked by the trees' mean size.
+
+Uses vllm.v1.worker.gpu.cudagraph_utils.BatchExecutionDescriptor
+Mirrors vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager._init_candidates
+Mirrors vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager.dispatch
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
+from vllm.v1.worker.gpu.cudagraph_utils import (
+    BatchExecutionDescriptor,
+    CudaGraphManager,
+    ModelCudaGraphManager,
+)
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+from ..batch import NO_TREES, Layout
+from ..sizing.sizer import room_for
+from .config import shape_of
+
+if TYPE_CHECKING:
+    from .runner import TreeRunner
+
+logger = init_logger("vllm.graft.tree")
+
+_MOST_EQUAL = 64  # requests. In larger batches the shared graphs' idle kernels hardly count.
+_Forward = Callable[[CUDAGraphMode], None]
+
+
+def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode:
+    """The result is FULL where the user left the mode open and every backend allows it."""
+    is_default = resolved == CUDAGraphMode.FULL_AND_PIECEWISE
+    # A model that takes images may decide in Python what a prefill needs, which a graph would fix.
+    is_text = not runner.model_config.supports_multimodal_inputs
+    if not (is_default and is_text and shape_of(runner.speculative_config).may_share_graphs):
+        return resolved
+    supports = [get_attn_cg_support(runner.attn_groups, runner.vllm_config)]
+    if isinstance(runner.speculator, DraftModelSpeculator):
+        supports.append(runner.speculator.attn_cg_support)
+    if any(each.min_cg_support != AttentionCGSupport.ALWAYS for each in supports):
+        return resolved
+    logger.info_once("graft: cudagraph_mode is FULL, so steps with a prefill get whole graphs.")
+    return CUDAGraphMode.FULL
+
+
+class _TreeGraphs(CudaGraphManager):
+    """List it after one of vLLM's managers, whose `capture` then ends in this one."""
+
+    trees: TreeRunner
+    added_rows: int  # that a request has beside its nodes
+
+    @property
+    def has_room(self) -> bool:
+        return self.trees.step.can_share_rows and bool(self.cudagraph_mode.separate_routine())
+
+    def _init_candidates(self) -> None:
+        super()._init_candidates()
+        if self.cudagraph_mode == CUDAGraphMode.FULL:
+            self._add_decode_graphs()
+        elif self.has_room:
+            captured = self._capture_descs.get(CUDAGraphMode.FULL, [])
+            for graphs in (captured, *self._decode_descs.values()):
+                graphs[:] = map(self._with_room, graphs)
+
+    def _add_decode_graphs(self) -> None:
+        """In mode FULL, vLLM has no graphs for equal requests, which need fewer kernels."""
+        mode, lengths = CUDAGraphMode.FULL, fewer(self.decode_max_reqs)
+        equal = CudaGraphManager(
+            self.vllm_config,
+            self.device,
+            CUDAGraphMode.FULL_DECODE_ONLY,
+            lengths,
+            self.lora_capture_cases,
+        )
+        self._decode_descs: dict[Any, list[BatchExecutionDescriptor]] = equal._decode_descs
+        both = self._capture_descs.get(mode, []) + equal._capture_descs.get(mode, [])
+        # The largest come first, so that the rest reuse their memory.
+        self._capture_descs[mode] = sorted(both, key=lambda each: -each.num_tokens)
+
+    def _with_room(self, graph: BatchExecutionDescriptor) -> BatchExecutionDescriptor:
+        nodes = (graph.uniform_token_count or 0) - self.added_rows
+        if nodes < 1 or graph.num_reqs == 1:
+            return graph
+        most = min(room_for(nodes), self.trees.shape.nodes)
+        return replace(graph, max_query_len=most + self.added_rows)
+
+    def dispatch(
+        self,
+        num_reqs: int,
+        num_tokens: int,
+        uniform_token_count: int | None,
+        num_active_loras: int,
+        max_query_len: int | None = None,
+        num_ubatches: int = 1,
+    ) -> BatchExecutionDescriptor:
+        if self.has_room:
+            layout = self.trees.layout
+            if (
+                layout.mean_nodes
+                and layout.num_nodes == layout.mean_nodes * layout.num_reqs
+                and (not layout.is_mixed)
+            ):
+                uniform_token_count = layout.mean_nodes + self.added_rows
+                max_query_len = layout.max_query_len - 1 + self.added_rows
+            # A standalone drafter gives no longest request, and would so match no graph with room.
+            max_query_len = max_query_len or uniform_token_count
+        return super().dispatch(
+            num_reqs, num_tokens, uniform_token_count, num_active_loras, max_query_len, num_ubatches
+        )
+
+    def capture(
+        self,
+        create_forward_fn: Callable[[BatchExecutionDescriptor], _Forward],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        def with_layout(graph: BatchExecutionDescriptor) -> _Forward:
+            layout = self.layout_of(graph)
+            with self.trees.capturing(layout):
+                forward = create_forward_fn(graph)
+
+            def run(mode: CUDAGraphMode) -> None:
+                with self.trees.capturing(layout):
+                    forward(mode)
+
+            return run
+
+        super().capture(with_layout, *args, **kwargs)
+
+    def layout_of(self, graph: BatchExecutionDescriptor) -> Layout:
+        """Every batch that replays this graph has this layout, but for padding."""
+        if graph.cg_mode != CUDAGraphMode.FULL:  # attention runs between the pieces
+            return NO_TREES
+        requests, tokens, rows = graph.num_reqs, graph.num_tokens, graph.uniform_token_count
+        if rows is None and tokens > 1:
+            return Layout(requests, requests, tokens, self.trees.step.trees.size, is_on_device=True)
+        if rows is None or rows <= self.added_rows:
+            return NO_TREES
+        return Layout(requests, requests, tokens, graph.max_query_len or rows)
+
+
+class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
+    def __init__(self, trees: TreeRunner, mode: CUDAGraphMode, runner: GPUModelRunner) -> None:
+        self.trees, self.added_rows, config = trees, 1, runner.vllm_config
+        lengths = config.get_decode_cudagraph_query_lens(runner.decode_query_len)
+        super().__init__(config, runner.device, mode, lengths, runner.lora_capture_cases)
+
+
+class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
+    """A drafter's first pass has the target's rows. It may share its metadata, so it pads alike."""
+
+    def __init__(
+        self,
+        trees: TreeRunner,
+        config: VllmConfig,  # the drafter's view
+        device: torch.device,
+        mode: CUDAGraphMode,
+        added_rows: int,
+    ) -> None:
+        self.trees, self.added_rows = trees, added_rows
+        rows = trees.shape.nodes + added_rows
+        lengths = trees.runner.vllm_config.get_decode_cudagraph_query_lens(rows)
+        super().__init__(config, device, mode, lengths)
+
+
+def fewer(graphs: Mapping[int, int]) -> dict[int, int]:
+    """This thins out the sizes of `--nodes auto`, given as the most requests by the rows of each.
+
+    Between the smallest and the largest size, the trees of several requests share their rows.
+    """
+    if len(graphs) == 1:
+        return dict(graphs)
+    ends = (min(graphs), max(graphs))
+    return {rows: min(most, _MOST_EQUAL) if rows in ends else 1 for rows, most in graphs.items()}

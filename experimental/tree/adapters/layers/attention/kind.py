@@ -1,0 +1,150 @@
+"""This sends a batch's trees to a tree backend, and its other requests to vLLM's backend.
+
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
+Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
+Mirrors vllm.v1.attention.backends.flash_attn.FlashAttentionImpl.forward
+Mirrors vllm.v1.attention.backends.triton_attn.TritonAttentionImpl.forward
+Uses vllm.v1.attention.backends.flash_attn.FlashAttentionImpl
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+
+from graft.engine.state import LayerState
+from graft.errors import GraftError, refuse_any
+
+from ....batch import Layout, TreeBatch
+from ....layers import LayerKind
+from ....layers.attention.backend import Backend, Inputs, LayerSpec, Scales
+from ....layers.attention.cache import CacheTable
+from ....layers.attention.hopper import HopperBackend
+from ....layers.attention.portable import TritonBackend
+from ....layers.rows import TreeRows
+from ....trees import Trees
+from ...experiment import EXPERIMENT
+from ..per_pass import PerPass
+from .rest import metadata_after, metadata_beside
+
+KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
+BACKENDS = (HopperBackend, TritonBackend)  # a layer gets the first that supports it
+
+
+class TreeAttention(LayerKind):
+    def __init__(self, trees: Trees, layout: Callable[[], Layout]) -> None:
+        super().__init__(trees, layout)
+        self.backends: dict[Attention, Backend] = {}
+        self.warm_layers: set[Attention] = set()
+        self.per_pass = PerPass()
+
+    @staticmethod
+    def handles(layer: Any) -> bool:
+        return type(layer) is Attention  # a subclass may mask or cache in another way
+
+    @staticmethod
+    def check(layer: Attention) -> None:
+        # These come first, since no other backend would mend them.
+        conditions = {
+            f"{layer.attn_type} attention": layer.attn_type != "decoder",
+            "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
+            "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
+            "keys and values of different sizes": layer.head_size != layer.head_size_v,
+            "heads wider than 512": layer.head_size > 512,
+        }
+        refuse_any(conditions, "Trees do not work with {}. Leave out --tree to get a chain.")
+        if layer.kv_cache_dtype not in KV_DTYPES:
+            raise GraftError(
+                f"Trees do not work with a KV cache in {layer.kv_cache_dtype}. Serve without that, "
+                "or leave out --tree to get a chain."
+            )
+        if (backend := layer.attn_backend.get_name()) not in EXPERIMENT.attention_backends:
+            asked = get_current_vllm_config().attention_config
+            remedy = "Leave out --tree to get a chain."  # graft found no backend that would do
+            if asked.backend_per_kind:
+                remedy = "Take backend_per_kind out of --attention-config."
+            elif asked.backend:
+                remedy = "Leave out --attention-backend, and graft picks one that they run on."
+            raise GraftError(f"Trees cannot run on the {backend} attention backend. {remedy}")
+
+    def join(self, layers: list[tuple[Attention, int]]) -> None:
+        for layer, _ in layers:
+            spec = describe(layer)
+            self.backends[layer] = next(b for b in BACKENDS if b.supports(spec))(spec, self.trees)
+            LayerState.of(layer).attend = self.forward
+        self.caches = CacheTable.of([(layer.kv_cache, group) for layer, group in layers])
+
+    def forward(self, layer: Attention, *inputs: Any) -> bool:
+        """The inputs are those of the hook `attend`. The metadata is vLLM's backend's own."""
+        (query, key, value, metadata, output), layout = inputs, self.layout()
+        if metadata is None or not layout.num_trees:
+            return False
+        backend, tokens = self.backends[layer], layout.num_tokens
+        rows, plan, rest = self.per_pass.get(metadata, lambda: self._plan(backend, metadata))
+        if layout.is_on_device:  # vLLM's backend comes first, since it writes to the trees' rows
+            layer.impl.forward(layer, query, key, value, layer.kv_cache, rest, output)
+        elif query.is_cuda and layer not in self.warm_layers:
+            # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
+            attend(layer, backend, query[:tokens], output, rows._replace(max_query_len=1), plan)
+            self.warm_layers.add(layer)
+        attend(layer, backend, query[:tokens], output, rows, plan)
+        if layout.is_mixed:
+            # A layer that shares another's KV has no keys of its own.
+            others = (each if each is None else each[tokens:] for each in (query, key, value))
+            layer.impl.forward(layer, *others, layer.kv_cache, rest, output[tokens:])
+        return True
+
+    def commit(self, batch: TreeBatch, num_sampled: Tensor) -> None:
+        self.caches.commit(batch, num_sampled, self.trees)
+
+    def _plan(self, backend: Backend, metadata: Any) -> tuple[TreeRows, Any, Any]:
+        """This runs in the pass, not in a metadata builder, so that a CUDA graph includes it."""
+        layout, rest = self.layout(), None
+        if layout.is_on_device:
+            rest = metadata_beside(self.trees, metadata)
+        elif layout.is_mixed:
+            rest = metadata_after(layout, metadata)
+        rows = TreeRows(
+            metadata.query_start_loc,
+            metadata.seq_lens[: layout.num_trees],
+            metadata.block_table,
+            backend.spec.block_size,
+            layout.num_tokens,
+            layout.max_query_len,
+            is_on_device=layout.is_on_device,
+        )
+        return rows, backend.plan(rows), rest
+
+
+def describe(layer: Attention) -> LayerSpec:
+    """The layer must have its cache."""
+    scales = None
+    if layer.kv_cache_dtype.startswith("fp8"):
+        own = (layer._v_scale, layer._k_scale, layer._q_scale)
+        scales = Scales(*(each.expand(layer.num_kv_heads) for each in own))
+    return LayerSpec(
+        device=layer.kv_cache.device,
+        dtype=layer.dtype,
+        num_heads=layer.num_heads,
+        num_kv_heads=layer.kv_cache.shape[1],
+        head_size=layer.head_size,
+        block_size=layer.kv_cache.shape[2],
+        scale=layer.impl.scale,
+        sliding_window=layer.sliding_window,
+        soft_cap=layer.impl.logits_soft_cap,
+        sinks=layer.impl.sinks,
+        scales=scales,
+    )
+
+
+def attend(
+    layer: Attention, backend: Backend, query: Tensor, output: Tensor, rows: TreeRows, plan: Any
+) -> None:
+    cache = layer.kv_cache.view(torch.float8_e4m3fn) if backend.spec.scales else layer.kv_cache
+    backend.run(Inputs(query, cache, output), rows, plan)
+
+
+KIND = TreeAttention

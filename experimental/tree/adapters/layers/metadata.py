@@ -1,0 +1,85 @@
+"""`TreeMetadataBuilder` describes a batch to layers whose stock backend must never see a tree.
+
+That backend's builder is made for a server with no speculation, and gets only the other requests.
+A step with no trees then runs as it does on such a server.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.worker.utils import AttentionGroup
+
+from ...batch import Layout
+from ...layers.rows import TreeRows
+
+
+class TreeMetadata(NamedTuple):
+    rows: TreeRows
+    num_decode_tokens: int  # of all the trees, under the name by which vLLM's layers ask for it
+    rest: Any  # vLLM's metadata for the requests that follow, or None
+
+
+class TreeMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, group: AttentionGroup, layout: Callable[[], Layout]) -> None:
+        stock = group.get_metadata_builder()
+        config = copy.copy(stock.vllm_config)
+        config.speculative_config = None
+        arguments = (stock.kv_cache_spec, group.layer_names, config, stock.device)
+        super().__init__(*arguments)
+        self.plain, self.layout = type(stock)(*arguments), layout
+        self._cudagraph_support = stock._cudagraph_support
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> Any:
+        batch, layout = common_attn_metadata, self.layout()
+        requests, tokens = layout.num_trees, layout.num_tokens
+        if not requests:
+            return self.plain_from(0).build(0, batch)
+        rest = None
+        if layout.is_mixed:
+            rest = self.plain_from(requests).build(0, _after(batch, requests, tokens))
+        places = (batch.query_start_loc, batch.seq_lens[:requests], batch.block_table_tensor)
+        sizes = (self.kv_cache_spec.block_size, tokens, layout.max_query_len)
+        return TreeMetadata(TreeRows(*places, *sizes), tokens, rest)
+
+    def plain_from(self, request: int) -> AttentionMetadataBuilder:
+        """The result is vLLM's builder, ready for the batch's requests from that one on."""
+        return self.plain
+
+
+def _after(batch: CommonAttentionMetadata, requests: int, tokens: int) -> CommonAttentionMetadata:
+    """The batch loses its first requests. A field that is not named here is kept as it is."""
+    starts, checkpoints = batch.query_start_loc_cpu[requests:] - tokens, {}
+    for request, checkpoint in (batch.mamba_prefill_checkpoints or {}).items():
+        if request >= requests:
+            checkpoints[request - requests] = checkpoint
+    return dataclasses.replace(
+        batch,
+        query_start_loc=batch.query_start_loc[requests:] - tokens,
+        query_start_loc_cpu=starts,
+        # Copied, since a slice's alignment would make Triton compile the stock kernels again.
+        seq_lens=batch.seq_lens[requests:].clone(),
+        block_table_tensor=batch.block_table_tensor[requests:].clone(),
+        seq_lens_cpu_upper_bound=batch.seq_lens_cpu_upper_bound[requests:],
+        is_prefilling=_from(requests, batch.is_prefilling),
+        req_idx=_from(requests, batch.req_idx),
+        mamba_prefill_checkpoints=checkpoints or None,
+        num_reqs=batch.num_reqs - requests,
+        num_actual_tokens=batch.num_actual_tokens - tokens,
+        max_query_len=int(starts.diff().max()),
+        slot_mapping=batch.slot_mapping[tokens:],
+        positions=_from(tokens, batch.positions),
+        _num_computed_tokens_cache=None,
+        _token_to_req_indices_cache=None,
+    )
+
+
+def _from(start: int, values: Any) -> Any:
+    return None if values is None else values[start:]

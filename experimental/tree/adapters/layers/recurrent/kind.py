@@ -1,0 +1,130 @@
+"""This sends a batch's trees to the recurrent tree kernels, and its other requests to vLLM's.
+
+Uses vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState.recoverssm
+Mirrors vllm.v1.worker.mamba_utils.preprocess_mamba_align_fused_kernel
+Mirrors vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState.postprocess_state
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import ForwardContext, get_forward_context, override_forward_context
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
+from vllm.v1.worker.utils import AttentionGroup
+
+from graft.engine.state import LayerState
+from graft.errors import GraftError
+
+from ....batch import Layout, TreeBatch
+from ....layers import LayerKind
+from ....layers.recurrent.commit import Stack, commit
+from ....layers.recurrent.scan import kernel_shapes
+from ....trees import Trees
+from ..metadata import TreeMetadata
+from ..per_pass import PerPass
+from .config import check_chunks, check_warm_up
+from .metadata import RecurrentMetadataBuilder
+from .mixers import MIXERS, Mixer, ShortConvolution
+
+
+class AlreadyCommitted(RecoverSSMState):
+    """This tells vLLM that a request's state is its first, and not that of an accepted draft."""
+
+    def record_step(
+        self, attn_metadata: dict[str, Any], attn_groups: list[Any], *, for_capture: bool
+    ) -> None: ...
+
+    def commit_step(
+        self,
+        num_sampled: Tensor | int,
+        idx_mapping: Tensor,
+        *,
+        state_indices: Tensor | None,
+        num_accepted_tokens: Tensor,
+    ) -> None:
+        num_accepted_tokens.fill_(1)
+
+
+class TreeRecurrence(LayerKind):
+    def __init__(self, trees: Trees, layout: Callable[[], Layout]) -> None:
+        super().__init__(trees, layout)
+        self.per_pass = PerPass()
+        self.warm_layers: set[MambaBase] = set()
+
+    @staticmethod
+    def handles(layer: Any) -> bool:
+        return type(layer) in MIXERS
+
+    @staticmethod
+    def prepare(layer: MambaBase, config: VllmConfig) -> None:
+        mixer = MIXERS[type(layer)]
+        # Its projections run once for the trees and once for the rest, and LoRA counts rows from 0.
+        if mixer is ShortConvolution and config.lora_config:
+            raise GraftError(
+                "Trees do not work with LoRA on a model with short convolutions. Serve without "
+                "--enable-lora, or leave out --tree to get a chain."
+            )
+        LayerState.of(layer).reserved = mixer(layer, config)
+
+    def metadata_builder(self, group: AttentionGroup) -> RecurrentMetadataBuilder:
+        self.block_size: int = group.kv_cache_spec.block_size
+        return RecurrentMetadataBuilder(group, self.layout)
+
+    def attach(self, runner: GPUModelRunner) -> None:
+        self.block_tables = runner.block_tables.input_block_tables
+        check_chunks(runner.vllm_config, self.block_size)
+        if runner.device.type == "cuda":
+            check_warm_up(runner.vllm_config, self.block_size)
+
+    def join(self, layers: list[tuple[MambaBase, int]]) -> None:
+        members = []
+        for layer, group in layers:
+            state = LayerState.of(layer)
+            mixer: Mixer = state.reserved
+            mixer.bind()
+            state.recur = self.forward
+            members.append((mixer.convolution, mixer.recurrence, self.block_tables[group]))
+        self.stacks = Stack.all_of(members)
+
+    def forward(self, layer: Any, *inputs: Tensor) -> bool:
+        """The inputs have a row for each token, and the last is the output."""
+        context = get_forward_context()
+        by_layer = context.attn_metadata
+        metadata = by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+        if not isinstance(metadata, TreeMetadata):
+            return False
+        (rows, tokens, rest), mixer = metadata, LayerState.of(layer).reserved
+        own = [each[:tokens] for each in inputs]
+        if own[0].is_cuda and mixer.recurrence and layer not in self.warm_layers:
+            # Warm-up may bring only whole trees, and a tree that is cut takes another kernel.
+            for mean, most in kernel_shapes(self.trees):
+                sized = rows._replace(max_query_len=most, num_tokens=mean * len(rows.seq_lens))
+                mixer.run_trees(sized, self.trees, *own)
+            self.warm_layers.add(layer)
+        mixer.run_trees(rows, self.trees, *own)
+        if rest is not None:
+            with override_forward_context(self.per_pass.get(by_layer, lambda: _of_rest(context))):
+                mixer.run_stock(*(each[tokens:] for each in inputs))
+        return True
+
+    def commit(self, batch: TreeBatch, num_sampled: Tensor) -> None:
+        rows = (batch.query_start_loc, batch.seq_lens[: batch.layout.num_trees], num_sampled)
+        for stack in self.stacks:
+            commit(stack, *rows, self.block_size, self.trees)
+
+
+def _of_rest(context: ForwardContext) -> ForwardContext:
+    """In the result, vLLM's layers find the metadata of the requests that have no tree."""
+    by_layer = {
+        name: each.rest if isinstance(each, TreeMetadata) else each
+        for name, each in context.attn_metadata.items()
+    }
+    return dataclasses.replace(context, attn_metadata=by_layer)
+
+
+KIND = TreeRecurrence

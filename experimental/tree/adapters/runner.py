@@ -1,0 +1,206 @@
+"""`TreeRunner` owns a rank's trees, and takes them through `TreeStep` as vLLM's runner calls it.
+
+It holds a step's values between those calls.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm import SamplingParams, envs
+from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
+from vllm.v1.worker.utils import AttentionGroup
+
+from graft.engine.state import RunnerState
+from graft.experiments import StepHooks
+from graft.settings import Settings
+
+from ..batch import NO_TREES, Layout, Plan, StepResult, TreeBatch
+from ..builders.builder import GrammarClues
+from ..candidates.answers import NOBODY
+from ..candidates.arrivals import Arrival
+from ..sizing.layout import RowLimits, lay_out
+from ..step import TreeStep
+from ..verify.masks import DeviceMasks
+from .builders import make_builder
+from .config import shape_of
+from .drafters.chain import ChainTreeSpeculator
+from .drafters.lookup import LookupSpeculator
+from .drafters.speculator import TreeSpeculator
+from .grammar.worker import TreeSender
+from .graphs import FirstPassGraphs
+from .layers import TargetLayers
+from .ranks import from_first_rank
+from .sampler import max_chunk_rows
+from .scheduler import RESULT, plan_of
+from .shares import RowShares
+
+
+class TreeRunner(StepHooks):
+    # These exist once the model runner has a KV cache.
+    layers: TargetLayers
+    limits: RowLimits
+    slot_mappings: Tensor
+    # These are of the step that is under way.
+    plan: Plan
+    layout: Layout = NO_TREES
+    batch: TreeBatch
+    clues: GrammarClues
+    result: StepResult
+
+    @classmethod
+    def of(cls, runner: GPUModelRunner) -> "TreeRunner":
+        """The first call makes it, while vLLM makes the model runner."""
+        kept = RunnerState.of(runner).kept
+        if cls not in kept:
+            kept[cls] = cls(runner)
+        trees: TreeRunner = kept[cls]
+        return trees
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self.runner, self.shape = runner, shape_of(runner.speculative_config)
+        self.drafter: TreeSpeculator | LookupSpeculator = runner.speculator
+        builder = make_builder(self.shape, runner)
+        # Sharing needs learned chances. With LoRA, vLLM tells each row's adapter on the CPU.
+        can_share = self.shape.is_auto and self.shape.is_calibrated and not runner.lora_config
+        can_share &= self.drafter.takes_unequal_trees
+        self.step = TreeStep(builder, self.drafter.temperatures, from_first_rank, can_share)
+        self.sender = TreeSender(runner.device, builder.trees)
+        self.idx_mapping = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=runner.device)
+        self.cu_num_logits = builder.trees.parents.new_zeros(runner.max_num_reqs + 1)
+        # A drafter may pad its vocabulary further than the target. Tuned scores leave that out.
+        drafted = runner.speculative_config.draft_model_config
+        self.may_overshoot = not self.shape.is_calibrated and (
+            drafted.get_vocab_size() > runner.vocab_size
+        )
+        # Otherwise vLLM never clears is_padding.
+        self.padding_is_dead = envs.VLLM_MOE_SKIP_PADDING
+        RunnerState.of(runner).survival = self.step.survival
+        if isinstance(self.drafter, ChainTreeSpeculator):
+            self.drafter.use_graphs(functools.partial(FirstPassGraphs, self))
+
+    def take_layers(self, groups: list[list[AttentionGroup]]) -> list[list[AttentionGroup]]:
+        """The result is those groups, with the metadata builders that trees need."""
+        self.layers = TargetLayers(self.runner, groups, self.step.trees, lambda: self.layout)
+        return self.layers.groups
+
+    def attach(self) -> None:
+        runner = self.runner
+        self.layers.join(runner)
+        self.slot_mappings = torch.zeros_like(runner.block_tables.slot_mappings)
+        is_shared = runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL
+        graphs = (
+            runner.compilation_config.prefill_cudagraph_capture_token_sizes if is_shared else []
+        )
+        self.limits = RowLimits(sorted(graphs), max_chunk_rows(runner.vllm_config))
+        if self.step.can_share_rows:
+            self._shares(Layout(1, 1, 2, 2, 1)).warm_up(self.idx_mapping[:1])
+
+    @contextmanager
+    def capturing(self, layout: Layout) -> Iterator[None]:
+        """Inside, the layers take the forward pass for that of a CUDA graph with this layout."""
+        before, self.layout = self.layout, layout
+        try:
+            yield
+        finally:
+            self.layout = before
+
+    def end_warm_up(self) -> None:
+        self.step.builder.reset()
+
+    def begin_step(self, scheduled: SchedulerOutput) -> None:
+        self.drafter.begin_step(scheduled)
+        self.plan, self.clues = plan_of(scheduled), GrammarClues()
+        slots = self.runner.req_states.req_id_to_index
+        owners = self.plan.memory.owners if self.plan.memory else {}
+        arrivals = [
+            Arrival(
+                slots[new.req_id], _temperature(new.sampling_params), owners.get(new.req_id, NOBODY)
+            )
+            for new in scheduled.scheduled_new_reqs
+        ]
+        self.step.begin(self.plan, arrivals)
+
+    def count_tokens(self, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None) -> int:
+        self.layout = lay_out(num_reqs, num_tokens, num_drafts, self.plan.mean_nodes, self.limits)
+        if num_drafts is None or not self.layout.mean_nodes:
+            return num_tokens
+        return num_tokens - int(num_drafts.sum()) + self.layout.num_nodes
+
+    def share_rows(self, stock: Any) -> Any:
+        return self._shares(self.layout) if self.layout.mean_nodes else stock
+
+    def see_batch(
+        self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
+    ) -> None:
+        layout, requests = self.layout, self.runner.req_states
+        assert batch.query_start_loc_np[layout.num_trees] == layout.num_tokens, "trees come first"
+        if layout.num_trees:  # a dead row loses its KV slot, into which an accepted node may move
+            self.slot_mappings[:, : layout.num_tokens] = slot_mappings[:, : layout.num_tokens]
+        self.batch = TreeBatch(
+            self.plan,
+            layout,
+            self.idx_mapping[: batch.num_reqs].copy_(batch.idx_mapping),
+            batch.query_start_loc,
+            batch.seq_lens,
+            batch.input_ids,
+            batch.positions,
+            batch.is_padding if self.padding_is_dead else None,
+            self.slot_mappings,
+            requests.all_token_ids.gpu,
+            requests.total_len.gpu,
+            requests.last_sampled_tokens,
+        )
+
+    def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        if self.layout.num_trees and self.layout.mean_nodes and batch.has_structured_output_reqs:
+            self.sender.send_shares(batch)
+        self.step.place(self.batch, self.runner.req_states.prefill_len.gpu)
+
+    def apply_masks(self, logits: Tensor, cu_num_logits: Tensor, masks: DeviceMasks) -> None:
+        self.clues = self.step.mask(self.batch, logits, cu_num_logits, masks)
+
+    def after_sample(
+        self,
+        batch: InputBatch,
+        num_sampled: Tensor,
+        hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+    ) -> None:
+        states = aux_hidden_states or [get_drafter_hidden_states(self.runner.model, hidden_states)]
+        self.result = self.step.commit(self.batch, num_sampled, self.layers.kinds, states)
+        if self.layout.num_trees and (estimator := self.drafter.acceptance_estimator):
+            num_rejected = (batch.cu_num_logits.diff() - num_sampled) * (num_sampled > 0)
+            verdict = self.step.grade_chain(self.batch, num_sampled, num_rejected)
+            estimator.step(self.batch.idx_mapping, *verdict)
+
+    def report(self) -> dict[str, Any]:
+        return {RESULT: self.result, **self.result.counters}
+
+    def after_draft(self, batch: InputBatch, num_sampled: Tensor, drafts: Tensor) -> Tensor:
+        self.layout, plan = NO_TREES, self.plan
+        if not plan.nodes:
+            return self.idx_mapping.new_zeros(batch.num_reqs, self.shape.nodes)
+        candidates = self.drafter.candidates(batch.num_reqs, plan.next_mean_nodes or plan.nodes)
+        drafts = self.step.build(self.batch, candidates, num_sampled, self.clues)
+        if self.may_overshoot:
+            drafts.masked_fill_(drafts >= self.runner.vocab_size, -1)
+        return drafts
+
+    def _shares(self, layout: Layout) -> RowShares:
+        starts = (self.runner.input_buffers.query_start_loc, self.cu_num_logits)
+        return RowShares(self.step, layout, *starts)
+
+
+def _temperature(params: SamplingParams) -> float:
+    """Drafts are ranked at this temperature: 0 if a tight filter makes the target nearly greedy."""
+    is_tight = params.top_k == 1 or params.top_p < 0.5 or params.min_p > 0.5
+    return 0.0 if is_tight else params.temperature

@@ -1,0 +1,87 @@
+"""`Planner` joins vLLM's scheduler, and sends each step's `Plan` to every rank."""
+
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from graft.engine.state import SchedulerState, StepState
+from graft.settings import CHAIN, Settings
+
+from ..batch import Plan
+from ..sizing.costs import Graphs
+from ..sizing.sizer import Sizer
+from .answers import Collector
+from .config import shape_of
+from .timer import StepTimer
+
+PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
+
+
+def plan_of(step: SchedulerOutput) -> Plan:
+    """The steps of vLLM's warm-up bypass the scheduler, and so come with no plan."""
+    return StepState.of(step).notes.get(PLAN) or Plan(_nodes_of(step))
+
+
+def join_scheduler(scheduler: Scheduler, settings: Settings) -> None:
+    state, planner = SchedulerState.of(scheduler), Planner(scheduler, settings)
+    state.num_drafts, state.may_pad = planner.num_drafts, planner.may_pad
+    state.stampers.append(planner.stamp)
+    state.observers += [scheduler.structured_output_manager.see_result, planner.see_result]
+
+
+class Planner:
+    def __init__(self, scheduler: Scheduler, boot: Settings) -> None:
+        self.boot, self.state = boot, SchedulerState.of(scheduler)
+        self.collector = Collector(scheduler.requests) if boot.memory else None
+        self.sizer = _sizer(scheduler) if boot.nodes == "auto" else None
+        self.timer = StepTimer(scheduler.requests)
+        self.next_mean_nodes: int | None = None  # for the step that is being scheduled
+        self.last_plan = Plan(0)
+
+    def may_pad(self, params: SamplingParams) -> bool:
+        """Padding suits only trees of one size. vLLM would report it as more tokens of a prompt."""
+        return self.sizer is None and params.prompt_logprobs is None
+
+    def num_drafts(self, num_reqs: int, stock: int) -> int:
+        if self.sizer is None:
+            return stock
+        self.timer.start()
+        settings = self.state.control.settings if self.state.control else self.boot
+        nodes, self.next_mean_nodes = self.sizer.choose(num_reqs, settings)
+        return nodes
+
+    def stamp(self, step: SchedulerOutput) -> None:
+        memory = self.collector.collect(step) if self.collector else None
+        if step.total_num_scheduled_tokens:
+            sent = StepState.of(step)
+            is_chain = sent.settings is not None and sent.settings.nodes == CHAIN
+            means = (self.next_mean_nodes, self.last_plan.next_mean_nodes)
+            sent.notes[PLAN] = self.last_plan = Plan(_nodes_of(step), *means, is_chain, memory)
+
+    def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
+        if self.sizer is None:
+            return
+        if timed := self.timer.take():
+            self.sizer.budget.observe(*timed)
+            payoff = self.sizer.budget.payoff
+            totals = {"step_seconds": payoff.seconds, "plain_step_seconds": payoff.plain_seconds}
+            self.state.reports.update(totals)
+        if result := reports.get(RESULT):
+            self.sizer.see_result(result)
+            self.timer.stop(step, plan_of(step), result)
+
+
+def _nodes_of(step: SchedulerOutput) -> int:
+    return 0 if step.skip_drafts else int(step.num_spec_tokens_to_schedule)
+
+
+def _sizer(scheduler: Scheduler) -> Sizer:
+    compilation = scheduler.vllm_config.compilation_config
+    graphs = Graphs(decode_cudagraph_capture_max_tokens(compilation), 0)
+    if compilation.cudagraph_mode.mixed_mode():
+        graphs = graphs._replace(mixed=compilation.max_prefill_cudagraph_capture_tokens or 0)
+    shape = shape_of(scheduler.vllm_config.speculative_config)
+    return Sizer(shape, graphs, scheduler.max_num_scheduled_tokens)

@@ -1,0 +1,156 @@
+"""Refuses, at boot, the models and settings that a tree cannot serve exactly."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm import envs
+from vllm.config import CUDAGraphMode
+from vllm.config.engram import model_has_engram_layers
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from graft.engine.limits import bypasses
+from graft.errors import GraftError, refuse_any
+
+from ..candidates.lookup import MAX_VOCABULARY
+from .graph_limits import has_only_plain_attention
+from .layers import check_layer
+from .layers.attention.kind import KV_DTYPES
+from .layers.recurrent import config as recurrent
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+_CHAIN = "Leave out --tree to get a chain."
+_WITHOUT = "Serve without that, or leave out --tree to get a chain."
+_GEMMAS = ("gemma3", "gemma4", "gemma4_unified")
+_SPARSE = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")  # others compress or mix their tokens
+_STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
+
+
+def check_config(config: VllmConfig) -> None:
+    """Refuse what the configuration alone rules out. Runs before the weights load.
+
+    What no flag can mend comes first, so that a remedy does not lead to it.
+    """
+    spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
+    cache = config.cache_config
+    graphs = config.compilation_config
+    is_sparse = getattr(model.hf_text_config, "index_topk", None)
+    families = {
+        f"the sparse attention of {model.architecture}": (
+            is_sparse and model.architecture not in _SPARSE
+        ),
+        "a model with Engram layers": model_has_engram_layers(model),
+        "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a diffusion model": model.is_diffusion,
+        "reference sliding windows": model.rswa_window is not None,
+        "GPUs before Ampere (sm_80)": _is_before(80),
+    }
+    _refuse(families, _CHAIN)
+    if spec is None:
+        raise GraftError(
+            "--tree needs a drafter, except for best-first with tuned scores. Give --drafter, or a "
+            "speculative config."
+        )
+    is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
+    images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
+    _refuse(images, "Give --language-model-only, or leave out --tree to get a chain.")
+    _refuse(
+        bypasses(config)
+        | {
+            "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+            "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+            "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+            "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
+            "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
+            "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+            # Fused, attention would have to write its output in the next layer's 8-bit scale.
+            "fuse_attn_quant": graphs.pass_config.fuse_attn_quant,
+            "a standalone drafter with MLA": (
+                spec.method == "draft_model" and spec.draft_model_config.use_mla
+            ),
+            "use_non_causal": config.attention_config.use_non_causal,
+            # A node's sums are taken in another order than those of a token on its own.
+            "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
+            "--logits-processors": model.logits_processors,
+            "watermarking": config.watermark_config is not None,
+            "--enable-trace-replay": model.enable_trace_replay,
+            "--enable-return-routed-experts": config.aux_output_config.enabled,
+            "enable_adaptive_verification": spec.enable_adaptive_verification,
+            "use_local_argmax_reduction": spec.use_local_argmax_reduction,
+            "prefill_context_kv_only": spec.prefill_context_kv_only,
+            # A graph that is captured without a run before it would compile the tree's kernels.
+            "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME=1": envs.VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME,
+            f"draft_sample_method={spec.draft_sample_method}": spec.draft_sample_method != "greedy",
+            f"rejection_sample_method={spec.rejection_sample_method}": (
+                spec.rejection_sample_method != "standard"
+            ),
+        }
+    )
+    if recurrent.is_recurrent(model):
+        _refuse(recurrent.conflicts(config))
+    _check_graphs(config)
+    _check_kv_dtype(config)
+
+
+def _check_kv_dtype(config: VllmConfig) -> None:
+    model, dtype = config.model_config, config.cache_config.cache_dtype
+    # The type may come from the checkpoint, so leaving the flag out is no remedy.
+    own = str(model.dtype).removeprefix("torch.")
+    remedy = (
+        f"Give --kv-cache-dtype {own if own in KV_DTYPES else 'auto'}, or leave out --tree to get "
+        "a chain."
+    )
+    known = (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
+    _refuse({f"a KV cache in {dtype}": dtype not in known}, remedy)
+    if dtype.startswith("fp8") and _is_before(89):
+        raise GraftError(
+            "Trees read an fp8 KV cache only on GPUs from sm_89 on, since Triton has no fp8 type "
+            f"before that. {remedy}"
+        )
+
+
+def _is_before(capability: int) -> bool:
+    return current_platform.is_cuda() and not current_platform.has_device_capability(capability)
+
+
+def check_model(config: VllmConfig, model: nn.Module) -> None:
+    """Refuse a target whose layers cannot run a tree, or prepare them. They have no weights yet."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, AttentionLayerBase):
+            check_layer(name, layer).prepare(layer, config)
+    state = resolve_model_state_cls(config, model)
+    is_foreign = state not in (DefaultModelState, MambaHybridModelState)
+    _refuse({f"a model with a state of its own, {state.__name__}": is_foreign}, _CHAIN)
+
+
+def check_runner(runner: GPUModelRunner) -> None:
+    """Refuse what can be seen only once the model runner has loaded."""
+    plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
+    _refuse({"logits processor plugins": plugins})
+    _check_graphs(runner.vllm_config)
+    # Only now has vLLM given up that mode for the backends that lack it.
+    is_shared = runner.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+    is_plain = has_only_plain_attention(runner.model_config)
+    _refuse({"cudagraph_mode=FULL on MLA or recurrent layers": is_shared and not is_plain})
+
+
+def _check_graphs(config: VllmConfig) -> None:
+    is_shared = config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+    if is_shared and config.model_config.supports_multimodal_inputs:
+        raise GraftError(
+            "Trees cannot share one CUDA graph with prefills that hold images. Set cudagraph_mode "
+            "to FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
+        )
+
+
+def _refuse(conditions: dict[str, object], remedy: str = _WITHOUT) -> None:
+    refuse_any(conditions, f"Trees do not work with {{}}. {remedy}")

@@ -1,1 +1,0 @@
-"""Turns a drafter's candidates, and the request's own text, into a tree."""

@@ -1,0 +1,1 @@
+"""A builder turns the drafter's candidates, and the request's own text, into a tree."""

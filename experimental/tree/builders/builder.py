@@ -1,0 +1,51 @@
+"""Every builder writes the parents into `Trees`, and returns the nodes' tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..batch import TreeBatch
+from ..candidates.answers import Answer
+from ..candidates.choices import Candidates
+from ..candidates.hints import Hints
+from ..candidates.sketches import GrammarSketches
+from ..shape import Shape
+from ..trees import Trees
+from ..verify.masks import DeviceMasks
+
+
+class GrammarClues(NamedTuple):
+    """A step's masks tell the builder this much about the tokens that come next."""
+
+    hints: Hints | None = None
+    sketches: GrammarSketches | None = None
+
+
+class Builder(ABC):
+    # [max_num_reqs, size]: the chance that each node's whole path is accepted, if it learns that
+    survival: Tensor | None = None
+
+    def __init__(self, shape: Shape, trees: Trees) -> None:
+        self.shape, self.trees = shape, trees
+
+    @abstractmethod
+    def build(
+        self, batch: TreeBatch, candidates: Candidates, num_sampled: Tensor, clues: GrammarClues
+    ) -> Tensor:
+        """The result is [requests, N] tokens, with -1 for a dead node."""
+
+    def add_request(self, slot: int, owner: int) -> None:  # noqa: B027
+        """A new request has this slot, and its first tree is about to be built."""
+
+    def remember(self, answers: Sequence[Answer]) -> None:  # noqa: B027
+        """With --memory, these requests have finished."""
+
+    def see_masks(
+        self, batch: TreeBatch, masks: DeviceMasks, cu_num_logits: Tensor
+    ) -> GrammarClues:
+        return GrammarClues()
+
+    def reset(self) -> None:  # noqa: B027
+        """vLLM's warm-up has ended, and nothing is to be learned from its requests."""

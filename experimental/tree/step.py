@@ -1,0 +1,121 @@
+"""This is the whole step. vLLM's model runner calls its stages in the order in which they stand.
+
+No stage waits for the GPU. `Trees` carries each request's tree from one step's end to the next.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .batch import Layout, Plan, StepResult, TreeBatch
+from .builders.builder import Builder, GrammarClues
+from .builders.survival import Odds, grade_chain, predict_survival
+from .candidates.arrivals import Arrival, Arrivals
+from .candidates.choices import Candidates
+from .layers import LayerKind
+from .noise import Noise
+from .sizing.counts import Counts
+from .sizing.shares import share_rows
+from .verify.compact import compact_rows
+from .verify.masks import DeviceMasks, apply_masks
+from .verify.place import place
+from .verify.walk import walk
+
+# It takes the drafts, `idx_mapping` and tables by slot, and gives them the first rank's values.
+Broadcast = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+
+
+class TreeStep:
+    def __init__(
+        self, builder: Builder, temperatures: Tensor, broadcast: Broadcast, can_share_rows: bool
+    ) -> None:
+        self.builder, self.trees, self.broadcast = builder, builder.trees, broadcast
+        self.can_share_rows = can_share_rows
+        self.arrivals = Arrivals(self.trees, temperatures)
+        self.counts = Counts(self.trees, builder.shape.is_auto)
+        self.odds = Odds.like(self.trees)
+        self.node_numbers = torch.zeros_like(self.trees.parents)
+
+    def begin(self, plan: Plan, arrivals: Sequence[Arrival]) -> None:
+        for arrival in arrivals:
+            self.arrivals.add(arrival)
+        if plan.memory and plan.memory.answers:
+            self.builder.remember(plan.memory.answers)
+
+    def share(self, layout: Layout, idx_mapping: Tensor, counts: Tensor, *starts: Tensor) -> None:
+        """If the plan has a mean, the likeliest nodes get the rows. `share_rows` has the shapes."""
+        assert self.builder.survival is not None and layout.mean_nodes
+        sizes = (max(1, layout.max_query_len - 1), layout.num_nodes, layout.mean_nodes)
+        share_rows(self.builder.survival, idx_mapping, counts, *sizes, self.node_numbers, *starts)
+
+    def place(self, batch: TreeBatch, prefill_len: Tensor) -> None:
+        """Each node gets its position and its ancestors. vLLM then runs the target."""
+        if batch.layout.num_trees:
+            rows = (batch.input_ids, batch.positions, batch.query_start_loc)
+            place(*rows, batch.tree_idx_mapping, prefill_len, self.trees, batch.is_padding)
+
+    def mask(
+        self, batch: TreeBatch, logits: Tensor, cu_num_logits: Tensor, masks: DeviceMasks
+    ) -> GrammarClues:
+        """If a request has a grammar, each node's logits get the mask of its own path."""
+        apply_masks(logits, masks, cu_num_logits, batch.idx_mapping, self.trees)
+        return self.builder.see_masks(batch, masks, cu_num_logits)
+
+    def verify(
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        cu_num_logits: Tensor,
+        idx_mapping: Tensor,
+        noise: Noise,
+    ) -> tuple[Tensor, Tensor]:
+        """The walk follows the target's own samples from the root, for one chunk of the batch."""
+        return walk(logits, positions, cu_num_logits, idx_mapping, self.trees, noise)
+
+    def commit(
+        self,
+        batch: TreeBatch,
+        num_sampled: Tensor,
+        layers: Sequence[LayerKind],
+        hidden_states: Sequence[Tensor],  # that the drafter reads
+    ) -> StepResult:
+        """Everything after this sees an ordinary accepted chain. vLLM then runs the drafter."""
+        if batch.layout.num_trees:
+            self.trees.num_trees.zero_()  # a dummy run may replay the same graph
+            for kind in layers:
+                kind.commit(batch, num_sampled)
+            rows = (batch.input_ids, batch.positions, *hidden_states)
+            compact_rows(
+                rows, batch.query_start_loc, batch.tree_idx_mapping, num_sampled, self.trees
+            )
+            self.counts.add(batch, num_sampled, self.node_numbers)
+        if batch.plan.nodes:
+            for arrival in self.arrivals.take(batch.plan.is_chain):
+                self.builder.add_request(arrival.slot, arrival.owner)
+        return StepResult(batch.layout.num_nodes, self.can_share_rows, *self.counts.read())
+
+    def grade_chain(
+        self, batch: TreeBatch, num_sampled: Tensor, num_rejected: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """With truncation, vLLM's estimator learns from the verdict on the first choices alone."""
+        return grade_chain(batch.idx_mapping, num_sampled, num_rejected, self.trees, self.odds)
+
+    def build(
+        self, batch: TreeBatch, candidates: Candidates, num_sampled: Tensor, clues: GrammarClues
+    ) -> Tensor:
+        """The result is the next trees' tokens, [requests, N], which are the same on every rank."""
+        drafts = self.builder.build(batch, candidates, num_sampled, clues)
+        if candidates.predictions is not None:
+            chain = candidates.choices.along_chain(self.builder.shape.depth)
+            predict_survival(
+                drafts, chain, candidates.predictions, batch.idx_mapping, self.trees, self.odds
+            )
+        tables = [each for each in (self.trees.parents, self.builder.survival) if each is not None]
+        return self.broadcast(drafts, batch.idx_mapping, tables)
+
+    @property
+    def survival(self) -> Tensor:
+        """This is [max_num_reqs, N]: each node's chance to be accepted, which truncation reads."""
+        learned = self.builder.survival
+        return (self.odds.survival if learned is None else learned)[:, 1:]

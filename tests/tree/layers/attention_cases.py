@@ -1,0 +1,110 @@
+"""A random batch of trees on a paged cache, and what each node's attention must be."""
+
+import torch
+
+from graft.experimental.tree.layers.attention.backend import Inputs, LayerSpec, Scales
+from graft.experimental.tree.layers.rows import TreeRows
+from tests.tree.random_trees import path_to, random_batch
+
+FP8 = torch.float8_e4m3fn
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def reference(query, keys, values, parents, spec):
+    """Each node alone, as the last token of a plain sequence."""
+    context, groups, cap = len(keys) - len(parents), (keys.shape[1], -1), spec.soft_cap
+    rows = []
+    for node in range(len(parents)):
+        seen = [*range(context), *(context + step for step in path_to(parents, node))]
+        seen = torch.tensor(seen[-spec.sliding_window :] if spec.sliding_window else seen)
+        scores = torch.einsum("hgd,khd->hgk", query[node].unflatten(0, groups), keys[seen])
+        scores = spec.scale * scores.flatten(0, 1)
+        scores = cap * (scores / cap).tanh() if cap else scores
+        if spec.sinks is not None:
+            scores = torch.cat([scores, spec.sinks.cpu()[:, None]], 1)
+        weights = scores.softmax(1)[:, : len(seen)].unflatten(0, groups)
+        rows.append(torch.einsum("hgk,khd->hgd", weights, values[seen]).flatten(0, 1))
+    return torch.stack(rows)
+
+
+class Case:
+    """A `rope_dim` makes the cache latent. `fp8` is 2 for the cache, 3 for the query too."""
+
+    def __init__(
+        self,
+        device,
+        dtype,
+        nodes,
+        heads,
+        kv_heads,
+        size,
+        page=16,
+        head_major=False,
+        fp8=0,
+        contexts=(150, 1, 29),
+        peak=1,
+        sinks=False,
+        is_on_device=False,
+        **options,
+    ):
+        torch.manual_seed(nodes)
+        rope = options.get("rope_dim", 0)
+        scales = [torch.rand(kv_heads, device=device) + 0.5 for _ in range(3)]
+        scales[0] = scales[1] if rope else scales[0]
+        self.spec = spec = LayerSpec(
+            *(device, dtype, heads, kv_heads, size, page, 0.1 if rope else 0.2),
+            sinks=torch.randn(heads, device=device) + 4 * bool(rope) if sinks else None,
+            scales=Scales(*scales) if fp8 else None,
+            **options,
+        )
+        value_scale, key_scale, query_scale = [*scales[:fp8], *torch.ones(3, 1, device=device)][:3]
+        batch = random_batch(device, nodes, nodes, contexts)
+        pages, width = (max(contexts) + nodes) // page + 1, size + (rope or size)
+        table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
+        # Whatever a node must not read is NaN.
+        cache = torch.full((table.numel(), page, kv_heads, width), torch.nan, device=device)
+        cache = cache.to(dtype).transpose(1, 2)
+        cache = cache.contiguous() if head_major else cache
+        # In a graph that serves any batch, a prefill follows, whose rows must be left alone.
+        others = 70 * is_on_device
+        query = torch.randn(len(batch.positions) + others, heads + 2, size + rope, device=device)
+        query = query.to(FP8 if fp8 == 3 else dtype)[:, :heads]
+        true_query = (
+            query.float() * query_scale.repeat_interleave(heads // len(query_scale))[:, None]
+        )
+
+        expected, lengths = [], []
+        for request, start, parents in batch.requests():
+            lengths.append(contexts[request] + len(parents))
+            kv = torch.randn(lengths[-1], kv_heads, width, device=device).to(dtype)
+            kv[len(kv) // 2, :, :size] *= peak
+            kv = kv.to(FP8).to(dtype) if fp8 else kv
+            evicted = max(0, contexts[request] + 1 - (spec.sliding_window or 10**6))
+            position = torch.arange(evicted, lengths[-1], device=device)
+            cache[table[request, position // page], :, position % page] = kv[evicted:]
+            keys, values = (kv, kv[..., :size]) if rope else kv.split(size, -1)
+            keys, values = keys.float() * key_scale[:, None], values.float() * value_scale[:, None]
+            inputs = (part.cpu() for part in (true_query[start:], keys, values))
+            expected.append(reference(*inputs, parents, spec))
+        self.expected = torch.cat([*expected, torch.full((others, heads, size), torch.nan)])
+
+        # A CUDA graph pads the batch with requests that have no rows.
+        self.rows = TreeRows(
+            torch.cat([batch.query_start_loc, batch.query_start_loc[-1:] + others]),
+            torch.tensor([*lengths, 0], dtype=torch.int32, device=device),
+            torch.cat([table, table[:1]]),
+            *(page, len(query), nodes + 1),
+            is_on_device=is_on_device,
+        )
+        output = torch.empty(len(query), heads, size, dtype=dtype, device=device)
+        cache, q_pe = cache.to(FP8) if fp8 else cache, query[..., size:] if rope else None
+        self.inputs, self.trees = Inputs(query[..., :size], cache, output, q_pe), batch.trees
+
+    def check(self, backend):
+        """Returns the backend's plan."""
+        output, limit = self.inputs.output.fill_(torch.nan), TOLERANCE[self.spec.dtype]
+        backend.run(self.inputs, self.rows, plan := backend.plan(self.rows))
+        torch.testing.assert_close(
+            output.float().cpu(), self.expected, atol=limit, rtol=limit, equal_nan=True
+        )
+        return plan
