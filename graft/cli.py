@@ -8,7 +8,8 @@ from graft.client import ctl, drift, status
 from graft.client.ab import command as ab
 from graft.client.ab import tune
 from graft.errors import GraftError
-from graft.launch import check, compose, options, serve
+from graft.launch import check, compose, serve
+from graft.launch.setting_flags import add_settings, respelled
 from graft.patcher import command as patch
 from graft.patcher.plan import PINNED_VERSION
 
@@ -51,7 +52,7 @@ def _run(argv: list[str]) -> int:
             epilog="Any other flag is one of `vllm serve`. --help=all lists those too.",
             allow_abbrev=False,
         )
-        options.add_settings(launcher)
+        add_settings(launcher)
     check.add_arguments(commands.choices["check"])
     for name, (module, help) in _CLIENTS.items():
         module.add_arguments(commands.add_parser(name, help=help))
@@ -70,10 +71,10 @@ def _launch(command: str, parser: argparse.ArgumentParser, words: list[str]) -> 
         print(parser.format_help(), flush=True)
         serve.show_vllm_help(topic)
         return 0
-    args, vllm_flags = parser.parse_known_args(options.respelled(words))
+    args, vllm_flags = parser.parse_known_args(respelled(words))
     if command == "check":
         if of_env_file := not vllm_flags:  # and so no model
-            args, vllm_flags = parser.parse_known_args(options.respelled(compose.command() + words))
+            args, vllm_flags = parser.parse_known_args(respelled(compose.command() + words))
         return check.run(args, vllm_flags, of_env_file)
     serve.run(args, vllm_flags)
     return 0

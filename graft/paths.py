@@ -1,11 +1,10 @@
 """Checks of the paths that users give, which change nothing on the disk."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 
 from graft.errors import GraftError
-from graft.settings import Settings, flag
+from graft.settings import SETTINGS, Settings, flag
 
 
 def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
@@ -37,9 +36,8 @@ def require_model(name: str, role: str) -> None:
 
 def check_settings(settings: Settings) -> None:
     """Every setting that names a model, or a file for the server to write."""
-    for setting in fields(Settings):
-        text, kind = getattr(settings, setting.name), setting.metadata["metavar"]
-        if text and kind == "MODEL":
-            require_model(text, flag(setting.name))
-        elif text and kind == "FILE":
-            require_writable(text, flag(setting.name), makes_folders=setting.name == "control")
+    for name, value in settings.given().items():
+        if SETTINGS[name].metavar == "MODEL":
+            require_model(value, flag(name))
+        elif SETTINGS[name].metavar == "FILE":
+            require_writable(value, flag(name), makes_folders=name == "control")

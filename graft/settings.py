@@ -16,83 +16,63 @@ MAX_NODES = 255
 NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # that --nodes auto chooses among, up to its most
 CHAIN = "chain"  # in place of a number of nodes, in the control file alone
 DEFAULT_UNCUT_EVERY = 4
+SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
-            raise ValueError(f"a whole number from {least} to {most}")
-        return int(text)
+@dataclass
+class Setting:
+    """This declares one setting, with the keys that a manifest gives it."""
 
-    return parse
+    help: str
+    metavar: str = ""  # An on/off switch has none.
+    choices: Sequence[str] = ()
+    whole: Sequence[int] = ()
+    probability: bool = False
+    auto: bool = False
+    needs: str = ""
+    replaces: str = ""
 
+    def __post_init__(self) -> None:
+        is_number = self.whole or self.probability
+        self.metavar = self.metavar or "|".join(self.choices) or ("N" if is_number else "")
 
-_count = _whole(1, MAX_NODES)
+    @property
+    def expected(self) -> str:
+        """Describe the values that the setting takes, for an error message."""
+        if self.choices:
+            values = " or ".join(self.choices)
+        elif self.whole:
+            values = "a whole number from {} to {}".format(*self.whole)
+        else:
+            values = "a number from 0 to 1" if self.probability else "1 or 0"
+        return f"{values}, or auto" if self.auto else values
 
-
-def _or_auto(parse: Callable[[str], int]) -> Callable[[str], int | str]:
-    def parse_or_auto(text: str) -> int | str:
-        try:
-            return "auto" if text.lower() == "auto" else parse(text)
-        except ValueError as expected:
-            raise ValueError(f"{expected}, or auto") from None
-
-    return parse_or_auto
-
-
-def _probability(text: str) -> float:
-    # Stricter than float(), which would take a half-written "0.".
-    if not (re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text, re.IGNORECASE) and float(text) <= 1):
-        raise ValueError("a number from 0 to 1")
-    return float(text)
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(" or ".join(choices))
-        return text.lower()
-
-    return parse
-
-
-def _on_or_off(text: str) -> bool:
-    if text.lower() not in ("1", "true", "on", "0", "false", "off"):
-        raise ValueError("1 or 0")
-    return text.lower() in ("1", "true", "on")
-
-
-def _setting(
-    parse: Callable[[str], Any], metavar: str, help: str, needs: str = "", replaces: str = ""
-) -> Any:
-    relations = {"needs": needs, "replaces": replaces}
-    return field(
-        default=None, metadata={"parse": parse, "metavar": metavar, "help": help} | relations
-    )
+    def parse(self, text: str) -> str | float | None:
+        """Return None if the text is not one of the setting's values."""
+        word = text.lower()
+        if self.auto and word == "auto":
+            return word
+        if self.choices:
+            return word if word in self.choices else None
+        if self.whole:
+            least, most = self.whole
+            is_whole = text.isdecimal() and len(text) < 10
+            return int(text) if is_whole and least <= int(text) <= most else None
+        if self.probability:
+            # The pattern is stricter than float(), which would take a half-written "0.".
+            is_number = re.fullmatch(r"\d*\.?\d+(e-?\d+)?", word)
+            return float(text) if is_number and float(text) <= 1 else None
+        return text if self.metavar else SWITCH_WORDS.get(word)
 
 
-def _declared(
-    help: str,
-    metavar: str = "",
-    choices: Sequence[str] = (),
-    whole: Sequence[int] = (),
-    probability: bool = False,
-    auto: bool = False,
-    **relations: str,
-) -> Any:
-    """Takes the keys of one setting in a manifest."""
-    parse: Callable[[str], Any] = str if metavar else _on_or_off
-    if choices:
-        parse, metavar = _one_of(*choices), metavar or "|".join(choices)
-    elif whole or probability:
-        parse, metavar = _whole(*whole) if whole else _probability, metavar or "N"
-    return _setting(_or_auto(parse) if auto else parse, metavar, help, **relations)
+def _field(help: str, **keys: Any) -> Any:
+    return field(default=None, metadata=vars(Setting(help, **keys)))
 
 
-_OfExperiments: Any = make_dataclass(
-    "_OfExperiments",
+_ExperimentSettings: Any = make_dataclass(
+    "_ExperimentSettings",
     [
-        (name, Any, _declared(**keys))
+        (name, Any, _field(**keys))
         for manifest in manifests().values()
         for name, keys in manifest.settings.items()
     ],
@@ -110,17 +90,18 @@ def variable(name: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(_OfExperiments):
+class Settings(_ExperimentSettings):
     """None means that a setting was not given."""
 
-    drafter: str | None = _setting(str, "MODEL", "the model that drafts tokens")
-    depth: int | None = _setting(
-        _count, "K", "tokens drafted ahead (default: from the drafter's config)", needs="drafter"
+    drafter: str | None = _field("the model that drafts tokens", metavar="MODEL")
+    depth: int | None = _field(
+        "tokens drafted ahead (default: from the drafter's config)",
+        metavar="K",
+        whole=(1, MAX_NODES),
+        needs="drafter",
     )
-    control: str | None = _setting(str, "FILE", "a file that changes settings while serving")
-    stable_topk: bool | None = _setting(
-        _on_or_off, "", "make sparse attention repeatable (default: on in the image)"
-    )
+    control: str | None = _field("a file that changes settings while serving", metavar="FILE")
+    stable_topk: bool | None = _field("make sparse attention repeatable (default: on in the image)")
 
     @classmethod
     def read(
@@ -139,18 +120,17 @@ class Settings(_OfExperiments):
         for texts, spelled in ((by_flag, flag), (environ, variable), (defaults or {}, variable)):
             layer = {
                 name: cls.parse(name, text, spelled(name))
-                for name in cls.__dataclass_fields__
+                for name in SETTINGS
                 if (spelled is flag or name not in overruled)
                 and (text := str(texts.get(spelled(name), "")).strip())
             }
             values = cls._layered(values, layer, spelled)
             overruled |= set(layer)
 
-        for setting in fields(cls):
-            needs = setting.metadata["needs"]
-            if needs and setting.name in values and needs not in values:
+        for name, setting in SETTINGS.items():
+            if name in values and (needs := setting.needs) and needs not in values:
                 raise GraftError(
-                    f"{flag(setting.name)} ({variable(setting.name)}) does nothing without "
+                    f"{flag(name)} ({variable(name)}) does nothing without "
                     f"{flag(needs)} ({variable(needs)}). Set both or neither."
                 )
         return cls(**values)
@@ -161,9 +141,8 @@ class Settings(_OfExperiments):
     ) -> dict[str, Any]:
         """Of a setting and the one that replaces it, the upper wins. In one layer they conflict."""
         values = lower | upper
-        for setting in fields(cls):
-            name, other = setting.name, setting.metadata["replaces"]
-            if name in values and values.get(other):
+        for name, setting in SETTINGS.items():
+            if name in values and values.get(other := setting.replaces):
                 if name in upper:
                     values[other] = cls.parse(other, "0", other)
                 elif other in upper:
@@ -178,10 +157,9 @@ class Settings(_OfExperiments):
     @classmethod
     def parse(cls, name: str, text: str, source: str) -> Any:
         """One setting's value. An error calls it `source`."""
-        try:
-            return cls.__dataclass_fields__[name].metadata["parse"](text)
-        except ValueError as expected:
-            raise GraftError(f"{source} must be {expected}, not {text[:40]!r}.") from None
+        if (value := SETTINGS[name].parse(text)) is None:
+            raise GraftError(f"{source} must be {SETTINGS[name].expected}, not {text[:40]!r}.")
+        return value
 
     def given(self) -> dict[str, Any]:
         """The settings that have a value, without those that are switched off."""
@@ -189,4 +167,5 @@ class Settings(_OfExperiments):
         return {name: value for name, value in values if value is not None and value is not False}
 
 
-require_relations(Settings.__dataclass_fields__)
+SETTINGS = {each.name: Setting(**each.metadata) for each in fields(Settings)}
+require_relations(SETTINGS)

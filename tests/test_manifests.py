@@ -8,8 +8,8 @@ import pytest
 
 from graft import manifests
 from graft.errors import GraftError
-from graft.launch.options import add_settings
-from graft.settings import Settings
+from graft.launch.setting_flags import add_settings
+from graft.settings import SETTINGS
 
 CLEAN = (Path(__file__).parent.parent / "experimental/draft_trunc/manifest.yaml").read_text()
 
@@ -22,7 +22,7 @@ def read(monkeypatch, tmp_path):
 
     def run(text):
         (tmp_path / "mine/manifest.yaml").write_bytes(text.encode())
-        manifests.require_relations(Settings.__dataclass_fields__)
+        manifests.require_relations(SETTINGS)
         return manifests.manifests()["mine"]
 
     return run
@@ -59,7 +59,6 @@ def test_a_mistake_is_named(read, text, cause):
 
 
 def test_help_may_hold_a_percent_sign(monkeypatch):
-    depth = Settings.__dataclass_fields__["depth"]
-    monkeypatch.setattr(depth, "metadata", depth.metadata | {"help": "30% deeper"})
+    monkeypatch.setattr(SETTINGS["depth"], "help", "30% deeper")
     add_settings(parser := argparse.ArgumentParser())
     assert "30% deeper" in parser.format_help()

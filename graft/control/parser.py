@@ -8,12 +8,12 @@ import yaml
 
 from graft.control.quoting import QuotingError
 from graft.errors import GraftError
-from graft.settings import CHAIN, DEFAULT_UNCUT_EVERY, NODE_SIZES, Settings
+from graft.settings import CHAIN, DEFAULT_UNCUT_EVERY, NODE_SIZES, SETTINGS, Settings
 
 MAX_BYTES = 4096
 _CUTTING = {"tau": "trunc", "live": "live", "uncut_every": "uncut_every"}
 _SIZING = ("nodes", "max_nodes")
-_SETTINGS = _CUTTING | {key: key for key in _SIZING}
+_SETTING_OF = _CUTTING | {key: key for key in _SIZING}
 
 
 def parse(content: bytes) -> dict[str, Any]:
@@ -46,8 +46,8 @@ def entries(content: bytes) -> dict[str, object]:
 
 
 def parse_entry(key: str, text: object) -> Any:
-    if key not in _SETTINGS:
-        fault = f"is not one of {', '.join(_SETTINGS)}, off, chain."
+    if key not in _SETTING_OF:
+        fault = f"is not one of {', '.join(_SETTING_OF)}, off, chain."
         raise QuotingError(f"{key[:40]!r} {fault}", cause=f"A key {fault}")
     if not isinstance(text, str):
         raise GraftError(f"{key} must have a single value.")
@@ -56,9 +56,9 @@ def parse_entry(key: str, text: object) -> Any:
     if (key, text) == ("nodes", CHAIN):
         return CHAIN
     try:
-        return Settings.parse(_SETTINGS[key], "0" if (key, text) == ("tau", "off") else text, key)
+        return Settings.parse(_SETTING_OF[key], "0" if (key, text) == ("tau", "off") else text, key)
     except GraftError as error:
-        expected = error.__context__  # the parser's ValueError, which says only what it takes
+        expected = SETTINGS[_SETTING_OF[key]].expected
         raise QuotingError(str(error), cause=f"{key} must be {expected}.") from None
 
 
@@ -71,7 +71,7 @@ def override(boot: Settings, values: dict[str, Any]) -> Settings:
                 "To stop the trees, run `graft ctl nodes 0`."
             )
         raise GraftError("Truncation is not on. Start the server with --trunc; 0 cuts nothing.")
-    changes = {_SETTINGS[key]: value for key, value in values.items()}
+    changes = {_SETTING_OF[key]: value for key, value in values.items()}
     return dataclasses.replace(boot, **({"live": None} if "tau" in values else {}) | changes)
 
 
@@ -84,7 +84,7 @@ def values_of(settings: Settings) -> dict[str, Any]:
 
 def settings_of(values: dict[str, Any]) -> Settings:
     """Undoes `values_of`, as far as `override` needs."""
-    changes = {_SETTINGS[key]: value for key, value in values.items() if key in _SETTINGS}
+    changes = {_SETTING_OF[key]: value for key, value in values.items() if key in _SETTING_OF}
     return dataclasses.replace(Settings(trunc=0.0 if "live" in values else None), **changes)
 
 

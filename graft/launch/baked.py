@@ -3,12 +3,12 @@
 import argparse
 import os
 import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import fields
+from collections.abc import Mapping
 
 from graft import experiments
 from graft.errors import GraftError
-from graft.settings import Settings, flag, variable
+from graft.launch.setting_flags import add_settings, respelled
+from graft.settings import SETTINGS, Settings, flag, variable
 
 
 def is_stock() -> bool:
@@ -23,7 +23,7 @@ def stock_settings(
     Those are not parsed, so that a .env for any other tag also boots the stock one.
     """
     kept, left_out = ("drafter", "depth"), []
-    for name in Settings.__dataclass_fields__:
+    for name in SETTINGS:
         text = os.getenv(variable(name), "").strip() or defaults.get(variable(name))
         if name not in kept and (flags.get(name) or text):
             left_out.append(flag(name))
@@ -34,10 +34,7 @@ def stock_settings(
     return Settings.read({name: flags.get(name) for name in kept}, environ, baked), left_out
 
 
-def defaults(
-    add_settings: Callable[[argparse.ArgumentParser], None],
-    respell: Callable[[list[str]], list[str]] = list,
-) -> tuple[dict[str, str], list[str]]:
+def defaults() -> tuple[dict[str, str], list[str]]:
     """graft's variables, and vLLM's flags."""
     parser = argparse.ArgumentParser("the image's FLAGS", allow_abbrev=False, add_help=False)
     add_settings(parser)
@@ -45,11 +42,10 @@ def defaults(
         words = shlex.split(os.getenv("GRAFT_BAKED_FLAGS", ""))
     except ValueError as error:
         raise GraftError(f"The image's FLAGS cannot be split into words: {error}.") from None
-    flags, vllm_flags = parser.parse_known_args(respell(words))
+    flags, vllm_flags = parser.parse_known_args(respelled(words))
     names = os.environ.get("GRAFT_BAKED_EXPERIMENTS", "").split()
     values = {each.switch: each.default for each in map(experiments.named, names)}
     chosen = {name: value for name, value in vars(flags).items() if value is not None}
-    replaced = (each.metadata["replaces"] for each in fields(Settings) if each.name in chosen)
+    replaced = (SETTINGS[name].replaces for name in chosen)
     values |= {name: "0" for name in replaced if name in values} | chosen
-    given = [setting.name for setting in fields(Settings) if setting.name in values]
-    return {variable(name): str(values[name]) for name in given}, vllm_flags
+    return {variable(name): str(value) for name, value in values.items()}, vllm_flags

@@ -4,11 +4,10 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import fields
 
 from graft.errors import GraftError
 from graft.launch.vllm_flags import VllmFlags
-from graft.settings import Settings
+from graft.settings import SETTINGS
 
 _COMMAND = "GRAFT_COMPOSE_COMMAND"
 _CONFIG = "/etc/graft/vllm.yaml"  # where compose.yaml mounts VLLM_CONFIG
@@ -37,7 +36,7 @@ def command() -> list[str]:
 
 def clean_environment() -> None:
     """Leave what is meant for vLLM and its libraries. In .env, a blank value is no value."""
-    own = _OWN_NAMES | {setting.name.upper() for setting in fields(Settings)}
+    own = _OWN_NAMES | {name.upper() for name in SETTINGS}
     for name, value in list(os.environ.items()):
         if re.search(r"\r(?!\n)", value):
             raise GraftError("The lines of .env end in a lone CR. Save it with LF or CRLF.")

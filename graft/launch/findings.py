@@ -16,7 +16,7 @@ from graft.launch.serve import Command
 from graft.launch.trials import Trials
 from graft.launch.vllm_flags import VllmFlags
 from graft.manifests import manifests
-from graft.settings import Settings
+from graft.settings import SETTINGS, Settings
 
 VERSION = 1
 
@@ -65,17 +65,18 @@ class Findings:
     def _add_features(self, best: Settings) -> tuple[Settings, dict[str, Any]]:
         """Adds one at a time, and keeps those that work."""
         given, features = self.options.settings.given(), {}
-        for experiment in sorted(experiments.available(), key=lambda each: _rank(each.switch)):
-            if experiment.title:
-                own = {k: v for k, v in given.items() if _switch_of(k) == experiment.switch}
-                default = Settings.parse(experiment.switch, experiment.default, "")
-                wanted = replace(best, **own or {experiment.switch: default})
+        titled = {each.switch: each for each in experiments.available() if each.title}
+        for switch in SETTINGS:
+            if experiment := titled.get(switch):
+                own = {k: v for k, v in given.items() if (SETTINGS[k].needs or k) == switch}
+                default = Settings.parse(switch, experiment.default, "")
+                wanted = replace(best, **own or {switch: default})
                 trial = self.trials.attempt(wanted)
                 ruled_out = self.trials.refusal(wanted)
                 ruled_out = ruled_out or (trial.config and experiment.why_idle(trial.config))
                 reason = ruled_out or (trial.doubt and "The layers could not be built.")
                 best = best if reason else wanted
-                features[experiment.switch] = {
+                features[switch] = {
                     "title": experiment.title,
                     "asked": bool(own),
                     "works": not reason,
@@ -141,11 +142,3 @@ class Findings:
         if self.trials.attempt(replace(settings, stable_topk=True)).refusal:
             lines["STABLE_TOPK"] = "0"  # which the image would turn on
         return lines | {"VLLM_ARGS": str(Command({}, flags)).removeprefix("vllm").strip()}
-
-
-def _switch_of(name: str) -> str:
-    return Settings.__dataclass_fields__[name].metadata["needs"] or name
-
-
-def _rank(name: str) -> int:
-    return list(Settings.__dataclass_fields__).index(name)

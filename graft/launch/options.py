@@ -2,42 +2,13 @@
 
 import argparse
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from graft import paths
 from graft.errors import GraftError
 from graft.launch import baked, compose
-from graft.launch.vllm_flags import VllmFlags, name_of, require_json_quotes, take
-from graft.settings import Settings, flag, variable
-
-_SWITCHED = {"1": "", "true": "", "on": "", "0": "no-", "false": "no-", "off": "no-"}
-
-
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    for setting in fields(Settings):
-        name, about = flag(setting.name), setting.metadata
-        help = about["help"].replace("%", "%%")  # argparse formats it
-        if about["metavar"]:
-            parser.add_argument(name, metavar=about["metavar"], help=help)
-        else:
-            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
-
-
-def respelled(words: list[str]) -> list[str]:
-    """graft's flags as argparse wants them: no underscore, and no value after a switch."""
-    takes_value = {flag(each.name): bool(each.metadata["metavar"]) for each in fields(Settings)}
-    result: list[str] = []
-    for word in words:
-        name, (_, equals, value) = name_of(word), word.partition("=")
-        if takes_value.get(name) is False and value.lower() in _SWITCHED:
-            result.append(f"--{_SWITCHED[value.lower()]}{name[2:]}")
-        elif result and takes_value.get(result[-1]) is False and word.lower() in _SWITCHED:
-            result[-1] = f"--{_SWITCHED[word.lower()]}{result[-1][2:]}"
-        elif name.replace("--no-", "--") in takes_value:
-            result.append(name + equals + value)
-        else:
-            result.append(word)
-    return result
+from graft.launch.vllm_flags import VllmFlags, require_json_quotes, take
+from graft.settings import Settings, variable
 
 
 @dataclass(frozen=True)
@@ -52,9 +23,9 @@ class Options:
         """`words` are those that graft's parser left over. The image's defaults go under both."""
         if compose.is_in_use():
             compose.clean_environment()
-        defaults, baked_flags = baked.defaults(add_settings, respelled)
-        model = getattr(args, "model", None)
-        if model is None and words and not words[0].startswith("-"):
+        defaults, baked_flags = baked.defaults()
+        model = None
+        if words and not words[0].startswith("-"):
             model, *words = words
         named, words = take(baked_flags + words, "--model")
         config, words = take(words, "--config")

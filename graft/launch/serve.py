@@ -6,15 +6,15 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from graft import emulator, experiments, paths
 from graft.errors import GraftError
 from graft.launch import baked, compose
 from graft.launch.drafter import speculative_config
-from graft.launch.options import Options, add_settings
+from graft.launch.options import Options
 from graft.launch.vllm_flags import VllmFlags, is_secret
-from graft.settings import Settings, variable
+from graft.settings import SETTINGS, Settings, variable
 
 _GUARD = "graft.engine.api_key.Guard"
 _RUST = "VLLM_USE_RUST_FRONTEND"
@@ -42,13 +42,8 @@ class Command:
 
     def variables(self) -> dict[str, str]:
         """This process's, with the command's settings in place of any others."""
-        ours = {variable(setting.name) for setting in fields(Settings)}
+        ours = set(map(variable, SETTINGS))
         return {k: v for k, v in os.environ.items() if k not in ours} | self.environment
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
-    add_settings(parser)
 
 
 def build_command(model: str, settings: Settings, vllm_flags: list[str], emulate: bool) -> Command:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from graft.errors import GraftError
-from graft.settings import Settings
+from graft.settings import SETTINGS
 
 _MAX_CONFIG_BYTES = 1 << 20
 _SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
@@ -132,7 +132,7 @@ def _read_config(path: str) -> dict[str, Any]:
         raise GraftError(f"{path} must hold lines such as `port: 8001`.")
     values = {name_of(f"--{key}"): value for key, value in document.items()}
     for name in values:
-        if name[2:].replace("-", "_") in Settings.__dataclass_fields__:
+        if name[2:].replace("-", "_") in SETTINGS:
             raise GraftError(
                 f"{path} holds {name[2:]}, but vLLM reads that file and does not know it. Give "
                 f"{name} on the command line."
