@@ -2,24 +2,26 @@
 
 import argparse
 import sys
+from importlib import import_module
 from importlib.metadata import version
 
-from graft.client import ctl, drift, status
-from graft.client.ab import command as ab
-from graft.client.ab import tune
 from graft.errors import GraftError
 from graft.launch import check, compose, serve
 from graft.launch.setting_flags import add_settings, respelled
-from graft.patcher import command as patch
 from graft.patcher.plan import PINNED_VERSION
 
 INTERRUPTED = 130
-_CLIENTS = {
-    "ctl": (ctl, "show or change a running server's settings"),
-    "status": (status, "show a running server's patches, experiments and figures"),
-    "ab": (ab, "compare two image tags, URLs or control settings"),
-    "tune": (tune, "sweep a running server's settings, and keep the best if it wins"),
-    "drift": (drift, "check that a server repeats itself"),
+# Only the module of the command that runs is imported, so that each command starts quickly.
+_COMMANDS = {
+    "patch": ("graft.patcher.command", "apply the patches to vLLM"),
+    "ctl": ("graft.client.ctl", "show or change a running server's settings"),
+    "status": ("graft.client.status", "show a running server's patches, experiments and figures"),
+    "ab": ("graft.client.ab.command", "compare two image tags, URLs or control settings"),
+    "tune": (
+        "graft.client.ab.tune",
+        "sweep a running server's settings, and keep the best if it wins",
+    ),
+    "drift": ("graft.client.drift", "check that a server repeats itself"),
 }
 _LAUNCHERS = {
     "serve": "start an OpenAI-compatible server",
@@ -42,7 +44,6 @@ def _run(argv: list[str]) -> int:
     release = f"graft {version('vllm-graft')}, for vLLM {PINNED_VERSION}"
     parser.add_argument("--version", "-v", action="version", version=release)
     commands = parser.add_subparsers(dest="command", required=True)
-    patch.add_arguments(commands.add_parser("patch", help="apply the patches to vLLM"))
     for name, help in _LAUNCHERS.items():
         launcher = commands.add_parser(
             name,
@@ -54,16 +55,15 @@ def _run(argv: list[str]) -> int:
         )
         add_settings(launcher)
     check.add_arguments(commands.choices["check"])
-    for name, (module, help) in _CLIENTS.items():
-        module.add_arguments(commands.add_parser(name, help=help))
+    for name, (module, help) in _COMMANDS.items():
+        command = commands.add_parser(name, help=help)
+        if name in argv:
+            import_module(module).add_arguments(command)
 
     if argv and argv[0] in _LAUNCHERS:
         return _launch(argv[0], commands.choices[argv[0]], argv[1:])
     args = parser.parse_args(argv)
-    if args.command in _CLIENTS:
-        return _CLIENTS[args.command][0].run(args)
-    patch.run(args)
-    return 0
+    return import_module(_COMMANDS[args.command][0]).run(args)
 
 
 def _launch(command: str, parser: argparse.ArgumentParser, words: list[str]) -> int:

@@ -82,10 +82,8 @@ def test_drift_finds_none_and_misses_the_prefix_cache(star, check):
 
 
 def test_drift_reports_a_server_that_does_not_repeat_itself(check, monkeypatch):
-    call = drift._call
-    monkeypatch.setattr(
-        drift, "_call", lambda url, body=None: call(url, body and body | {"temperature": 2})
-    )
+    call = drift._complete
+    monkeypatch.setattr(drift, "_complete", lambda api, body: call(api, body | {"temperature": 2}))
     code, report = check("--context", "9", "--max-tokens", "10")
     assert (code, "DRIFT: 3 runs" in report, ", and was " in report) == (drift.DRIFTED, True, True)
 

@@ -3,7 +3,7 @@
 import base64
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from graft.errors import GraftError
@@ -44,13 +44,9 @@ class Address:
     def __str__(self) -> str:
         return self.public
 
-    def at(self, path: str) -> "Address":
-        return replace(self, public=self.public + path)
-
-    @property
-    def target(self) -> str:
-        """What a request is sent to. The login goes in `headers`."""
-        return f"{self.public}?{self.query}" if self.query else self.public
+    def target(self, path: str) -> str:
+        """Return the URL that a request is sent to. The login goes in `headers`."""
+        return f"{self.public}{path}?{self.query}" if self.query else self.public + path
 
     def headers(self) -> dict[str, str]:
         """A login and the API key need the same header, and the URL's own login wins."""
@@ -70,14 +66,3 @@ def without_secrets(text: str) -> str:
 def without_queries(message: str) -> str:
     """HTTP libraries and proxies quote the URL that failed."""
     return re.sub(r"(?<=[\w/])\?[^\s'\"<]+", "", message)
-
-
-def first_model(listing: object, address: Address) -> str:
-    """`listing` is the answer to /v1/models."""
-    match listing:
-        case {"data": [{"id": str(name)}, *_]}:
-            return name
-    raise GraftError(
-        f"{address}/v1/models lists no model: {str(listing)[:200]}. "
-        "Check the URL, or name the model with --model."
-    )

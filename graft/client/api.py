@@ -9,11 +9,10 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from graft.client.address import Address, first_model, without_queries
+from graft.client.address import Address, without_queries
 from graft.control.quoting import QuotingError
 from graft.errors import GraftError
 
-_SILENCE_SECONDS = 600
 _FAULTS = (aiohttp.ClientError, TimeoutError, ValueError, RecursionError)
 
 
@@ -28,48 +27,44 @@ class Metrics:
     def total(self, name: str) -> float:
         return sum(sample.value for sample in self.samples if sample.name == name)
 
+    def increase(self, name: str, before: "Metrics") -> float:
+        return self.total(name) - before.total(name)
+
     def by(self, name: str, label: str) -> dict[str, float]:
         return {each.labels[label]: each.value for each in self.samples if each.name == name}
 
+    def labels(self, name: str) -> list[dict[str, str]]:
+        return [each.labels for each in self.samples if each.name == name]
+
     def settings(self) -> dict[str, str]:
-        found = (each.labels for each in self.samples if each.name == "graft:setting")
-        return {labels["name"]: labels["value"] for labels in found}
+        return {each["name"]: each["value"] for each in self.labels("graft:setting")}
 
     def speed_up(self, before: "Metrics") -> float | None:
-        """The server's own estimate since `before`, over no speculation."""
-        own, plain = (
-            self.total(name) - before.total(name)
-            for name in ("graft:step_seconds_total", "graft:plain_step_seconds_total")
-        )
-        return plain / own if own else None
+        """Return the server's own estimate since `before`, relative to no speculation."""
+        own = self.increase("graft:step_seconds_total", before)
+        return self.increase("graft:plain_step_seconds_total", before) / own if own else None
 
     def tokens_a_step(self, before: "Metrics") -> float | None:
-        """The acceptance length since `before`, over all decode steps, with drafts or without."""
-        generated, firsts, drafted, accepted = (
-            self.total(f"vllm:{name}") - before.total(f"vllm:{name}")
-            for name in (
-                "generation_tokens_total",
-                "time_to_first_token_seconds_count",
-                "spec_decode_num_drafts_total",
-                "spec_decode_num_accepted_tokens_total",
-            )
-        )
-        steps = max(drafted, generated - firsts - accepted)
+        """Return the acceptance length since `before`, over all decode steps, drafted or not."""
+        prefills = self.increase("vllm:time_to_first_token_seconds_count", before)
+        decoded = self.increase("vllm:generation_tokens_total", before) - prefills
+        accepted = self.increase("vllm:spec_decode_num_accepted_tokens_total", before)
+        steps = max(self.increase("vllm:spec_decode_num_drafts_total", before), decoded - accepted)
         # Stock vLLM's accepted drafts include those past a request's end.
-        return max(1, min(1 + accepted / steps, (generated - firsts) / steps)) if steps else None
+        return max(1, min(1 + accepted / steps, decoded / steps)) if steps else None
 
 
 class Api:
     """An HTTP client for one server. Use it with `async with`."""
 
-    def __init__(self, url: str) -> None:
-        self.address = Address.of(url)
+    def __init__(self, url: str, read_timeout: float = 600) -> None:
+        self.address, self._read_timeout = Address.of(url), read_timeout
 
     async def __aenter__(self) -> "Api":
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=self.address.headers(),
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=self._read_timeout),
             read_bufsize=8 << 20,  # a stream's first line holds all of the prompt's token ids
         )
         return self
@@ -78,9 +73,9 @@ class Api:
         await self.session.close()
 
     async def open(self, path: str, body: dict[str, Any] | None = None) -> aiohttp.ClientResponse:
-        url = self.address.at(path)
+        url, target = f"{self.address}{path}", self.address.target(path)
         try:
-            response = await self.session.request("POST" if body else "GET", url.target, json=body)
+            response = await self.session.request("POST" if body else "GET", target, json=body)
             if response.ok:
                 return response
             detail = without_queries((await response.text(errors="replace"))[:300])
@@ -99,7 +94,14 @@ class Api:
             raise failure(f"No usable answer from {self.address}{path}", error) from None
 
     async def model(self) -> str:
-        return first_model(await self.json("/v1/models"), self.address)
+        """Return the first model that the server lists."""
+        match listing := await self.json("/v1/models"):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        raise GraftError(
+            f"{self.address}/v1/models lists no model: {str(listing)[:200]}. "
+            "Check the URL, or name the model with --model."
+        )
 
     async def metrics(self) -> Metrics:
         try:

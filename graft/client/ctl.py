@@ -7,9 +7,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from graft.client import faults, identity, lease, remote
+from graft.client import identity, lease, remote
 from graft.client.address import DEFAULT_URL, Address
-from graft.client.writer import Listener, as_lines, held, merged, overlaid, parse_words
+from graft.client.writer import (
+    CHANGE_THE_SOURCE,
+    Listener,
+    as_lines,
+    held,
+    merged,
+    overlaid,
+    parse_words,
+)
 from graft.control.folder import WRITABLE, state_of
 from graft.control.heartbeat import Heartbeat
 from graft.control.parser import parse, settings_of
@@ -52,9 +60,17 @@ def run(args: argparse.Namespace) -> int:
     else:
         code = _show(heartbeat, url, is_named=bool(args.url))
     if code == NOT_TAKEN:
-        for cause in faults.causes(path, url):
-            print(cause)
+        _explain_silence(path, url)
     return code
+
+
+def _explain_silence(path: Path, url: str) -> None:
+    if (state := state_of(path.parent)) != WRITABLE:
+        print(f"The folder {path.parent} is {state}.")
+    if (metrics := remote.ask(url)) and (fault := remote.folder_fault(metrics)):
+        print(f"A server at {Address.of(url)} cannot answer: {fault}.")
+        if remote.is_read_only(metrics):
+            print(CHANGE_THE_SOURCE)
 
 
 def _listener(heartbeat: Heartbeat, url: str, is_named: bool) -> Listener:
@@ -66,11 +82,11 @@ def _listener(heartbeat: Heartbeat, url: str, is_named: bool) -> Listener:
     if is_read_only and (state := state_of(path.parent)) != WRITABLE:
         raise GraftError(
             f"The server at {Address.of(url)} follows a control file in a read-only folder, and "
-            f"here {path.parent} is {state}. {faults.CHANGE_THE_SOURCE}"
+            f"here {path.parent} is {state}. {CHANGE_THE_SOURCE}"
         )
     _require_folder(path)
     if is_read_only and identity.sees_folder(path, url):
-        return functools.partial(_status_at, url)
+        return functools.partial(remote.status_at, url)
     if is_named:
         identity.require_same(heartbeat, url)
     return heartbeat.read
@@ -82,11 +98,6 @@ def _require_folder(path: Path) -> None:
             f"There is no folder {path.parent}. If it was deleted, make it again. "
             "Otherwise name the server's file with --control."
         )
-
-
-def _status_at(url: str) -> Status | None:
-    metrics = remote.ask(url)
-    return remote.status_in(metrics) if metrics else None
 
 
 def _apply(path: Path, request: str, seconds: float, listen: Listener, force: bool) -> int:

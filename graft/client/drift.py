@@ -1,35 +1,20 @@
 """`graft drift`: sends one greedy request to a server many times, and compares the answers."""
 
 import argparse
-import http.client
-import json
+import asyncio
 import random
-import urllib.error
-import urllib.request
 import uuid
 from pathlib import Path
 from typing import Any
 
-from graft.client.address import DEFAULT_URL, Address, first_model, without_queries
+from graft.client.address import DEFAULT_URL
+from graft.client.api import Api
 from graft.errors import GraftError
 
 DRIFTED = 3  # the exit code; 1 and 2 are errors
 _TIMEOUT_SECONDS = 1800
 _MAX_PROMPT_BYTES = 32 << 20
-_WORDS = [
-    "river",
-    "stone",
-    "market",
-    "winter",
-    "engine",
-    "letter",
-    "garden",
-    "signal",
-    "copper",
-    "window",
-    "harbor",
-    "pencil",
-]
+_WORDS = "river stone market winter engine letter garden signal copper window harbor pencil"
 
 Answer = tuple[tuple[int, float], ...]  # each token, with its logprob
 
@@ -47,10 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.runs >= 2 and args.max_tokens >= 1 and 1 <= args.context <= 1 << 21):
         raise GraftError("Give --runs from 2, --max-tokens from 1 and --context from 1 to 2097152.")
-    url = Address.of(args.url)
+    return asyncio.run(_repeat(args))
+
+
+async def _repeat(args: argparse.Namespace) -> int:
     request = _own_prompt(args.prompt) if args.prompt else _made_up_prompt(args.context)
     request |= {
-        "model": args.model or first_model(_call(url.at("/v1/models")), url),
         "max_tokens": args.max_tokens,
         "temperature": 0,
         "ignore_eos": True,
@@ -59,11 +46,13 @@ def run(args: argparse.Namespace) -> int:
     }
 
     answers: list[Answer] = []
-    for number in range(1, args.runs + 1):
-        # A cached prefix would skip the prefill, and be rounded differently from the first run.
-        answer, context = _complete(url, request | {"cache_salt": uuid.uuid4().hex})
-        answers.append(answer)
-        print(f"run {number}: {describe(answers[-1], answers[0])}", flush=True)
+    async with Api(args.url, _TIMEOUT_SECONDS) as api:
+        request["model"] = args.model or await api.model()
+        for number in range(1, args.runs + 1):
+            # A cached prefix would skip the prefill, and be rounded differently from the first run.
+            answer, context = await _complete(api, request | {"cache_salt": uuid.uuid4().hex})
+            answers.append(answer)
+            print(f"run {number}: {describe(answer, answers[0])}", flush=True)
 
     distinct = len(set(answers))
     runs = f"{args.runs} runs with {context} tokens of context"
@@ -87,21 +76,22 @@ def describe(answer: Answer, first: Answer) -> str:
     return "; ".join(findings) or f"{len(answer)} tokens, and were {len(first)}"
 
 
-def _complete(url: Address, request: dict[str, Any]) -> tuple[Answer, int]:
+async def _complete(api: Api, request: dict[str, Any]) -> tuple[Answer, int]:
     """The answer, and the prompt's length in tokens."""
-    reply = _call(url.at("/v1/completions"), request)
+    reply = await api.json("/v1/completions", request)
     try:
         choice = reply["choices"][0]
         pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
         return tuple(pairs), reply["usage"]["prompt_tokens"]
     except (LookupError, TypeError, ValueError):
         raise GraftError(
-            f"{url} did not answer as vLLM does, with token ids and logprobs: {str(reply)[:200]}"
+            f"{api.address} did not answer as vLLM does, with token ids and logprobs: "
+            f"{str(reply)[:200]}"
         ) from None
 
 
 def _made_up_prompt(tokens: int) -> dict[str, Any]:
-    text = " ".join(random.Random(0).choices(_WORDS, k=tokens))
+    text = " ".join(random.Random(0).choices(_WORDS.split(), k=tokens))
     return {"prompt": text, "truncate_prompt_tokens": tokens}
 
 
@@ -112,19 +102,3 @@ def _own_prompt(path: Path) -> dict[str, Any]:
         return {"prompt": path.read_text(encoding="utf-8-sig")}
     except UnicodeDecodeError as error:
         raise GraftError(f"{path} is not UTF-8 text: {error}") from None
-
-
-def _call(url: Address, body: dict[str, Any] | None = None) -> Any:
-    request = urllib.request.Request(url.target, json.dumps(body).encode() if body else None)
-    request.add_header("Content-Type", "application/json")
-    for name, value in url.headers().items():
-        request.add_unredirected_header(name, value)
-    try:
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            return json.load(response)
-    except urllib.error.HTTPError as error:
-        hint = " Set VLLM_API_KEY." if error.code == 401 else ""
-        detail = without_queries(error.read(500).decode(errors="replace"))
-        raise GraftError(f"{url} answered {error.code}: {detail}{hint}") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise GraftError(f"No usable answer from {url}: {without_queries(str(error))}") from None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from graft.client import faults, remote
+from graft.client import remote
 from graft.client.address import Address
 from graft.control import probe
 from graft.control.heartbeat import Heartbeat
@@ -40,7 +40,7 @@ def require_same(heartbeat: Heartbeat, url: str, *, or_silent: bool = False) -> 
     why = "it watches its own" if "control" in metrics.settings() else "it watches no file"
     raise GraftError(
         f"The server at {address} is not the one that watches {control}: "
-        f"{faults.of_server(metrics) or why}. Give the --url and --control of one server."
+        f"{remote.folder_fault(metrics) or why}. Give the --url and --control of one server."
     )
 
 

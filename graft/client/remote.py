@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Any
 
-from graft.control.folder import READ_ONLY
+from graft.control.folder import READ_ONLY, WRITABLE
 from graft.control.status import Status
 from graft.errors import GraftError
 from graft.settings import CHAIN
@@ -27,18 +27,21 @@ def fetch(url: str, seconds: float) -> Metrics:
     return asyncio.run(scrape())
 
 
-def ask(url: str | None) -> Metrics | None:
+def ask(url: str) -> Metrics | None:
     """None if nothing answers there at once."""
     try:
-        return fetch(url, _ASK_SECONDS) if url else None
+        return fetch(url, _ASK_SECONDS)
     except GraftError:
         return None
 
 
+def status_at(url: str) -> Status | None:
+    return status_in(metrics) if (metrics := ask(url)) else None
+
+
 def status_in(metrics: Metrics) -> Status | None:
     """Without `boot`, and of a trial only its holder. None if the server shows none."""
-    files = [each.labels for each in metrics.samples if each.name == "graft:control_file"]
-    if not files:
+    if not (files := metrics.labels("graft:control_file")):
         return None
     numbers = metrics.by("graft:control_value", "name")
     values: dict[str, Any] = {k: v if k == "tau" else int(v) for k, v in numbers.items()}
@@ -60,3 +63,10 @@ def status_in(metrics: Metrics) -> Status | None:
 def is_read_only(metrics: Metrics) -> bool:
     """Whether the control file's folder is, for the server."""
     return READ_ONLY in metrics.by("graft:control_folder", "state")
+
+
+def folder_fault(metrics: Metrics) -> str | None:
+    """Say what is wrong with the folder as the server sees it, through its own mounts and user."""
+    for state in metrics.by("graft:control_folder", "state").keys() - {WRITABLE}:
+        return f"the control file's folder is {state} for the server"
+    return None

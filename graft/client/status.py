@@ -1,18 +1,15 @@
 """`graft status`: a server's patches, experiments and live figures, from its /metrics."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import time
-from typing import TYPE_CHECKING
+
+from tabulate import tabulate
 
 from graft.client.address import DEFAULT_URL
-from graft.client.faults import of_server
+from graft.client.api import Api, Metrics
+from graft.client.remote import folder_fault
 from graft.errors import GraftError
-
-if TYPE_CHECKING:
-    from graft.client.api import Metrics
 
 _CLEAR = "\x1b[H\x1b[2J"
 _POLL_SECONDS = 30
@@ -34,8 +31,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _show(url: str, seconds: float, watch: bool) -> None:
-    from graft.client.api import Api
-
     async with Api(url) as api:
         before, start = None, 0.0
         while True:
@@ -47,7 +42,8 @@ async def _show(url: str, seconds: float, watch: bool) -> None:
                 print(f"{_CLEAR}{time.strftime('%X')} {error}\nTrying again.", flush=True)
                 before = None
             else:
-                if before and not (watch and _has_restarted(before, now)):
+                # A counter falls only when the server restarts.
+                if before and not (watch and now.increase(_GENERATED, before) < 0):
                     text = screen(str(api.address), before, now, end - start)
                     print(_CLEAR * watch + text, flush=True)
                     if not watch:
@@ -56,13 +52,7 @@ async def _show(url: str, seconds: float, watch: bool) -> None:
             await asyncio.sleep(seconds)
 
 
-def _has_restarted(before: Metrics, now: Metrics) -> bool:
-    return now.total(_GENERATED) < before.total(_GENERATED)
-
-
 def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
-    from tabulate import tabulate
-
     settings, patches = now.settings(), now.by("graft:patch", "name")
     missing = [name for name, is_applied in patches.items() if not is_applied]
     state = f"{len(patches) - len(missing)} of {len(patches)} applied"
@@ -77,17 +67,16 @@ def screen(url: str, before: Metrics, now: Metrics, seconds: float) -> str:
         "load": f"{running:.0f} running, {waiting:.0f} waiting, KV cache {usage:.0%} full",
     }
 
-    live, overall = _figures(before, now), _figures(type(now)([]), now)
+    live, overall = _figures(before, now), _figures(Metrics([]), now)
     rows = [[name, live[name], overall[name]] for name in live]
-    generated = now.total(_GENERATED) - before.total(_GENERATED)
-    rows.insert(0, ["tokens a second", generated / seconds])
+    rows.insert(0, ["tokens a second", now.increase(_GENERATED, before) / seconds])
     table = tabulate(rows, ["", "now", "since boot"], floatfmt=".2f", missingval="-")
     return f"{tabulate(head.items(), tablefmt='plain', maxcolwidths=[None, 80])}\n\n{table}"
 
 
 def _control(now: Metrics) -> str:
-    values, fault = _pairs(now.by("graft:control_value", "name")), of_server(now)
-    if not any(sample.name == "graft:control_ok" for sample in now.samples):
+    values, fault = _pairs(now.by("graft:control_value", "name")), folder_fault(now)
+    if not now.labels("graft:control_ok"):
         if "control" not in now.settings():
             return values
         return f"unknown; {fault or 'the server reports no status: see `graft ctl`'}"
@@ -102,15 +91,12 @@ def _pairs(values: dict[str, str] | dict[str, float]) -> str:
 
 
 def _figures(before: Metrics, now: Metrics) -> dict[str, float | None]:
-    def rise(name: str) -> float:
-        return now.total(f"{name}_total") - before.total(f"{name}_total")
-
-    steps = rise("graft:verified_steps")
-
-    def a_step(name: str) -> float | None:
-        return rise(f"graft:{name}") / steps if steps else None
-
-    names = ("nodes_verified", "dead_drafts", "side_branch_rescues", "full_accepts")
-    figures = {f"{name.replace('_', ' ')} a step": a_step(name) for name in names}
-    gains = {"estimated speed-up": now.speed_up(before), "tokens a step": now.tokens_a_step(before)}
-    return gains | figures
+    figures = {
+        "estimated speed-up": now.speed_up(before),
+        "tokens a step": now.tokens_a_step(before),
+    }
+    steps = now.increase("graft:verified_steps_total", before)
+    for name in ("nodes_verified", "dead_drafts", "side_branch_rescues", "full_accepts"):
+        count = now.increase(f"graft:{name}_total", before)
+        figures[f"{name.replace('_', ' ')} a step"] = count / steps if steps else None
+    return figures

@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from graft.client.faults import CHANGE_THE_SOURCE
 from graft.control import folder
 from graft.control.parser import parse
 from graft.control.status import Status, digest_of, write_atomically
 from graft.errors import GraftError
+
+CHANGE_THE_SOURCE = (
+    "If it is a ConfigMap, run `kubectl edit configmap NAME`, and the server will follow. "
+    "Otherwise change the file from where its folder can be written in."
+)
 
 Listener = Callable[[], Status | None]  # gives the server's latest status
 

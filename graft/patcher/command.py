@@ -28,10 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     package = Package.find(args.root)
     with package.locked():
         _run(args, package)
+    return 0
 
 
 def _run(args: argparse.Namespace, package: Package) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from graft.patcher.findings import Change, Drift, by_danger, compare_signatures
 from graft.patcher.fingerprint import Fingerprint, digest, fingerprint
 from graft.patcher.package import Package, encode
-from graft.patcher.patch import unpatched
 from graft.patcher.record import EXTENDS, REBUILDS, STANDS_IN, Anchor, Record, Use, UsedFile
 from graft.patcher.scopes import Scope
 from graft.patcher.surroundings import lines_of, surroundings
@@ -24,8 +23,8 @@ def find_drift(package: Package, record: Record) -> list[Drift]:
 def _in_file(package: Package, file: str, used: UsedFile) -> Iterator[Drift]:
     if not package.has(file):
         yield from (Drift(file, path, Change.GONE, use.users) for path, use in used.names.items())
-        yield from compare_anchors(file, ast.Module([], []), "", used.anchors)
-    elif digest(text := unpatched(package.read(file))) != used.digest:
+        yield from _compare_anchors(file, ast.Module([], []), "", used.anchors)
+    elif digest(text := package.original(file)) != used.digest:
         try:
             tree = ast.parse(encode(text))
         except (SyntaxError, ValueError) as error:
@@ -33,7 +32,7 @@ def _in_file(package: Package, file: str, used: UsedFile) -> Iterator[Drift]:
                 yield Drift(file, path, Change.BROKEN, use.users, (str(error),))
         else:
             yield from compare(file, tree, used.names)
-            yield from compare_anchors(file, tree, text, used.anchors)
+            yield from _compare_anchors(file, tree, text, used.anchors)
 
 
 def compare(file: str, tree: ast.Module, names: Mapping[str, Use]) -> Iterator[Drift]:
@@ -62,7 +61,7 @@ def _changes(use: Use, now: Fingerprint) -> Iterator[tuple[Change, tuple[str, ..
         yield _NEW_METHODS[use.role], (f"added: {names}",), new[0].lineno
 
 
-def compare_anchors(
+def _compare_anchors(
     file: str, tree: ast.Module, text: str, anchors: Mapping[str, Anchor]
 ) -> Iterator[Drift]:
     for name, anchor in anchors.items():

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graft.errors import GraftError
-from graft.patcher.patch import MARKER, names_marked_in
+from graft.patcher.patch import MARKER, names_marked_in, unpatched
 
 _SCRATCH_SUFFIX = ".graft-tmp"
 
@@ -70,6 +70,10 @@ class Package:
     def read(self, file: str) -> str:
         return (self.root / file).read_bytes().decode(errors="surrogateescape")
 
+    def original(self, file: str) -> str:
+        """Return the file's text without its patches. A missing file has no text."""
+        return unpatched(self.read(file)) if self.has(file) else ""
+
     def installed_files(self) -> set[str]:
         """The files that the installer recorded. A source checkout or a bare copy has none."""
         root = self.root.absolute()
@@ -88,9 +92,6 @@ class Package:
         except PermissionError:
             return False
         return MARKER in text and bool(names_marked_in(text))
-
-    def write(self, file: str, text: str) -> None:
-        self.write_all({file: text})
 
     def write_all(self, texts: Mapping[str, str]) -> None:
         """Replace all of the files or none. Each may be a hard link into an installer's cache."""

@@ -34,9 +34,8 @@ class Patch:
 
     def offsets(self, text: str) -> list[int]:
         """Where the block would go, once for each match of the anchor."""
-        lines = r"\r?\n".join(map(re.escape, self.anchor.split("\n")))
-        matches = re.finditer(f"^(?=({lines}))", text, re.MULTILINE)
-        return [match.end(1) if self.where == "after" else match.start() for match in matches]
+        found = matches(self.anchor, text)
+        return [match.end(1) if self.where == "after" else match.start() for match in found]
 
     def nearest(self, text: str) -> tuple[int, str]:
         """The first line's number and the text of the passage most like the anchor."""
@@ -48,6 +47,12 @@ class Patch:
         likely = sorted(passages, key=lambda each: -len(words.intersection(_WORD.findall(each))))
         best = difflib.get_close_matches(self.anchor, likely[:_MOST_COMPARED], n=1, cutoff=0)[0]
         return passages.index(best) + 1, best
+
+
+def matches(anchor: str, text: str) -> list[re.Match[str]]:
+    """Find the anchor's lines with either line ending. Matches may overlap."""
+    lines = r"\r?\n".join(map(re.escape, anchor.split("\n")))
+    return [*re.finditer(f"^(?=({lines}))", text, re.MULTILINE)]
 
 
 def unpatched(text: str) -> str:

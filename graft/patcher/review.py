@@ -13,7 +13,6 @@ from graft.patcher.drift import find_drift
 from graft.patcher.findings import Change, Drift, tally
 from graft.patcher.fingerprint import fingerprint
 from graft.patcher.package import Package, encode, printable
-from graft.patcher.patch import unpatched
 from graft.patcher.record import Record, UsedFile, read_record
 from graft.patcher.scopes import Definition, Scope
 from graft.patcher.surroundings import lines_of, surroundings
@@ -27,7 +26,7 @@ class _File:
 
     def __init__(self, package: Package, file: str) -> None:
         self.file = file
-        self.text = unpatched(package.read(file)) if package.has(file) else ""
+        self.text = package.original(file)
         self.lines = dict(enumerate(self.text.replace("\r\n", "\n").split("\n"), 1))
 
     @cached_property

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from graft.errors import GraftError
 from graft.patcher.fingerprint import MODULE
 from graft.patcher.package import Package, encode
-from graft.patcher.patch import unpatched
 from graft.patcher.scopes import Scope, module_name
 
 # Each folder of the repository, and the package that it is imported as.
@@ -79,7 +78,7 @@ class Sources:
         package_file = "/".join([*parts, "__init__.py"])
         for file in (package_file, f"{'/'.join(parts)}.py"):
             if self.package.has(file):
-                return self._parse(f"vllm/{file}", unpatched(self.package.read(file)))
+                return self._parse(f"vllm/{file}", self.package.original(file))
         if self.package.root.joinpath(*parts).is_dir():  # a package with no __init__.py
             return Scope(ast.Module([], []), f"vllm/{package_file}")
         return None

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from graft.patcher.fingerprint import hash_of
-from graft.patcher.patch import Patch
+from graft.patcher.patch import matches
 from graft.patcher.scopes import Definition, Scope, scope_at
 
 REACH = 3  # statements on each side of an anchor
@@ -35,10 +35,9 @@ class Surroundings(NamedTuple):
 
 def lines_of(anchor: str, text: str) -> range | None:
     """The anchor's lines in the text, if it matches exactly once."""
-    starts = Patch(file="", anchor=anchor, where="before", insert="").offsets(text)
-    if len(starts) != 1:
+    if len(found := matches(anchor, text)) != 1:
         return None
-    first = text.count("\n", 0, starts[0]) + 1
+    first = text.count("\n", 0, found[0].start()) + 1
     return range(first, first + anchor.count("\n"))
 
 

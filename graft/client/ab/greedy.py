@@ -1,5 +1,6 @@
 """Asks for a request's greedy answer, token by token, with the logprobs of the runners-up."""
 
+import asyncio
 import re
 from typing import Any
 
@@ -28,22 +29,29 @@ _WANTED: dict[str, dict[str, Any]] = {
 async def answers(
     api: Api, requests: list[Request], concurrency: int, max_tokens: int | None
 ) -> list[Output | GraftError]:
-    async def ask(request: Request) -> Output:
-        most = max_tokens or _MOST_TOKENS
-        has_default = request.path == COMPLETIONS and "max_tokens" not in request.body
-        fields = dict.fromkeys(_UNSET) | _WANTED[request.path] | {"temperature": 0}
-        if not has_default:
-            fields |= replay.limited(request, min(replay.limit_of(request) or most, most))
-        request = load.salted(request.changed(**fields))
-        if request.path == MESSAGES:
-            return _pieces(await stream.message_text(api, request))
-        answer = await api.json(request.path, request.body)
-        if request.path == RESPONSES:
-            return [token for item in answer["output"] for token in _of_item(item)]
-        read = _of_chat if request.path == CHAT else _of_completion
-        return [token for choice in answer["choices"] for token in read(choice)]
+    limit = asyncio.Semaphore(concurrency)
 
-    return await load.in_flight(ask, requests, concurrency)
+    async def in_turn(request: Request) -> Output | GraftError:
+        async with limit:
+            return await load.attempt(_answer(api, request, max_tokens), request.place)
+
+    return await asyncio.gather(*map(in_turn, requests))
+
+
+async def _answer(api: Api, request: Request, max_tokens: int | None) -> Output:
+    most = max_tokens or _MOST_TOKENS
+    has_default = request.path == COMPLETIONS and "max_tokens" not in request.body
+    fields = dict.fromkeys(_UNSET) | _WANTED[request.path] | {"temperature": 0}
+    if not has_default:
+        fields |= replay.limited(request, min(replay.limit_of(request) or most, most))
+    request = load.salted(request.changed(**fields))
+    if request.path == MESSAGES:
+        return _pieces(await stream.message_text(api, request))
+    answer = await api.json(request.path, request.body)
+    if request.path == RESPONSES:
+        return [token for item in answer["output"] for token in _of_item(item)]
+    read = _of_chat if request.path == CHAT else _of_completion
+    return [token for choice in answer["choices"] for token in read(choice)]
 
 
 def _of_completion(choice: dict[str, Any]) -> Output:

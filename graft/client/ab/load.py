@@ -8,7 +8,7 @@ import math
 import random
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,7 +21,6 @@ from graft.client.prompts.request import Request
 from graft.control.quoting import QuotingError, cause_of
 from graft.errors import GraftError
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 _BROKEN = (
     *(aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError),
@@ -58,7 +57,7 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     results: list[Timing | GraftError] = []
 
     async def send(request: Request, due: float) -> None:
-        results.append(await _attempt(timed(api, salted(request, load.cache), due), request.place))
+        results.append(await attempt(timed(api, salted(request, load.cache), due), request.place))
 
     before, begin = await _metrics(api), time.perf_counter()
     start = begin + load.ramp
@@ -81,10 +80,8 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
         await sending
         end, after = time.perf_counter(), await _metrics(api)
     timings = [each for each in results if isinstance(each, Timing)]
-    hits, queries = (
-        after.total(name) - before.total(name)
-        for name in ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total")
-    )
+    hits = after.increase("vllm:prefix_cache_hits_total", before)
+    queries = after.increase("vllm:prefix_cache_queries_total", before)
     has_metrics = before.samples and after.samples
     return figures.of(timings, start, end) | {
         "tokens_a_second": figures.throughput(timings, start, min(end, busy_until)),
@@ -139,19 +136,7 @@ def salted(request: Request, cache: str | None = None) -> Request:
     return request.changed(cache_salt=hashlib.sha256(both.encode()).hexdigest()[:32])
 
 
-async def in_flight(
-    send: Callable[[Item], Awaitable[Result]], items: Iterable[Item], concurrency: int
-) -> list[Result | GraftError]:
-    limit = asyncio.Semaphore(concurrency)
-
-    async def in_turn(item: Item) -> Result | GraftError:
-        async with limit:
-            return await _attempt(send(item), item.place if isinstance(item, Request) else "")
-
-    return await asyncio.gather(*map(in_turn, items))
-
-
-async def _attempt(answer: Awaitable[Result], place: str) -> Result | GraftError:
+async def attempt(answer: Awaitable[Result], place: str) -> Result | GraftError:
     try:
         return await answer
     except GraftError as error:

@@ -69,10 +69,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _outcome(controls: Controls, best: str, code: int) -> str:
-    return _keep(controls, best) if code == 0 else f"{controls.path} is as it was."
-
-
-def _keep(controls: Controls, best: str) -> str:
+    if code:
+        return f"{controls.path} is as it was."
     try:
         controls.keep(best)
     except ReadOnlyError as error:
