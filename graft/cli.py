@@ -1,4 +1,4 @@
-"""The `graft` command."""
+"""Parse the command line of `graft`, and run the command that it names."""
 
 import argparse
 import sys
@@ -73,7 +73,7 @@ def _launch(command: str, parser: argparse.ArgumentParser, words: list[str]) -> 
         return 0
     args, vllm_flags = parser.parse_known_args(respelled(words))
     if command == "check":
-        if of_env_file := not vllm_flags:  # and so no model
+        if of_env_file := not vllm_flags:  # No model was given, so .env supplies the command.
             args, vllm_flags = parser.parse_known_args(respelled(compose.command() + words))
         return check.run(args, vllm_flags, of_env_file)
     serve.run(args, vllm_flags)

@@ -1,4 +1,4 @@
-"""What each experiment declares in its manifest.yaml. docs/experiments.md has the format.
+"""Read what each experiment declares in its manifest.yaml. docs/experiments.md has the format.
 
 An image keeps the manifests of the experiments that it leaves out, as NAME.yaml. So it knows their
 flags, and can say which overlay to add.
@@ -55,19 +55,19 @@ class Manifest:
 
 @functools.cache
 def manifests() -> dict[str, Manifest]:
-    """By folder name."""
+    """Return the manifests by folder name."""
     paths: dict[str, Path] = {}
     for entry in importlib.import_module("graft.experimental").__path__:
         folder = Path(entry)
         paths |= {path.stem: path for path in folder.glob("*.yaml")}
         paths |= {path.parent.name: path for path in folder.glob("*/manifest.yaml")}
     found = [(name, _read(path)) for name, path in paths.items()]
-    # The order of the flags in --help.
+    # This order is that of the flags in --help.
     return dict(sorted(found, key=lambda each: (len(each[1].needs), list(each[1].settings))))
 
 
 def require_relations(known: Collection[str]) -> None:
-    """What a setting needs or replaces must be one of these settings."""
+    """Refuse a manifest whose setting needs or replaces a setting that is not `known`."""
     for folder, manifest in manifests().items():
         for name, keys in manifest.settings.items():
             for relation in ("needs", "replaces"):
@@ -96,7 +96,7 @@ def _read(path: Path) -> Manifest:
 
 
 def _checked(document: object, rules: Mapping[str, _Rule], where: str) -> dict[str, Any]:
-    """The keys that have a value."""
+    """Check the document against the rules, and return the keys that have a value."""
     if not isinstance(document, dict):
         raise GraftError(f"{where} must hold `key: value` lines, of {', '.join(rules)}.")
     for key, value in document.items():

@@ -1,4 +1,4 @@
-"""Checks of the paths that users give, which change nothing on the disk."""
+"""Check the paths that users give, without changing anything on the disk."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from graft.settings import SETTINGS, Settings, flag
 
 
 def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
-    """For a file that the server will write, or with `makes_folders`, whose folder it needs."""
+    """Refuse a file that the server cannot write, or with `makes_folders`, make a folder for."""
     path = Path(os.path.abspath(os.path.expanduser(text)))
     folder = path.parent
     while makes_folders and not os.path.lexists(folder):
@@ -17,7 +17,7 @@ def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
         cause = "it is a folder"
     elif not folder.is_dir():
         cause = f"there is no folder {folder}"
-    elif makes_folders and folder == path.parent:  # which may be read-only, as a ConfigMap is
+    elif makes_folders and folder == path.parent:  # The folder may be read-only, as a ConfigMap is.
         return
     elif not os.access(path if path.exists() and not makes_folders else folder, os.W_OK):
         cause = "it is read-only"
@@ -27,7 +27,8 @@ def require_writable(text: str, flag: str, makes_folders: bool = False) -> None:
 
 
 def require_model(name: str, role: str) -> None:
-    """A Hugging Face name has at most one slash, and starts with a letter or a digit."""
+    """Refuse a model that is a local path, and does not exist."""
+    # A Hugging Face name has at most one slash, and starts with a letter or a digit.
     is_path = name.startswith(("/", ".", "~")) or (name.count("/") > 1 and "://" not in name)
     # A GGUF file of a Hugging Face model is named OWNER/MODEL/FILE.gguf.
     if is_path and not name.endswith(".gguf") and not os.path.exists(name):
@@ -35,7 +36,7 @@ def require_model(name: str, role: str) -> None:
 
 
 def check_settings(settings: Settings) -> None:
-    """Every setting that names a model, or a file for the server to write."""
+    """Check every setting that names a model, or a file for the server to write."""
     for name, value in settings.given().items():
         if SETTINGS[name].metavar == "MODEL":
             require_model(value, flag(name))

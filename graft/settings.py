@@ -1,6 +1,6 @@
-"""graft's settings. Each is a flag of `graft serve` and a GRAFT_* variable; the flag wins.
+"""Each of graft's settings is a flag of `graft serve` and a GRAFT_* variable. The flag wins.
 
-Those of an experiment come from its manifest.
+An experiment's settings come from its manifest.
 """
 
 import os
@@ -13,8 +13,8 @@ from graft.errors import GraftError
 from graft.manifests import manifests, require_relations
 
 MAX_NODES = 255
-NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # that --nodes auto chooses among, up to its most
-CHAIN = "chain"  # in place of a number of nodes, in the control file alone
+NODE_SIZES = (0, 1, 3, 7, 15, 31, 63, 127)  # --nodes auto chooses among these.
+CHAIN = "chain"  # The control file takes this in place of a number of nodes.
 DEFAULT_UNCUT_EVERY = 4
 SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -91,7 +91,7 @@ def variable(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(_ExperimentSettings):
-    """None means that a setting was not given."""
+    """The settings have one field each, which is None if it was not given."""
 
     drafter: str | None = _field("the model that drafts tokens", metavar="MODEL")
     depth: int | None = _field(
@@ -139,7 +139,10 @@ class Settings(_ExperimentSettings):
     def _layered(
         cls, upper: dict[str, Any], lower: dict[str, Any], spelled: Callable[[str], str]
     ) -> dict[str, Any]:
-        """Of a setting and the one that replaces it, the upper wins. In one layer they conflict."""
+        """Lay `upper` over `lower`, also where one setting replaces another.
+
+        Two such settings in the same layer are an error.
+        """
         values = lower | upper
         for name, setting in SETTINGS.items():
             if name in values and values.get(other := setting.replaces):
@@ -156,13 +159,13 @@ class Settings(_ExperimentSettings):
 
     @classmethod
     def parse(cls, name: str, text: str, source: str) -> Any:
-        """One setting's value. An error calls it `source`."""
+        """Parse one setting's value. An error names `source` as its origin."""
         if (value := SETTINGS[name].parse(text)) is None:
             raise GraftError(f"{source} must be {SETTINGS[name].expected}, not {text[:40]!r}.")
         return value
 
     def given(self) -> dict[str, Any]:
-        """The settings that have a value, without those that are switched off."""
+        """Return the settings that have a value, without those that are switched off."""
         values = vars(self).items()
         return {name: value for name, value in values if value is not None and value is not False}
 

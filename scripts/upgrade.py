@@ -1,4 +1,4 @@
-"""Pins another vLLM and locks the dependencies again. Then shows what has changed under graft."""
+"""Pin another vLLM, lock the dependencies again, and show what has changed under graft."""
 
 import argparse
 import re
@@ -34,7 +34,7 @@ _MEASUREMENT = re.compile(r"\b(figures?|measured)\b", re.IGNORECASE)
 
 
 def pins(root: Path) -> Iterator[tuple[Path, re.Match[str]]]:
-    """Each place that names the pinned version, which is the match's second group."""
+    """Yield each place that names the pinned version, which is the match's second group."""
     for path in sorted({path for pattern in _FILES for path in root.glob(pattern)}):
         text = path.read_text()
         for match in _PIN.finditer(text):
@@ -45,7 +45,7 @@ def pins(root: Path) -> Iterator[tuple[Path, re.Match[str]]]:
 
 
 def rewrite(root: Path, version: str) -> list[Path]:
-    """Returns the files that changed."""
+    """Pin the version everywhere, and return the files that changed."""
     outdated = [(path, match) for path, match in pins(root) if match[2] != version]
     for path, match in reversed(outdated):
         text = path.read_text()
@@ -54,7 +54,7 @@ def rewrite(root: Path, version: str) -> list[Path]:
 
 
 def unpack(root: Path, version: str | None) -> Package:
-    """Downloads that vLLM, or else the newest, without its dependencies."""
+    """Download that vLLM, or else the newest, without its dependencies."""
     folder, wanted = (
         root / _WHEELS / (version or "newest"),
         f"vllm=={version}" if version else "vllm",
@@ -66,7 +66,7 @@ def unpack(root: Path, version: str | None) -> Package:
 
 
 def check(root: Path, pinned: str, version: str | None) -> int:
-    """Returns 0 only if there is nothing to move to."""
+    """Show the findings, and return 0 only if there is nothing to move to."""
     new = unpack(root, version)
     old = new if new.version() == pinned else unpack(root, pinned)
     return int(review(old, new, read_record()) > 0 or new.version() != pinned)

@@ -1,1 +1,1 @@
-"""The commands that talk to a running server. They need neither torch nor vLLM."""
+"""These commands talk to a running server. They need neither torch nor vLLM."""

@@ -1,4 +1,4 @@
-"""The server's URL, API key and model, for the client commands."""
+"""Parse a server's URL, and keep its secrets out of everything that is printed or stored."""
 
 import base64
 import os
@@ -13,7 +13,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 @dataclass(frozen=True)
 class Address:
-    """A URL whose login and query are sent to the server, and are never printed or stored."""
+    """An address sends its login and query to the server, and never prints them."""
 
     public: str
     query: str = field(repr=False)
@@ -21,7 +21,7 @@ class Address:
 
     @classmethod
     def of(cls, url: str) -> "Address":
-        """The server's base URL, without a closing slash or /v1."""
+        """Parse the server's base URL, and drop a closing slash or /v1."""
         if not url.lower().startswith(("http://", "https://")):
             raise GraftError(
                 f"The URL must start with http:// or https://, and is {without_secrets(url)!r}."
@@ -49,7 +49,7 @@ class Address:
         return f"{self.public}{path}?{self.query}" if self.query else self.public + path
 
     def headers(self) -> dict[str, str]:
-        """A login and the API key need the same header, and the URL's own login wins."""
+        """Return the Authorization header. The URL's own login wins over the API key."""
         if self.login:
             return {"Authorization": f"Basic {base64.b64encode(self.login).decode()}"}
         key = os.environ.get("VLLM_API_KEY", "").strip()
@@ -59,10 +59,10 @@ class Address:
 
 
 def without_secrets(text: str) -> str:
-    """Any text that may be a URL, less its login, query and fragment."""
+    """Strip the login, query and fragment from any text that may be a URL."""
     return re.split(r"[?#]", re.sub(r"(?s)^(\w+://)?.*@", r"\1", text))[0]
 
 
 def without_queries(message: str) -> str:
-    """HTTP libraries and proxies quote the URL that failed."""
+    """Strip the queries from a message, since HTTP libraries and proxies quote the failed URL."""
     return re.sub(r"(?<=[\w/])\?[^\s'\"<]+", "", message)

@@ -1,4 +1,4 @@
-"""A running server's HTTP interface, as `graft status`, `ab` and `tune` use it."""
+"""Call a running server over HTTP, and read its metrics."""
 
 import asyncio
 import math
@@ -21,7 +21,7 @@ class Metrics:
     samples: list[Sample]
 
     def __post_init__(self) -> None:
-        # Several API servers cannot drop a series, and give it this value instead.
+        # Prometheus's multiprocess mode cannot drop a series, so the server sets it to NaN.
         self.samples = [each for each in self.samples if not math.isnan(each.value)]
 
     def total(self, name: str) -> float:
@@ -55,7 +55,7 @@ class Metrics:
 
 
 class Api:
-    """An HTTP client for one server. Use it with `async with`."""
+    """This is the HTTP client for one server. Use it with `async with`."""
 
     def __init__(self, url: str, read_timeout: float = 600) -> None:
         self.address, self._read_timeout = Address.of(url), read_timeout
@@ -118,6 +118,6 @@ class Api:
 
 
 def failure(what: str, error: Exception) -> QuotingError:
-    """The error's text may quote the server, and its repr holds the request's headers."""
+    """Wrap a client error. Its text may quote the server, and its repr holds the headers."""
     kind = type(error).__name__
     return QuotingError(f"{what}: {without_queries(str(error)) or kind}", cause=f"{what}: {kind}.")

@@ -1,4 +1,4 @@
-"""`graft ctl`: shows or changes a running server's settings, through its control file."""
+"""`graft ctl` shows or changes a running server's settings, through its control file."""
 
 import argparse
 import functools
@@ -52,7 +52,7 @@ def add_control_argument(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path, request = args.control.expanduser(), " ".join(args.words)
     heartbeat, url = Heartbeat(path), args.url or DEFAULT_URL
-    Address.of(url)  # refuses a malformed one
+    Address.of(url)  # This refuses a malformed URL.
     heartbeat.find()
     if request:
         listen = _listener(heartbeat, url, is_named=bool(args.url))
@@ -74,7 +74,7 @@ def _explain_silence(path: Path, url: str) -> None:
 
 
 def _listener(heartbeat: Heartbeat, url: str, is_named: bool) -> Listener:
-    """Where the server will answer. A server that --url names must prove that it is the one."""
+    """Choose where to read the server's answer. A server that --url names must watch the file."""
     path = heartbeat.control
     # A server that cannot write in its folder answers on /metrics.
     metrics = None if heartbeat.read() else remote.ask(url)
@@ -152,7 +152,7 @@ def _change(path: Path, changes: dict[str, Any], seconds: float, listen: Listene
 def _good_part(
     content: bytes, changes: dict[str, Any], server: Status | None
 ) -> tuple[dict[str, Any], str | None]:
-    """The file's values that can stay, and why the others cannot."""
+    """Return the file's values that can stay, and the reason why the others cannot."""
     try:
         values, fault = parse(content), None
     except GraftError as error:

@@ -1,4 +1,4 @@
-"""`graft drift`: sends one greedy request to a server many times, and compares the answers."""
+"""`graft drift` sends one greedy request to a server many times, and compares the answers."""
 
 import argparse
 import asyncio
@@ -77,7 +77,7 @@ def describe(answer: Answer, first: Answer) -> str:
 
 
 async def _complete(api: Api, request: dict[str, Any]) -> tuple[Answer, int]:
-    """The answer, and the prompt's length in tokens."""
+    """Return the answer, and the prompt's length in tokens."""
     reply = await api.json("/v1/completions", request)
     try:
         choice = reply["choices"][0]

@@ -1,4 +1,4 @@
-"""Checks that a URL and a control file belong to one server."""
+"""Check that a URL and a control file belong to one server."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ _ASK_SECONDS = 30
 
 
 def require_same(heartbeat: Heartbeat, url: str, *, or_silent: bool = False) -> None:
-    """With `or_silent`, a URL that gives no metrics just now passes."""
+    """Raise unless this server watches the file. With `or_silent`, one with no metrics passes."""
     address, control = Address.of(url), heartbeat.control
     # Engines on other machines may write the same status file in turn, each under its own name.
     here: set[str] = set()
@@ -45,7 +45,7 @@ def require_same(heartbeat: Heartbeat, url: str, *, or_silent: bool = False) -> 
 
 
 def sees_folder(control: Path, url: str) -> bool:
-    """Whether the server's /metrics show a probe that we put beside the control file."""
+    """Return whether the server's /metrics show a probe that we put beside the control file."""
     with contextlib.suppress(OSError), probe.placed(control) as name:
         for _ in _tries():
             if (metrics := remote.ask(url)) and name in metrics.by("graft:control_probe", "id"):
@@ -54,7 +54,7 @@ def sees_folder(control: Path, url: str) -> bool:
 
 
 def _tries() -> Iterator[None]:
-    """Yields until every engine has written its status, counting from the first try's end."""
+    """Yield until every engine has written its status, counting from the first try's end."""
     yield
     deadline = time.monotonic() + 1.5 * HEARTBEAT_SECONDS
     while time.monotonic() < deadline:

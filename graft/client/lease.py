@@ -1,4 +1,4 @@
-"""Holds a server's trial file, and renews it for as long as this process runs."""
+"""Hold a server's trial file, and renew it for as long as this process runs."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _RENEW_SECONDS = 0.25
 
 class Lease:
     def __init__(self, path: Path, command: str, base: str | None, settings: str | None) -> None:
-        """`path` is the trial file to make."""
+        """Create the trial file at `path`, and start renewing it."""
         holder = f"graft {command} (process {os.getpid()} on {socket.gethostname()})"
         self.path, self.trial = path, Trial(uuid.uuid4().hex, holder, base, settings)
         self.lost: str | None = None  # why it is no longer held
@@ -61,7 +61,7 @@ class Lease:
         return found is not None and found.run == self.trial.run
 
     def _rewrite(self) -> None:
-        """In place, so that a file that was deleted stays so."""
+        """Rewrite the trial file in place, so that a deleted one stays deleted."""
         with contextlib.suppress(FileNotFoundError), self.path.open("r+b") as file:
             if self._is_ours(Trial.decode(file.read())):
                 os.pwrite(file.fileno(), self.trial.encode(), 0)
@@ -75,7 +75,7 @@ def in_use(holder: str) -> str:
 
 
 def holder_of(control: Path) -> str | None:
-    """The run that holds the server. One that has died is waited out."""
+    """Name the run that holds the server. If that run has died, wait for its lease to expire."""
     first: dict[Path, Trial | None] = {}
     deadline = time.monotonic() + LEASE_SECONDS + 1
     while (paths := files_of(control)) and time.monotonic() < deadline:
@@ -83,14 +83,14 @@ def holder_of(control: Path) -> str | None:
             if (trial := Trial.read(path)) != first.setdefault(path, trial) and trial:
                 return trial.holder
         time.sleep(0.05)
-    for path in paths:  # which the server could not read, or could not delete
+    for path in paths:  # The server could not read these, or could not delete them.
         with contextlib.suppress(OSError):
             path.unlink()
     return None
 
 
 def revoke(control: Path) -> None:
-    """Ends whichever run holds the server."""
+    """End whichever run holds the server."""
     for path in files_of(control):
         with contextlib.suppress(OSError):  # the server's status then still shows the run
             path.unlink()

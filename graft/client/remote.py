@@ -1,4 +1,4 @@
-"""Reads a server's control status from its /metrics, in place of the status file."""
+"""Read a server's control status from its /metrics, in place of the status file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def fetch(url: str, seconds: float) -> Metrics:
 
 
 def ask(url: str) -> Metrics | None:
-    """None if nothing answers there at once."""
+    """Return the server's metrics, or None if nothing answers at once."""
     try:
         return fetch(url, _ASK_SECONDS)
     except GraftError:
@@ -40,7 +40,7 @@ def status_at(url: str) -> Status | None:
 
 
 def status_in(metrics: Metrics) -> Status | None:
-    """Without `boot`, and of a trial only its holder. None if the server shows none."""
+    """Rebuild the status, if the metrics show one. It lacks `boot`, and a trial's details."""
     if not (files := metrics.labels("graft:control_file")):
         return None
     numbers = metrics.by("graft:control_value", "name")
@@ -61,7 +61,7 @@ def status_in(metrics: Metrics) -> Status | None:
 
 
 def is_read_only(metrics: Metrics) -> bool:
-    """Whether the control file's folder is, for the server."""
+    """Return whether the control file's folder is read-only for the server."""
     return READ_ONLY in metrics.by("graft:control_folder", "state")
 
 

@@ -1,4 +1,4 @@
-"""`graft status`: a server's patches, experiments and live figures, from its /metrics."""
+"""`graft status` shows a server's patches, experiments and live figures, from its /metrics."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Changes the control file, and waits for the server's answer."""
+"""Change the control file, and wait for the server's answer."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ CHANGE_THE_SOURCE = (
     "Otherwise change the file from where its folder can be written in."
 )
 
-Listener = Callable[[], Status | None]  # gives the server's latest status
+Listener = Callable[[], Status | None]  # A listener returns the server's latest status.
 
 
 class ReadOnlyError(GraftError):
@@ -27,7 +27,7 @@ class ReadOnlyError(GraftError):
 
 
 def parse_words(request: str) -> dict[str, Any]:
-    """Settings on one line, as in `tau 0.3 nodes 15`."""
+    """Parse settings that stand on one line, as in `tau 0.3 nodes 15`."""
     words = re.sub(r"(\bnodes[ :=]+)?\bchain\b", "nodes chain", request.lower())
     lines = re.sub(r" (?=tau|live|uncut|nodes|max)", "\n", words)
     return parse(lines.encode(errors="replace"))
@@ -69,7 +69,7 @@ def held(path: Path, listen: Listener) -> Iterator["HeldFile"]:
 
 
 class HeldFile:
-    """A locked control file. `target` is `path` with links resolved; the status is by `path`."""
+    """This is a locked control file. Writes go to `target`, which is `path` with links resolved."""
 
     def __init__(self, path: Path, target: Path, listen: Listener) -> None:
         if target.exists() and not target.is_file():
@@ -83,7 +83,7 @@ class HeldFile:
             return None
 
     def put(self, content: bytes | None, seconds: float) -> Status | None:
-        """Writes or deletes the file. Gives None if no server takes it in time.
+        """Write the file, or delete it for None. Return None if no server takes it in time.
 
         A refusal or an interrupt leaves the file as it was.
         """
@@ -98,7 +98,7 @@ class HeldFile:
         if status is None or not status.error:
             return status
         if undo and self.read() == content:  # unless an editor has changed it since
-            self._ask(before, seconds)  # waits, so that the next reader meets no old refusal
+            self._ask(before, seconds)  # This waits, so the next reader meets no old refusal.
         raise GraftError(f"The server refused the change to {self.path}. {status.error}")
 
     def _write(self, content: bytes | None) -> None:

@@ -1,1 +1,1 @@
-"""The formats of the control, status and trial files, which client and engine share."""
+"""The client and the engine share these formats of the control, status and trial files."""

@@ -1,4 +1,4 @@
-"""The control file's folder: whether it can be written in, and its lock."""
+"""Lock the control file's folder, and find out whether it can be written in."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ _STATES = {
 
 
 def state_of(folder: Path) -> str:
-    """Found by writing: a mount whose folder was deleted still looks like a writable one."""
+    """Find the state by writing, since a mount whose folder was deleted still looks writable."""
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".graft-", buffering=0) as probe:
             probe.write(b"\n")
@@ -28,7 +28,7 @@ def state_of(folder: Path) -> str:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The folder's own descriptor holds the lock, so no file is left behind. Not reentrant."""
+    """Lock the folder's own descriptor, so that no file is left behind. This is not reentrant."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Tells a running server's status file from one that a stopped server has left."""
+"""Tell a running server's status file from one that a stopped server has left."""
 
 import math
 import time
@@ -7,25 +7,25 @@ from pathlib import Path
 from graft.control import places
 from graft.control.status import HEARTBEAT_SECONDS, Status
 
-_MISSED_BEATS = 3  # after which the server counts as gone
+_MISSED_BEATS = 3  # After this many, the server counts as gone.
 
 
 class Heartbeat:
-    """Reads the status of one control file, whatever the two clocks say.
+    """A heartbeat reads the live status of one control file, even if the two clocks disagree.
 
     A status is live if its time is close to ours, or if we have lately seen that time change.
     """
 
     def __init__(self, control: Path) -> None:
         self.control = control
-        self._seen: dict[Path, tuple[float, float]] = {}  # its time, and when we saw that change
+        self._seen: dict[Path, tuple[float, float]] = {}  # (status time, when we saw it change)
 
     def read(self) -> Status | None:
         found = self._locate()
         return found[0] if found else None
 
     def find(self) -> tuple[Status, Path] | None:
-        """The live status and its file. One that looks stale is given time to change."""
+        """Return the live status and its file. One that looks stale is given time to change."""
         deadline = time.monotonic() + 2 * HEARTBEAT_SECONDS
         while not (found := self._locate()) and self._seen and time.monotonic() < deadline:
             time.sleep(0.05)

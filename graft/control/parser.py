@@ -1,4 +1,4 @@
-"""Reads a control file. docs/control.md has the format."""
+"""Parse a control file. docs/control.md has the format."""
 
 import dataclasses
 import re
@@ -17,7 +17,7 @@ _SETTING_OF = _CUTTING | {key: key for key in _SIZING}
 
 
 def parse(content: bytes) -> dict[str, Any]:
-    """The file's values, by its own keys. `off` reads as tau 0, which cuts nothing."""
+    """Return the file's values, by its own keys. `off` reads as tau 0, which cuts nothing."""
     values = {key: parse_entry(key, text) for key, text in entries(content).items()}
     if not values:
         raise GraftError("It is empty. To restore the boot settings, delete it.")
@@ -27,7 +27,7 @@ def parse(content: bytes) -> dict[str, Any]:
 
 
 def entries(content: bytes) -> dict[str, object]:
-    """The file's keys, each with its unchecked text."""
+    """Return the file's keys, each with its unchecked text."""
     if len(content) > MAX_BYTES:
         raise GraftError(f"It is over the limit of {MAX_BYTES} bytes.")
     try:
@@ -51,7 +51,7 @@ def parse_entry(key: str, text: object) -> Any:
         raise QuotingError(f"{key[:40]!r} {fault}", cause=f"A key {fault}")
     if not isinstance(text, str):
         raise GraftError(f"{key} must have a single value.")
-    if key in _SIZING and text == "0":  # which only a running server can be
+    if key in _SIZING and text == "0":  # The flags refuse 0, but a running server takes it.
         return 0
     if (key, text) == ("nodes", CHAIN):
         return CHAIN
@@ -76,14 +76,14 @@ def override(boot: Settings, values: dict[str, Any]) -> Settings:
 
 
 def values_of(settings: Settings) -> dict[str, Any]:
-    """What a control file would hold to give these settings."""
+    """Return what a control file would hold to give these settings."""
     if settings.max_nodes is None:
         return _cut_of(settings)
     return _cut_of(settings) | {"nodes": settings.nodes, "max_nodes": settings.max_nodes}
 
 
 def settings_of(values: dict[str, Any]) -> Settings:
-    """Undoes `values_of`, as far as `override` needs."""
+    """Invert `values_of`, as far as `override` needs."""
     changes = {_SETTING_OF[key]: value for key, value in values.items() if key in _SETTING_OF}
     return dataclasses.replace(Settings(trunc=0.0 if "live" in values else None), **changes)
 
@@ -110,7 +110,7 @@ def _cut_of(settings: Settings) -> dict[str, Any]:
 
 
 def _as_yaml(text: str) -> str:
-    """Rewrites the short forms: `off`, `chain`, and `tau 0.3` with a space, = or : in between."""
+    """Rewrite the short forms: `off`, `chain`, and `tau 0.3` with a space, = or : in between."""
     text = re.sub(r"[^\S\r\n]", " ", text)  # YAML takes no tab or no-break space for a space
     text = re.sub(r"(?m)^ *off\b", "tau off", text)
     text = re.sub(r"(?m)^ *chain\b", "nodes chain", text)

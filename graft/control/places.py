@@ -1,4 +1,4 @@
-"""Where the status and trial files of a control file lie.
+"""Locate the status and trial files of a control file.
 
 They lie beside it. A server that cannot write there uses a spare folder among the temporary files,
 which a client of the same user and machine finds from the control file's path alone.
@@ -19,7 +19,7 @@ def beside(control: Path, suffix: str) -> Path:
 
 
 def spare(control: Path, suffix: str, *, make: bool = False) -> Path:
-    """Raises OSError unless the spare folder is there, and no other user can write in it."""
+    """Return the path in the spare folder. Raise OSError if that is missing or open to others."""
     folder = Path(tempfile.gettempdir(), f"graft-{os.geteuid()}")
     if make:
         folder.mkdir(0o700, exist_ok=True)

@@ -1,6 +1,6 @@
-"""An empty file beside the control file, whose random name the server repeats on /metrics.
+"""A probe is an empty file beside the control file, whose name the server shows on /metrics.
 
-It shows that a server sees the client's folder, when that server cannot write its status there.
+It proves that a server sees the client's folder, when that server cannot write its status there.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ _SUFFIX = ".probe-"
 
 @contextlib.contextmanager
 def placed(control: Path) -> Iterator[str]:
-    """Yields the probe's name. The folder's lock makes it the only probe."""
+    """Place a probe, and yield its name. The folder's lock makes it the only one."""
     with folder.locked(control.parent):
-        while left := seen_beside(control):  # by a command that was killed
+        while left := seen_beside(control):  # A killed command has left this one.
             places.beside(control, _SUFFIX + left).unlink()
         path = places.beside(control, _SUFFIX + (name := uuid.uuid4().hex))
         path.touch()

@@ -1,4 +1,4 @@
-"""Keeps the text that an error quotes apart from its cause."""
+"""Keep the text that an error quotes apart from its cause."""
 
 from graft.errors import GraftError
 

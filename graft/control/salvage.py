@@ -1,4 +1,4 @@
-"""Finds the good settings in a file that is refused."""
+"""Find the good settings in a control file that is refused."""
 
 import contextlib
 from typing import Any
@@ -9,7 +9,7 @@ from graft.settings import Settings
 
 
 def readable(content: bytes) -> dict[str, Any]:
-    """The values that are well formed."""
+    """Return the values that are well formed."""
     values = {}
     with contextlib.suppress(GraftError):
         for key, text in entries(content).items():
@@ -21,7 +21,7 @@ def readable(content: bytes) -> dict[str, Any]:
 
 
 def usable(boot: Settings, values: dict[str, Any]) -> dict[str, Any]:
-    """Those that this server takes together. A cap outranks a pinned size that is over it."""
+    """Return the values that the server takes together. `max_nodes` wins over a larger `nodes`."""
     kept: dict[str, Any] = {}
     for key in sorted(values, key=lambda key: key == "nodes"):
         if refusal(boot, kept | {key: values[key]}) is None:

@@ -1,4 +1,4 @@
-"""The status file, in which the server reports what it made of the control file."""
+"""The server reports in the status file what it made of the control file."""
 
 import contextlib
 import hashlib
@@ -19,15 +19,15 @@ _REQUIRED = ("values", "digest", "error", "refusals", "time")
 
 @dataclass
 class Status:
-    values: dict[str, Any] = field(default_factory=dict)  # in effect
-    digest: str | None = None  # of the control file last read; None if there is none
+    values: dict[str, Any] = field(default_factory=dict)  # the settings in effect
+    digest: str | None = None  # the hash of the control file last read; None if there is none
     error: str | None = None  # why that file was refused
     refusals: int = 0  # since boot
-    boot: dict[str, Any] | None = None  # in effect with no file; /metrics does not show them
-    server: str = ""  # new at each start, and also on /metrics
-    trial: dict[str, Any] | None = None  # in effect: its run, holder, turn and error
+    boot: dict[str, Any] | None = None  # the settings with no file; /metrics lacks them
+    server: str = ""  # an id that is new at each start, and is also on /metrics
+    trial: dict[str, Any] | None = None  # the current trial's run, holder, turn and error
     cause: str | None = None  # `error` without the file's text, for /metrics
-    time: float = field(default=0, compare=False)  # of the writing, by the server's clock
+    time: float = field(default=0, compare=False)  # when it was written, by the server's clock
 
     def write(self, control: Path) -> None:
         document = {"version": VERSION, **asdict(self), "time": time.time()}
@@ -39,7 +39,7 @@ class Status:
 
     @classmethod
     def read(cls, control: Path) -> "Status | None":
-        """The latest status, however old. `Heartbeat` tells whether its server still runs."""
+        """Return the latest status, however old. `Heartbeat` tells whether its server runs."""
         found = filter(None, map(cls.load, places.both(control, places.STATUS)))
         return max(found, key=lambda status: status.time, default=None)
 
@@ -65,11 +65,12 @@ def digest_of(content: bytes | None) -> str | None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A file that is replaced keeps its mode, and its owner where we may give it away."""
+    """Replace the file by a rename. It keeps its mode, and its owner where we may set that."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         scratch.write_bytes(content)
-        with contextlib.suppress(OSError):  # a new file, or a file system without them
+        # The file may be new, or its file system may lack modes.
+        with contextlib.suppress(OSError):
             shutil.copymode(path, scratch)
             os.chown(scratch, path.stat().st_uid, path.stat().st_gid)
         scratch.replace(path)

@@ -1,4 +1,4 @@
-"""The trial file, through which `graft ab` and `graft tune` borrow a server.
+"""`graft ab` and `graft tune` try settings on a server through the trial file.
 
 Its settings stand in for the control file's while the client keeps renewing it. Only one can exist,
 and whoever deletes it ends the run for good: a client never makes its file a second time.
@@ -11,13 +11,13 @@ from pathlib import Path
 
 from graft.control import places
 
-LEASE_SECONDS = 5.0  # that a trial outlasts its last renewal
+LEASE_SECONDS = 5.0  # A trial outlasts its last renewal by this long.
 _BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Trial:
-    run: str  # random
+    run: str  # a random id
     holder: str  # the command, for people to read
     base: str | None  # the digest of the control file that the run started from
     settings: str | None  # as a control file would hold them; None for no file
@@ -25,7 +25,7 @@ class Trial:
     beat: int = 0  # counts the renewals, so that no two clocks are compared
 
     def encode(self) -> bytes:
-        """Always of one length, so that a single write replaces it in place."""
+        """Pad the JSON to a fixed length, so that a single write replaces it in place."""
         return json.dumps(asdict(self)).encode().ljust(_BYTES)
 
     @classmethod
@@ -48,5 +48,5 @@ class Trial:
 
 
 def files_of(control: Path) -> list[Path]:
-    """The trial files that exist."""
+    """Return the trial files that exist."""
     return [path for path in places.both(control, places.TRIAL) if os.path.isfile(path)]

@@ -1,1 +1,1 @@
-"""What runs before the engine starts: `graft serve` and `graft check`."""
+"""`graft serve` and `graft check` run before any engine starts."""

@@ -1,4 +1,4 @@
-"""What an image's tag was built with: defaults under the flags and variables of `graft serve`."""
+"""Read the defaults that an image was built with. Flags and variables override them."""
 
 import argparse
 import os
@@ -18,7 +18,7 @@ def is_stock() -> bool:
 def stock_settings(
     flags: Mapping[str, object], defaults: Mapping[str, str]
 ) -> tuple[Settings, list[str]]:
-    """The drafter's settings, and the flags of the others that were given.
+    """Return the drafter's settings, and the flags of the other settings that were given.
 
     Those are not parsed, so that a .env for any other tag also boots the stock one.
     """
@@ -35,7 +35,7 @@ def stock_settings(
 
 
 def defaults() -> tuple[dict[str, str], list[str]]:
-    """graft's variables, and vLLM's flags."""
+    """Return the image's defaults, as graft's variables and vLLM's flags."""
     parser = argparse.ArgumentParser("the image's FLAGS", allow_abbrev=False, add_help=False)
     add_settings(parser)
     try:

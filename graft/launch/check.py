@@ -1,4 +1,4 @@
-"""`graft check`: says what will run for a model, from its config alone."""
+"""`graft check` says what will run for a model, from its config alone."""
 
 import argparse
 import gc
@@ -44,7 +44,8 @@ def run(args: argparse.Namespace, vllm_flags: list[str], of_env_file: bool = Fal
         stand_in.install(gpu)
         found = Findings(options, gpu).gather()
     gc.freeze()
-    if of_env_file:  # which has its flags, without those that compose.yaml adds
+    # .env has the user's flags already, and must not get those that compose.yaml adds.
+    if of_env_file:
         found["env"].pop("VLLM_ARGS", None)
     print(json.dumps(found, indent=2) if args.json else describe(found))
     return _VERDICTS[found["verdict"]][0]
@@ -118,7 +119,7 @@ def env_lines(values: dict[str, str]) -> str:
 
 
 def _quoted(value: str) -> str:
-    """As compose reads a value: in double quotes, it expands $ and backslashes."""
+    """Quote a value for .env. Inside double quotes, compose expands $ and backslashes."""
     if not any(character in value for character in "$#'\"\\\n"):
         return value
     return json.dumps(value, ensure_ascii=False).replace("$", "$$")

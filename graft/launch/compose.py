@@ -1,4 +1,4 @@
-"""The container that compose.yaml starts, whose environment is the user's whole .env."""
+"""Read and check the environment of compose.yaml's container, which is the user's whole .env."""
 
 import os
 import re
@@ -11,8 +11,8 @@ from graft.settings import SETTINGS
 
 _COMMAND = "GRAFT_COMPOSE_COMMAND"
 _CONFIG = "/etc/graft/vllm.yaml"  # where compose.yaml mounts VLLM_CONFIG
-# What only the compose files and the recipes read, besides the settings' short names.
-_OWN_NAMES = frozenset(
+# Only the compose files and the recipes read these, and the settings' short names.
+_COMPOSE_VARIABLES = frozenset(
     {
         *("MODEL", "VLLM_ARGS", "VLLM_CONFIG", "MODELS_DIR", "LORAS_DIR", "MODEL_CACHE"),
         *("HOST_IP", "PORT", "API_KEY", "GRAFANA_PORT", "HEAD", "WORKER"),
@@ -27,7 +27,7 @@ def is_in_use() -> bool:
 
 
 def command() -> list[str]:
-    """The arguments that .env gives to `graft serve`; none outside compose."""
+    """Return the arguments that .env gives to `graft serve`. Outside compose there are none."""
     try:
         return shlex.split(os.environ.get(_COMMAND, ""))
     except ValueError as error:
@@ -36,7 +36,7 @@ def command() -> list[str]:
 
 def clean_environment() -> None:
     """Leave what is meant for vLLM and its libraries. In .env, a blank value is no value."""
-    own = _OWN_NAMES | {name.upper() for name in SETTINGS}
+    own = _COMPOSE_VARIABLES | {name.upper() for name in SETTINGS}
     for name, value in list(os.environ.items()):
         if re.search(r"\r(?!\n)", value):
             raise GraftError("The lines of .env end in a lone CR. Save it with LF or CRLF.")
@@ -63,7 +63,7 @@ def _check_splitting(text: str) -> None:
 
 
 def require_one_model(model: str, flags: VllmFlags) -> None:
-    """The command always names a model, which would silently win over the file's."""
+    """Refuse a model in VLLM_CONFIG that differs from MODEL, which would silently win."""
     saved = flags.values.get("--model")
     if flags.config == _CONFIG and saved and str(saved) != model:
         raise GraftError(
@@ -73,7 +73,7 @@ def require_one_model(model: str, flags: VllmFlags) -> None:
 
 
 def require_no_gpu_was_picked() -> None:
-    """For a server that has found no GPU, and would serve on the emulator."""
+    """Refuse to fall back to the emulator if the user has picked a GPU that is not there."""
     if picked := os.environ.get("CUDA_VISIBLE_DEVICES"):
         raise GraftError(
             f"CUDA_VISIBLE_DEVICES is {picked!r}, and the container has no such GPU. Use the "

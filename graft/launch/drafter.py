@@ -1,4 +1,4 @@
-"""Reads a drafter's kind and depth from its config.
+"""Read a drafter's method and depth from its config.
 
 Uses vllm.v1.worker.gpu.spec_decode.speculator_config.SpeculatorConfig
 """
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, get_args
 
 from graft.errors import GraftError
 
-DEFAULT_DEPTH = 4  # of a drafter that runs once for each token, and declares none
+DEFAULT_DEPTH = 4  # This is for an autoregressive drafter that declares no depth.
 
 
-class Kind(NamedTuple):
+class Declared(NamedTuple):
     method: str | None = None
     depth: int | None = None
 
@@ -21,12 +21,12 @@ class Kind(NamedTuple):
 def speculative_config(
     model: str, drafter: str, depth: int | None, **access: Any
 ) -> dict[str, Any]:
-    """vLLM's --speculative-config for a chain from this drafter.
+    """Return vLLM's --speculative-config for a chain from this drafter.
 
     `access` holds what vLLM needs to read it: `trust_remote_code`, `hf_token` and `revision`.
     """
     config = _read_config(drafter, access)
-    kind = Kind() if _names_its_kind(config) else _ask_vllm(drafter, config, access)
+    kind = Declared() if _names_its_kind(config) else _ask_vllm(drafter, config, access)
     method = kind.method or _guess_method(drafter, config, is_target=drafter == model)
     return {
         "method": method,
@@ -59,12 +59,12 @@ def _read_config(drafter: str, access: dict[str, Any]) -> dict[str, Any]:
 
 
 def _names_its_kind(config: dict[str, Any]) -> bool:
-    """Then there is no need to import vLLM, which would add ten seconds or more to the boot."""
+    """Return whether the architecture names the method, which saves a ten-second import of vLLM."""
     is_named = re.search("DFlash|Eagle3", str(config.get("architectures")))
     return bool(is_named) and "speculators_config" not in config
 
 
-def _ask_vllm(drafter: str, config: dict[str, Any], access: dict[str, Any]) -> Kind:
+def _ask_vllm(drafter: str, config: dict[str, Any], access: dict[str, Any]) -> Declared:
     from vllm.config import ModelConfig, SpeculativeConfig
     from vllm.config.speculative import MTPModelTypes
     from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
@@ -75,28 +75,28 @@ def _ask_vllm(drafter: str, config: dict[str, Any], access: dict[str, Any]) -> K
             declared = SpeculatorsConfig.extract_vllm_speculative_config(config)
         except (ValueError, TypeError) as error:
             raise GraftError(f"vLLM cannot use the drafter {drafter!r}: {error}") from None
-        return Kind(declared["method"], declared["num_speculative_tokens"])
+        return Declared(declared["method"], declared["num_speculative_tokens"])
     if "model_type" not in config:
-        return Kind()
+        return Declared()
     try:
         overrides = SpeculativeConfig.hf_config_override
         draft = ModelConfig(drafter, runner="draft", hf_overrides=overrides, **access)
     except Exception:
         # vLLM names some architectures only once it is given the method. It reports a config that
         # is really broken as it starts.
-        return Kind()
+        return Declared()
     layers = getattr(draft.hf_config, "n_predict", None)
     method = "mtp" if draft.hf_config.model_type in get_args(MTPModelTypes) else None
     if draft.speculator_config_class:
         method = resolve_obj_by_qualname(draft.speculator_config_class).base_method
     if method == "mtp" and layers == 0:
-        return Kind()
+        return Declared()
     # A single MTP layer can run any number of times. Several run once each.
-    return Kind(method, layers if layers != 1 else None)
+    return Declared(method, layers if layers != 1 else None)
 
 
 def _guess_method(drafter: str, config: dict[str, Any], is_target: bool) -> str:
-    """For a checkpoint that has an ordinary model's architecture, or one that vLLM cannot load."""
+    """Guess the method of a checkpoint that looks like a plain model, or that vLLM cannot load."""
     if kind := config.get("speculators_model_type"):
         return "dflash" if kind in ("dflash2", "dspine") else kind
     names = f"{config.get('architectures')} {config.get('model_type')}".lower()
@@ -115,7 +115,7 @@ def _guess_method(drafter: str, config: dict[str, Any], is_target: bool) -> str:
 
 
 def _is_eagle_1(drafter: str, config: dict[str, Any]) -> bool:
-    """Its config is that of an ordinary model with one layer. Only its weights have an `fc`."""
+    """Recognise EAGLE-1, whose config is a plain one-layer model's, by the `fc` in its weights."""
     from safetensors import safe_open
     from vllm import ModelRegistry
 

@@ -1,4 +1,4 @@
-"""What `graft check` finds, by rehearsing the boot with each feature.
+"""Gather the findings of `graft check`, by rehearsing the boot with each feature.
 
 Uses vllm.config.VllmConfig
 """
@@ -13,7 +13,7 @@ from graft.launch.gpus import Gpu
 from graft.launch.options import Options
 from graft.launch.rehearsal import Rehearsal
 from graft.launch.serve import Command
-from graft.launch.trials import Trials
+from graft.launch.variants import Variants
 from graft.launch.vllm_flags import VllmFlags
 from graft.manifests import manifests
 from graft.settings import SETTINGS, Settings
@@ -24,16 +24,16 @@ VERSION = 1
 class Findings:
     def __init__(self, options: Options, gpu: Gpu) -> None:
         self.options, self.gpu = options, gpu
-        self.trials = Trials(options)
+        self.variants = Variants(options)
 
     def gather(self) -> dict[str, Any]:
-        """docs/checking.md has the fields."""
-        model, given, attempt = self.options.model, self.options.settings, self.trials.attempt
+        """Return the object that --json prints. docs/checking.md has the fields."""
+        model, given, attempt = self.options.model, self.options.settings, self.variants.attempt
         flags = VllmFlags.read(self.options.vllm_flags)
         paths.check_settings(given)
         boot = attempt(given)
         plain = Settings(drafter=given.drafter, depth=given.depth)
-        if not attempt(plain).passes:  # so that a wrong drafter does not hide what the model can do
+        if not attempt(plain).passes:  # A wrong drafter must not hide what the model can do.
             plain = Settings()
         has_head = attempt(plain).config is not None and self._has_head(flags)
         if has_head and not (plain.drafter or flags.speculation()):
@@ -57,13 +57,13 @@ class Findings:
             "backends": boot.backends,
             "weights": shown.weights and shown.weights._asdict(),
             "kv_cache": shown.kv_cache and shown.kv_cache._asdict(),
-            "unchecked": shown.doubt,
+            "unchecked": shown.build_error,
             "env": self._env(best) if attempt(best).passes else {},
             "env_notes": self._env_notes(best, boot if boot.passes else attempt(plain)),
         }
 
     def _add_features(self, best: Settings) -> tuple[Settings, dict[str, Any]]:
-        """Adds one at a time, and keeps those that work."""
+        """Add the features one at a time, and keep those that work."""
         given, features = self.options.settings.given(), {}
         titled = {each.switch: each for each in experiments.available() if each.title}
         for switch in SETTINGS:
@@ -71,37 +71,37 @@ class Findings:
                 own = {k: v for k, v in given.items() if (SETTINGS[k].needs or k) == switch}
                 default = Settings.parse(switch, experiment.default, "")
                 wanted = replace(best, **own or {switch: default})
-                trial = self.trials.attempt(wanted)
-                ruled_out = self.trials.refusal(wanted)
-                ruled_out = ruled_out or (trial.config and experiment.why_idle(trial.config))
-                reason = ruled_out or (trial.doubt and "The layers could not be built.")
+                boot = self.variants.attempt(wanted)
+                ruled_out = self.variants.refusal(wanted)
+                ruled_out = ruled_out or (boot.config and experiment.why_idle(boot.config))
+                reason = ruled_out or (boot.build_error and "The layers could not be built.")
                 best = best if reason else wanted
                 features[switch] = {
                     "title": experiment.title,
                     "asked": bool(own),
                     "works": not reason,
-                    "known": bool(ruled_out or trial.passes),
+                    "known": bool(ruled_out or boot.passes),
                     "reason": reason,
                 }
         return best, features
 
     def _judge(self, settings: Settings) -> tuple[str, str | None]:
-        """The verdict, and unless that is `starts`, its reason."""
-        trial = self.trials.attempt(settings)
-        if trial.refusal:
-            return "refused", self.trials.refusal(settings)
-        if trial.doubt:
-            return "unknown", f"The layers could not be built. {trial.doubt}"
-        if trial.fits:
+        """Return the verdict, and its reason unless the verdict is `starts`."""
+        boot = self.variants.attempt(settings)
+        if boot.refusal:
+            return "refused", self.variants.refusal(settings)
+        if boot.build_error:
+            return "unknown", f"The layers could not be built. {boot.build_error}"
+        if boot.fits:
             return "starts", None
-        what = "KV cache does" if trial.weights and trial.weights.fits else "weights do"
-        flags = self.trials.flags_that_fit(settings)
+        what = "KV cache does" if boot.weights and boot.weights.fits else "weights do"
+        flags = self.variants.flags_that_fit(settings)
         remedy = f"Use {flags}." if flags else "Each GPU needs more memory."
         return "too_large", f"The {what} not fit. {remedy}"
 
     def _env_notes(self, best: Settings, before: Rehearsal) -> list[str]:
-        """What the lines for .env change besides the features."""
-        after, notes = self.trials.attempt(best), []
+        """Say what the lines for .env change besides the features."""
+        after, notes = self.variants.attempt(best), []
         if not after.passes:
             return []
         for kind, title in (("attention", "attention"), ("moe", "MoE")):
@@ -118,7 +118,7 @@ class Findings:
     def _has_head(self, flags: VllmFlags) -> bool:
         try:
             return has_mtp_head(self.options.model, **flags.access(is_target=True))
-        except GraftError:  # a model in a format with no config.json
+        except GraftError:  # The model's format has no config.json.
             return False
 
     def _drafter(self, plain: Rehearsal, is_given: bool) -> dict[str, Any] | None:
@@ -139,6 +139,6 @@ class Findings:
             "DRAFTER": "",
         }
         lines |= {name.upper(): str(int(v) if v is True else v) for name, v in given.items()}
-        if self.trials.attempt(replace(settings, stable_topk=True)).refusal:
-            lines["STABLE_TOPK"] = "0"  # which the image would turn on
+        if self.variants.attempt(replace(settings, stable_topk=True)).refusal:
+            lines["STABLE_TOPK"] = "0"  # The image would turn it on.
         return lines | {"VLLM_ARGS": str(Command({}, flags)).removeprefix("vllm").strip()}

@@ -1,4 +1,4 @@
-"""The GPUs that `graft check --gpu` knows."""
+"""Describe the GPU that `graft check` is for, from its name or from the driver."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from graft.errors import GraftError
 class Gpu(NamedTuple):
     name: str
     capability: int  # 90 for sm_90
-    gib: float  # that a program can use, which is less than the size on the box
+    gib: float  # A program can use this much, which is less than the nominal size.
 
 
 KNOWN = (
@@ -37,7 +37,7 @@ KNOWN = (
 
 
 def named(text: str) -> Gpu:
-    """From a name such as `NVIDIA GeForce RTX 4090`, or a description such as `sm_89:24`."""
+    """Parse a name such as `NVIDIA GeForce RTX 4090`, or a description such as `sm_89:24`."""
     if match := re.fullmatch(r"sm_?(\d{2,3}):(\d{1,4}(?:\.\d+)?)", text.strip().lower()):
         return Gpu(f"sm_{match[1]}", int(match[1]), float(match[2]))
     words = _words(text)
@@ -51,7 +51,7 @@ def named(text: str) -> Gpu:
 
 
 def installed() -> Gpu | None:
-    """The first visible NVIDIA GPU. Asked of the driver's tool, so that CUDA stays unloaded."""
+    """Ask nvidia-smi for the first visible GPU, so that CUDA stays unloaded."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader"]

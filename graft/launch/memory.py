@@ -1,4 +1,4 @@
-"""Says whether a GPU holds its share of the weights, and the KV cache of one full request.
+"""Work out whether a GPU holds its share of the weights, and the KV cache of one full request.
 
 Mirrors vllm.v1.core.kv_cache_planning.plan_kv_cache
 Uses vllm.config.VllmConfig
@@ -14,7 +14,7 @@ _RESERVE = 2 * GIB  # for activations and CUDA graphs, which only a real run can
 
 
 class Weights(NamedTuple):
-    """A field of the JSON. docs/checking.md explains it."""
+    """This is the `weights` field of the JSON, which docs/checking.md explains."""
 
     gib: float
     gpus: int
@@ -25,7 +25,7 @@ class Weights(NamedTuple):
 
 
 class KvCache(NamedTuple):
-    """A field of the JSON. docs/checking.md explains it."""
+    """This is the `kv_cache` field of the JSON, which docs/checking.md explains."""
 
     max_model_len: int
     gib_a_gpu: float
@@ -52,7 +52,7 @@ def weigh(config: Any, stages: list[Stage]) -> Weights:
 
 
 def size_kv_cache(config: Any, stages: list[Stage]) -> KvCache:
-    """The figures are those of the pipeline stage that has the least to spare."""
+    """Size the KV cache of the pipeline stage that has the least memory to spare."""
     from vllm.config import set_current_vllm_config
     from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
     from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups

@@ -1,4 +1,4 @@
-"""What `graft serve` and `graft check` are asked for: the model, the settings and vLLM's flags."""
+"""Read the model, the settings and vLLM's flags that `graft serve` or `graft check` was given."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ class Options:
 
     @classmethod
     def read(cls, args: argparse.Namespace, words: list[str]) -> "Options":
-        """`words` are those that graft's parser left over. The image's defaults go under both."""
+        """Lay `args`, and the `words` that graft's parser left, over the image's defaults."""
         if compose.is_in_use():
             compose.clean_environment()
         defaults, baked_flags = baked.defaults()

@@ -1,4 +1,4 @@
-"""Makes this process one rank of a server, with no other rank behind it and no socket.
+"""Make this process one rank of a server, with no other rank behind it and no socket.
 
 Layers then take the shapes, and get the kernels, that they would on that rank. Collectives do
 nothing, so vLLM takes the other ranks for distant ones, and allocates no symmetric memory.
@@ -16,7 +16,7 @@ from unittest import mock
 
 
 class Communicator:
-    """A device communicator that has none of the optional fused collectives."""
+    """This device communicator has none of the optional fused collectives."""
 
     def __init__(self, cpu_group: Any, **others: Any) -> None:
         self.all2all_manager = SimpleNamespace(world_size=cpu_group.size(), rank=cpu_group.rank())
@@ -29,7 +29,7 @@ class Communicator:
 
 @contextmanager
 def first_of_stage(config: Any, stage: int) -> Iterator[None]:
-    """Inside, vLLM's process groups are those of the first rank of this pipeline stage."""
+    """Give vLLM the process groups of this pipeline stage's first rank, until the block ends."""
     import torch.distributed as dist
     import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the backend)
     from vllm.config import set_current_vllm_config
@@ -39,7 +39,7 @@ def first_of_stage(config: Any, stage: int) -> Iterator[None]:
 
     config = copy.copy(config)
     config.parallel_config = parallel = copy.copy(config.parallel_config)
-    parallel.enable_elastic_ep = False  # whose groups would connect to a store
+    parallel.enable_elastic_ep = False  # Its groups would connect to a store.
     size, new_group = parallel.world_size_across_dp, dist.new_group
     rank = stage * parallel.world_size // parallel.pipeline_parallel_size
     dist.init_process_group("fake", rank=rank, world_size=size)

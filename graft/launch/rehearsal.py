@@ -1,4 +1,4 @@
-"""Takes a boot through its real steps, but for those that need the weights or a kernel.
+"""A rehearsal is a dry run of the boot. It skips the steps that need the weights or a kernel.
 
 Uses vllm.config.VllmConfig
 """
@@ -20,16 +20,16 @@ from graft.settings import Settings
 @dataclass
 class Rehearsal:
     refusal: str | None = None  # what would stop the boot
-    config: Any = None  # vLLM's, if the boot got that far
+    config: Any = None  # the VllmConfig, if the boot got that far
     backends: dict[str, list[str]] = field(default_factory=dict)
     weights: Weights | None = None
     kv_cache: KvCache | None = None
-    doubt: str | None = None  # why the layers could not be looked at
+    build_error: str | None = None  # why the layers could not be built here
 
     @property
     def passes(self) -> bool:
-        """Whether the boot is known to meet no refusal. It may still run out of memory."""
-        return not (self.refusal or self.doubt)
+        """The boot is known to meet no refusal. It may still run out of memory."""
+        return not (self.refusal or self.build_error)
 
     @property
     def fits(self) -> bool:
@@ -37,7 +37,7 @@ class Rehearsal:
 
 
 def rehearse(command: Command, for_layers: Settings | None = None) -> Rehearsal:
-    """Needs `stand_in.install`.
+    """Dry-run the command. Call `stand_in.install` first.
 
     The experiments of `for_layers` are turned on after `configure`, and so judge only the layers.
     """
@@ -50,14 +50,14 @@ def rehearse(command: Command, for_layers: Settings | None = None) -> Rehearsal:
         _build(result)
     except Exception as error:
         if "failed to be inspected" in str(error):  # its module may need a driver to be imported
-            result.doubt = _reason(error)
+            result.build_error = _reason(error)
         elif _is_refusal(error, is_building=result.config is not None):
             result.refusal = _reason(error)
         elif result.config is None:
             raise GraftError(f"vLLM cannot read this model: {_reason(error)}") from error
         else:
             said = _reason(error) or traceback.extract_tb(error.__traceback__)[-1].line
-            result.doubt = f"{type(error).__name__} in {_origin(error)}: {said}"
+            result.build_error = f"{type(error).__name__} in {_origin(error)}: {said}"
     finally:
         _set_variables(before)
     return result
@@ -92,14 +92,14 @@ def _configure(arguments: list[str]) -> Any:
     args.model = args.model_tag
     try:
         validate_parsed_serve_args(args)
-    except TypeError as error:  # for a flag that needs another
+    except TypeError as error:  # vLLM raises this for a flag that needs another.
         _refuse_flags(str(error).removeprefix("Error: "))
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def _build(result: Rehearsal) -> None:
     config = result.config
-    if not config.model_config.is_moe:  # as the engine does: each replica is then on its own
+    if not config.model_config.is_moe:  # The engine also makes dense replicas independent.
         config.parallel_config.reconfigure_for_independent_dp_rank()
     stages = build_stages(config)
     for kind in stages[0].backends:
@@ -109,7 +109,7 @@ def _build(result: Rehearsal) -> None:
 
 
 def _is_refusal(error: Exception, is_building: bool) -> bool:
-    """While layers are built, other libraries also raise these, for want of a GPU or a file."""
+    """Tell a deliberate refusal from another library's error for want of a GPU or a file."""
     if not isinstance(error, ValueError | NotImplementedError):
         return False
     is_deliberate = _origin(error).startswith(("vllm.", "pydantic."))
@@ -117,12 +117,12 @@ def _is_refusal(error: Exception, is_building: bool) -> bool:
 
 
 def _origin(error: Exception) -> str:
-    """The module that raised it."""
+    """Name the module that raised the error."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return str(frame.f_globals.get("__name__"))
 
 
 def _reason(error: Exception) -> str:
-    """Without pydantic's wrapping."""
+    """Return the error's message, without pydantic's wrapping."""
     details = error.errors() if hasattr(error, "errors") else [{"msg": str(error)}]
     return " ".join(re.sub(r"^Value error, ", "", details[0]["msg"]).split())

@@ -1,4 +1,4 @@
-"""`graft serve`: turns settings into a `vllm serve` command, prints it, and becomes it."""
+"""`graft serve` turns settings into a `vllm serve` command, prints it, and executes it."""
 
 import argparse
 import json
@@ -23,10 +23,10 @@ _RUST = "VLLM_USE_RUST_FRONTEND"
 @dataclass(frozen=True)
 class Command:
     environment: dict[str, str]
-    arguments: list[str]  # of `vllm`
+    arguments: list[str]  # These follow the word `vllm`.
 
     def __str__(self) -> str:
-        """The command as a shell takes it, with secrets hidden."""
+        """Return the command as a shell takes it, with secrets hidden."""
         words = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         words.append("vllm")
         secret = False
@@ -41,7 +41,7 @@ class Command:
         return " ".join(words)
 
     def variables(self) -> dict[str, str]:
-        """This process's, with the command's settings in place of any others."""
+        """Return this process's environment, with the command's settings in place of others."""
         ours = set(map(variable, SETTINGS))
         return {k: v for k, v in os.environ.items() if k not in ours} | self.environment
 
@@ -110,15 +110,15 @@ def run(args: argparse.Namespace, vllm_flags: list[str]) -> None:
         os.environ.update(emulator.ENVIRONMENT)  # reading the drafter's config imports vLLM
     command = build_command(options.model, settings, options.vllm_flags, emulate)
     print(command, flush=True)
-    _become(command, is_supervised=compose.is_in_use())
+    _exec(command, is_supervised=compose.is_in_use())
 
 
 def show_vllm_help(word: str) -> None:
-    """`word` is --help=all, or --help=TOPIC."""
-    _become(Command(emulator.ENVIRONMENT if emulator.needed() else {}, ["serve", word]))
+    """Execute `vllm serve` with `word`, which is --help=all or --help=TOPIC."""
+    _exec(Command(emulator.ENVIRONMENT if emulator.needed() else {}, ["serve", word]))
 
 
-def _become(command: Command, is_supervised: bool = False) -> None:
+def _exec(command: Command, is_supervised: bool = False) -> None:
     python = [sys.executable, "-P", "-m"]
     argv = [*python, "vllm.entrypoints.cli.main", *command.arguments]
     if is_supervised:

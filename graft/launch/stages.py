@@ -1,4 +1,4 @@
-"""Builds the layers that a worker would hold, the drafter's included, without their weights.
+"""Build the layers that a worker would hold, the drafter's included, without their weights.
 
 Mirrors vllm.v1.worker.gpu.model_runner.GPUModelRunner.load_model
 Uses vllm.config.VllmConfig
@@ -14,16 +14,16 @@ from graft.launch import ranks, stand_in
 
 
 class Stage(NamedTuple):
-    """What one GPU of a pipeline stage holds."""
+    """A stage describes what one GPU of a pipeline stage holds."""
 
     weight_bytes: int
-    backends: dict[str, set[str]]  # of the target
+    backends: dict[str, set[str]]  # the target's backends, by kind
     caches: dict[str, Any]  # vLLM's KVCacheLayerConfig, by layer
-    layouts: list[str]  # of the KV cache, that all its backends can read
+    layouts: list[str]  # the KV cache layouts that all its backends can read
 
 
 def build_stages(config: Any) -> list[Stage]:
-    """Needs `stand_in.install`."""
+    """Build every pipeline stage. Call `stand_in.install` first."""
     stages = []
     for stage in range(config.parallel_config.pipeline_parallel_size):
         config.compilation_config.static_forward_context.clear()
@@ -59,7 +59,7 @@ def _build(config: Any) -> Stage:
 
 
 def _drafters(config: Any, target: Any) -> list[Any]:
-    """The draft model, if there is one. vLLM's own speculator loads it, which runs no kernel."""
+    """Load the draft model, if there is one, with vLLM's own speculator. That runs no kernel."""
     import torch
     from vllm.distributed.parallel_state import single_pp_stage
     from vllm.utils.import_utils import resolve_obj_by_qualname

@@ -1,4 +1,4 @@
-"""Makes vLLM take this process for one on a given GPU, so that its own code makes the choices.
+"""Make vLLM believe that this process has a given GPU, so that its own code makes the choices.
 
 A model can then be built, with no memory behind its tensors. Nothing can be run.
 
@@ -20,7 +20,7 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "GRAFT_EMULATE": "0",
     "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # as in the image; or vLLM would ask a server for them
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # The image has them. vLLM would otherwise ask a server.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
@@ -35,18 +35,18 @@ _LIBRARIES = (
     "vllm_flash_attn._vllm_fa2_C",
     "vllm_flash_attn._vllm_fa3_C",
 )
-# What those libraries answer about themselves: the first generation that has each kernel.
-_KERNELS = {
+# Those libraries would report each kernel from this compute capability on.
+_MIN_CAPABILITIES = {
     "cutlass_scaled_mm_supports_fp8": 89,
     "cutlass_scaled_mm_supports_block_fp8": 90,
     "cutlass_group_gemm_supported": 90,
     "cutlass_scaled_mm_supports_fp4": 100,
 }
-_MANY = 1024  # GPUs, so that any parallel size can be checked
+_DEVICE_COUNT = 1024  # Any parallel size can then be checked.
 
 
 def install(gpu: Gpu) -> None:
-    """Must precede any import of torch or vLLM."""
+    """Fake the GPU. Call this before torch or vLLM is imported."""
     os.environ.update(ENVIRONMENT)
     logging.disable(logging.WARNING)  # what the boot would log is of no use here
     for name in _LIBRARIES:
@@ -75,13 +75,13 @@ def _describe_to_torch(gpu: Gpu) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *device, answer=answer: answer)
     torch.accelerator.current_device_index = lambda: 0
-    for name, first in _KERNELS.items():
+    for name, first in _MIN_CAPABILITIES.items():
         setattr(torch.ops._C, name, lambda capability, first=first: capability >= first)
     vars(torch.ops._flashkda_C)["get_workspace_size"] = lambda *shape: 1
 
 
 class _Operators:
-    """Models look up their kernels as they are imported or made, and call them only later."""
+    """This mocks missing operators, which a model looks up as it is built but does not call."""
 
     def __init__(self, known: Any) -> None:
         self.known = known
@@ -99,7 +99,7 @@ def _describe_to_vllm(gpu: Gpu) -> None:
         "get_device_capability": DeviceCapability(*divmod(gpu.capability, 10)),
         "get_device_name": gpu.name,
         "get_device_total_memory": int(gpu.gib * 2**30),
-        "device_count": _MANY,
+        "device_count": _DEVICE_COUNT,
         "num_compute_units": 128,
         "is_integrated_gpu": False,
         "is_fully_connected": True,
@@ -134,14 +134,14 @@ def _with_every_operator() -> AbstractContextManager[Any]:
 
 @contextmanager
 def building(config: Any) -> Iterator[None]:
-    """Inside, the tensors of new layers take no memory."""
+    """Put the tensors of new layers on the meta device, until the block ends."""
     import torch
     from torch.overrides import TorchFunctionMode
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker import workspace
 
-    class Nowhere(TorchFunctionMode):
+    class OnMetaDevice(TorchFunctionMode):
         def __torch_function__(
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -158,7 +158,7 @@ def building(config: Any) -> Iterator[None]:
         set_current_vllm_config(config),
         set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
-        Nowhere(),
+        OnMetaDevice(),
         _with_every_operator(),
     ):
         yield

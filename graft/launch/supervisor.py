@@ -1,4 +1,4 @@
-"""Runs a server, and fails if it ends when nobody has stopped it.
+"""Run a server, and fail if it ends when nobody has stopped it.
 
 vLLM exits with 0 once its engine has died, which Docker's restart policy would take for success.
 """

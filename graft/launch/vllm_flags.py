@@ -1,4 +1,4 @@
-"""The few of vLLM's flags that graft must look at, read without importing vLLM."""
+"""Read the few of vLLM's flags that graft must look at, without importing vLLM."""
 
 import re
 from dataclasses import dataclass
@@ -22,26 +22,26 @@ _SHORT = {
     "-dpn": "--data-parallel-rank",
     "-n": "--nnodes",
 }
-_WHOLE = ("--data-parallel-size",)  # is a flag itself, and the start of another
+_NOT_PREFIXES = ("--data-parallel-size",)  # This whole flag is also the start of another.
 
 
 def name_of(word: str) -> str:
-    """vLLM reads --a_b as --a-b, and --a-b.key=1 as a part of --a-b."""
+    """Return a word's flag. vLLM reads --a_b as --a-b, and --a-b.key=1 as a part of --a-b."""
     return word.partition("=")[0].partition(".")[0].replace("_", "-")
 
 
 def is_secret(word: str) -> bool:
-    return any(_means(name_of(word), flag) for flag in _SECRETS)
+    return any(_spells(name_of(word), flag) for flag in _SECRETS)
 
 
-def _means(name: str, flag: str) -> bool:
-    """vLLM takes the start of a flag for the whole."""
-    is_start = name.startswith("--") and len(name) > 2 and name not in _WHOLE
+def _spells(name: str, flag: str) -> bool:
+    """Return whether vLLM reads `name` as `flag`. It also takes short forms and prefixes."""
+    is_start = name.startswith("--") and len(name) > 2 and name not in _NOT_PREFIXES
     return _SHORT.get(name, name) == flag or (is_start and flag.startswith(name))
 
 
 def take(words: list[str], flag: str) -> tuple[str | None, list[str]]:
-    """The value of a flag, spelled in full, and the other words. The last one counts."""
+    """Return the last value of a flag that is spelled in full, and the other words."""
     value, others, remaining = None, [], iter(words)
     for word in remaining:
         if word.partition("=")[0] != flag:
@@ -52,7 +52,7 @@ def take(words: list[str], flag: str) -> tuple[str | None, list[str]]:
 
 
 def require_json_quotes(words: list[str]) -> None:
-    """A shell, compose and an image's FLAGS each turn a bare {"a": 1} into {a: 1}."""
+    """Refuse JSON that has lost its quotes, as a bare {"a": 1} does in a shell or in compose."""
     for before, word in zip(["", *words], words, strict=False):
         name, value = word.partition("=")[::2] if word.startswith("-") else (before, word)
         is_text = is_secret(name) or "." in name  # the value of --a-b.key need not be JSON
@@ -65,8 +65,8 @@ def require_json_quotes(words: list[str]) -> None:
 
 @dataclass(frozen=True)
 class VllmFlags:
-    values: dict[str, Any]  # by the name as it was typed; the command's over those of --config
-    config: str | None = None  # the file
+    values: dict[str, Any]  # by the name as typed; the command line wins over --config
+    config: str | None = None  # the path given to --config
     in_config: frozenset[str] = frozenset()
 
     @classmethod
@@ -81,13 +81,13 @@ class VllmFlags:
         return cls(saved | typed, config, frozenset(saved.keys() - typed.keys()))
 
     def get(self, flag: str) -> Any:
-        return next((v for name, v in reversed(self.values.items()) if _means(name, flag)), None)
+        return next((v for name, v in reversed(self.values.items()) if _spells(name, flag)), None)
 
     def has(self, flag: str) -> bool:
-        return any(_means(name, flag) for name in self.values)
+        return any(_spells(name, flag) for name in self.values)
 
     def cluster_flag(self) -> str | None:
-        """The flag that makes this server one part of several, whose GPUs may all be elsewhere."""
+        """Name the flag that makes this server part of a cluster, whose GPUs may be elsewhere."""
         local, size = self.get("--data-parallel-size-local"), self.get("--data-parallel-size")
         applies = {
             "--data-parallel-size-local": local is not None and str(local) != str(size or 1),
@@ -101,19 +101,19 @@ class VllmFlags:
         return next((flag for flag, does in applies.items() if does), None)
 
     def speculation(self) -> str | None:
-        """What sets a drafter of vLLM's own, in words."""
+        """Name the flag or config key that sets a drafter of vLLM's own."""
         for name in self.values:
-            if any(_means(name, flag) for flag in _SPECULATION):
+            if any(_spells(name, flag) for flag in _SPECULATION):
                 return f"{name[2:]} in {self.config}" if name in self.in_config else name
         return None
 
     def access(self, is_target: bool) -> dict[str, Any]:
-        """What it takes to read a model's config. --revision is the target's alone."""
+        """Return the options needed to read a model's config. Only the target has a revision."""
         names = ["trust_remote_code", "hf_token", *["revision"] * is_target]
         return {name: value for name in names if (value := self.get(name_of(f"--{name}")))}
 
     def check_files(self) -> None:
-        """vLLM opens these only after the model has loaded."""
+        """Check the TLS files now, since vLLM opens them only after the model has loaded."""
         for flag in _FILES:
             if isinstance(path := self.get(flag), str) and not Path(path).is_file():
                 raise GraftError(f"{flag} names {path}, which is not a file.")

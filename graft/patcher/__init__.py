@@ -1,4 +1,4 @@
-"""Rewrites an installed vLLM with the scripts in patches/, without importing it."""
+"""The patcher applies the scripts in patches/ to an installed vLLM, without importing it."""
 
 from graft.patcher.patch import Patch
 

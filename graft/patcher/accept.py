@@ -1,4 +1,4 @@
-"""Decides which changes of vLLM may enter the record: none, some by name, or all."""
+"""Decide which changes of vLLM may enter the record: none, some by name, or all."""
 
 import re
 from collections.abc import Iterable
@@ -14,10 +14,10 @@ from graft.patcher.usage import Scan
 
 
 def rewrite(path: Path, found: Scan, accept: bool) -> Record:
-    """Refuses to record a vLLM that differs from the recorded one, unless told to accept it."""
+    """Write the record. Without `accept`, refuse a vLLM that differs from the recorded one."""
     record = found.record()
     drift = find_drift(found.sources.package, read_record(path)) if path.exists() else []
-    if problems := found.missing() + _left_behind(drift, found, path):
+    if problems := found.missing() + _stale_uses(drift, found, path):
         raise GraftError("\n\n".join(problems))
     if drift and not accept:
         advice = f"Bring each user in line with vLLM. Then run `{COMMAND} --accept [NAME ...]`."
@@ -27,11 +27,11 @@ def rewrite(path: Path, found: Scan, accept: bool) -> Record:
 
 
 def accept_some(path: Path, found: Scan, names: Iterable[str]) -> list[Drift]:
-    """Changes only these findings' lines of the record. Returns the findings that are left."""
+    """Change only these findings' lines of the record, and return the findings that are left."""
     record, derived = read_record(path), found.record()
     drift = find_drift(found.sources.package, record)
     chosen = [each for name in names for each in _named(name, drift)]
-    if problems := _left_behind(chosen, found, path):
+    if problems := _stale_uses(chosen, found, path):
         raise GraftError("\n\n".join(problems))
     for each in chosen:
         # With no digest, the file's other names are compared with either vLLM.
@@ -51,7 +51,7 @@ def accept_some(path: Path, found: Scan, names: Iterable[str]) -> list[Drift]:
 
 
 def _named(name: str, drift: list[Drift]) -> list[Drift]:
-    """The end of a dotted name will do, if it is the end of only one."""
+    """Return the findings of this name. An unambiguous suffix of a dotted name will do."""
     found = [each for each in drift if f".{each.name}".endswith(f".{name}")]
     if not found:
         raise GraftError(f"No finding is named {name}. `graft patch --check` lists them.")
@@ -60,8 +60,11 @@ def _named(name: str, drift: list[Drift]) -> list[Drift]:
     return found
 
 
-def _left_behind(drift: Iterable[Drift], found: Scan, path: Path) -> list[str]:
-    """A scan alone would take our override of a method that is gone for a new method of our own."""
+def _stale_uses(drift: Iterable[Drift], found: Scan, path: Path) -> list[str]:
+    """List our files that still rely on a name or an anchor that is gone.
+
+    A scan alone would take our override of a removed method for a new method of our own.
+    """
     problems = []
     for each in drift:
         for user in filter(found.users.__contains__, each.users):
@@ -76,7 +79,7 @@ def _left_behind(drift: Iterable[Drift], found: Scan, path: Path) -> list[str]:
 
 
 def _still_uses(found: Scan, file: str, gone: Drift) -> bool:
-    """Whether our file has the name, and it leads nowhere in vLLM."""
+    """Return whether our file still has the name, and it leads nowhere in vLLM."""
     user, name = found.users[file], gone.path.rpartition(".")[2]
     if name == MODULE:
         return any(f"{each}.".startswith(f"{gone.name}.") for each in user.missing)

@@ -1,4 +1,4 @@
-"""`graft patch`."""
+"""`graft patch` applies, checks, shows or reverts the patches."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Compares the record of what graft uses with a vLLM, without importing it."""
+"""Compare the record of what graft uses with a vLLM, without importing it."""
 
 import ast
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _NEW_METHODS = {EXTENDS: Change.METHODS, STANDS_IN: Change.STAND_IN_METHODS}
 
 
 def find_drift(package: Package, record: Record) -> list[Drift]:
-    """The most dangerous finding comes first."""
+    """Return the differences, with the most dangerous first."""
     found = (each for file, used in record.items() for each in _in_file(package, file, used))
     return sorted(found, key=by_danger)
 

@@ -1,4 +1,4 @@
-"""The ways in which a vLLM can differ from the record, and how each is put into words."""
+"""A finding is one way in which a vLLM differs from the record. This module words them."""
 
 import difflib
 import re
@@ -10,11 +10,11 @@ from typing import NamedTuple
 from graft.patcher.fingerprint import MODULE
 from graft.patcher.scopes import module_name
 
-_LONGEST_SHOWN = 240  # characters of a signature that is printed whole
+_LONGEST_SHOWN = 240  # A longer signature is shown only as a difference.
 
 
 class Change(Enum):
-    """The most dangerous come first. The first four need not show in any test or at start-up."""
+    """The most dangerous changes come first. The first four may pass every test and the boot."""
 
     REBUILT_FIELDS = "has other fields, and graft builds one from another"
     DEFAULT = "has another default"
@@ -31,7 +31,7 @@ class Change(Enum):
 
 class Drift(NamedTuple):
     file: str
-    path: str  # from the module, or a patch's name
+    path: str  # the dotted path from the module, or a patch's name
     change: Change
     users: list[str]
     details: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class Drift(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What `--accept` takes."""
+        """`--accept` takes this name."""
         if self.is_of_a_patch:
             return f"patches.{self.path}"
         path = self.path
@@ -68,7 +68,7 @@ def tally(found: Collection[Drift]) -> str:
 
 
 def compare_signatures(old: str, new: str) -> tuple[str, ...]:
-    """Of a list of fields or a long signature, only the difference shows."""
+    """Show both signatures, or only their difference if they are long or are lists of fields."""
     if max(len(old), len(new)) <= _LONGEST_SHOWN and not old.startswith("fields("):
         return f"was: {old}", f"now: {new}"
     before, after = (re.findall(r"[^(), ][^(),]*", each) for each in (old, new))

@@ -1,6 +1,6 @@
-"""Describes one of vLLM's names: its signature and default in words, and its body as a hash.
+"""Describe one of vLLM's names: its signature and default in words, and its body as a hash.
 
-All come out the same on every Python, and ignore comments, docstrings, annotations and layout.
+The result is the same on every Python, and ignores comments, docstrings, annotations and layout.
 """
 
 import ast
@@ -12,15 +12,15 @@ from graft.patcher.package import encode
 from graft.patcher.scopes import Binding, Definition, Function, Scope, own_nodes
 
 MODULE = "<module>"  # the path of a module itself
-_CALLED_DIFFERENTLY = ("property", "cached_property", "classmethod", "staticmethod")
-_NOT_LOGIC = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx")
-_LONGEST_DEFAULT = 80  # characters, past which a hash stands for it
+_SIGNATURE_DECORATORS = ("property", "cached_property", "classmethod", "staticmethod")
+_IGNORED_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx")
+_LONGEST_DEFAULT = 80  # A longer default is recorded as a hash.
 
 
 class Fingerprint(NamedTuple):
     signature: str
-    nodes: tuple[ast.AST, ...] = ()  # that bind the name
-    value: ast.expr | None = None  # that a class's own body gives it
+    nodes: tuple[ast.AST, ...] = ()  # the nodes that bind the name
+    value: ast.expr | None = None  # the value that a class's own body gives it
 
     @property
     def default(self) -> str | None:
@@ -57,7 +57,7 @@ def digest(text: str) -> str:
 
 
 def fingerprint(module: Scope, path: str) -> Fingerprint | None:
-    """None if the module has no such name."""
+    """Describe the name at this dotted path. Return None if the module has no such name."""
     if path == MODULE:
         return Fingerprint("module")
     *outer, name = path.split(".")
@@ -84,7 +84,7 @@ def fingerprint(module: Scope, path: str) -> Fingerprint | None:
 
 
 def fields_of(scope: Scope) -> list[ast.AnnAssign]:
-    """The annotations from which a dataclass, a named tuple or the like takes its parameters."""
+    """Return the annotations from which a dataclass or a named tuple takes its parameters."""
     return [
         node
         for node in (scope.node.body if scope.is_class else ())
@@ -93,7 +93,7 @@ def fields_of(scope: Scope) -> list[ast.AnnAssign]:
 
 
 def _unwrapped(value: ast.expr | None, scope: Scope) -> ast.expr | None:
-    """Looks through `Field(...)`, and through a constant of the same class or module."""
+    """Resolve a default through `Field(...)`, and through a constant of its class or module."""
     match value:
         case ast.Call(called, arguments, keywords) if _last_name(called).lower() == "field":
             options = {keyword.arg: keyword.value for keyword in keywords}
@@ -114,7 +114,7 @@ def _signature(binding: Binding) -> str:
         return f"class({', '.join(map(_last_name, node.bases))})"
     if not isinstance(node, Function):
         return "value"
-    words = [name for name in map(_last_name, node.decorator_list) if name in _CALLED_DIFFERENTLY]
+    words = [name for name in map(_last_name, node.decorator_list) if name in _SIGNATURE_DECORATORS]
     words += ["async"] if isinstance(node, ast.AsyncFunctionDef) else []
     return " ".join([*words, f"function({', '.join(_parameters(node.args))})"])
 
@@ -155,7 +155,7 @@ def _last_name(node: ast.expr) -> str:
 
 
 def _is_lazy(module: Scope, name: str) -> bool:
-    """vLLM declares such a name for type checkers, and finds it at run time by its string."""
+    """Return whether the module's `__getattr__` serves the name, which it finds by its string."""
     hooks = [scope.node for scope in module.inner("__getattr__")]
     if not hooks:
         return False
@@ -166,7 +166,7 @@ def _is_lazy(module: Scope, name: str) -> bool:
 
 
 def _tokens(node: Any) -> Iterator[str]:
-    """Unlike ast.dump, leaves out what one Python has and another lacks."""
+    """Serialise a syntax tree. Unlike ast.dump, this gives the same result on every Python."""
     match node:
         case ast.Expr(ast.Constant(str())):
             return
@@ -179,7 +179,7 @@ def _tokens(node: Any) -> Iterator[str]:
         case ast.AST():
             yield f"{type(node).__name__}("
             for name, value in sorted(ast.iter_fields(node)):
-                if name not in _NOT_LOGIC and value not in (None, []):
+                if name not in _IGNORED_FIELDS and value not in (None, []):
                     yield f"{name}="
                     yield from _tokens(value)
             yield ")"

@@ -1,7 +1,7 @@
-"""Works out which modules, classes and functions an expression may stand for.
+"""Infer which modules, classes and functions an expression may stand for.
 
-It errs towards too many. A class stands for its instances and its known subclasses too, a container
-for what it holds, and a name for everything that is ever assigned to it.
+The analysis is flow-insensitive and over-approximates. A class stands for its instances and known
+subclasses too, a container for what it holds, and a name for all that is ever assigned to it.
 """
 
 import ast
@@ -15,14 +15,14 @@ from graft.patcher.scopes import Binding, Definition, Function, Scope
 from graft.patcher.sources import Sources, Symbol
 
 
-class Other(Enum):
+class Opaque(Enum):
     FOREIGN = "of Python or another library"
     UNKNOWN = "could be anything"
 
 
-Values = set[Scope | Other]
-_VAGUE = {"Any", "object", "Module", "Callable", "getattr", "vars", "map", "import_module"}
-_OF_THE_CHECKPOINT = {"hf_config", "hf_text_config"}  # their keys come from config.json
+Values = set[Scope | Opaque]
+_UNTYPED = {"Any", "object", "Module", "Callable", "getattr", "vars", "map", "import_module"}
+_HF_CONFIGS = {"hf_config", "hf_text_config"}  # their keys come from config.json
 _RETURN_AN_ARGUMENT = {"copy", "deepcopy", "replace", "cast", "type", "next", "iter", "filter"}
 _RETURN_AN_ARGUMENT |= {"list", "tuple", "set", "dict", "sorted", "reversed", "zip", "enumerate"}
 _RETURN_AN_ARGUMENT |= {"min", "max", "ModuleList"}
@@ -33,7 +33,7 @@ class Inference:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.subclasses: dict[Scope, set[Scope]] = {}
-        # By module: the classes that it names, which an object of unknown type may belong to.
+        # An object of unknown type may belong to any class that its module names.
         self.candidates: dict[Scope, set[Scope]] = {}
         self._known: dict[object, Values] = {}
 
@@ -42,11 +42,11 @@ class Inference:
             self.subclasses.setdefault(ancestor, set()).add(scope)
 
     def forget(self) -> None:
-        """New classes may change earlier answers."""
+        """Clear the cache, since new classes may change earlier answers."""
         self._known.clear()
 
     def ancestors(self, scope: Scope) -> set[Scope]:
-        """With the class itself."""
+        """Return the class and all of its bases."""
 
         def find() -> Values:
             assert isinstance(scope.node, ast.ClassDef) and scope.parent
@@ -56,23 +56,23 @@ class Inference:
             parents = classes(self._all(bases, scope.parent))
             return {scope, *(each for parent in parents for each in self.ancestors(parent))}
 
-        return classes(self._once(scope, find))
+        return classes(self._memoized(scope, find))
 
     def relatives(self, scope: Scope) -> set[Scope]:
-        """Every class that an instance of this one may take an attribute from."""
+        """Return every class that an instance of this one may take an attribute from."""
         return set().union(*map(self.ancestors, {scope, *self.subclasses.get(scope, ())}))
 
-    def members_of(self, owner: Scope | Other, name: str) -> list[Symbol]:
-        if isinstance(owner, Other) or isinstance(owner.node, Function):
+    def members_of(self, owner: Scope | Opaque, name: str) -> list[Symbol]:
+        if isinstance(owner, Opaque) or isinstance(owner.node, Function):
             return []
         if owner.is_class:
             return [Symbol(each, name) for each in self.relatives(owner) if name in each.bindings]
         return self.sources.follow(owner, name)
 
     def members(self, owners: Values, name: str, reader: Scope) -> list[Symbol]:
-        """Each definition of the attribute, for a receiver that is one of `owners`."""
+        """Return each definition of the attribute, for a receiver that is one of `owners`."""
         found = [each for owner in owners for each in self.members_of(owner, name)]
-        if Other.UNKNOWN in owners or (not found and owners != {Other.FOREIGN}):
+        if Opaque.UNKNOWN in owners or (not found and owners != {Opaque.FOREIGN}):
             guesses = self.candidates.get(reader.module, ())
             found += [each for guess in guesses for each in self.members_of(guess, name)]
         return found
@@ -86,9 +86,9 @@ class Inference:
             case ast.Attribute(owner, name) | ast.Call(
                 ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]
             ):
-                return self._once(node, lambda: self._of_attribute(owner, name, scope))
+                return self._memoized(node, lambda: self._of_attribute(owner, name, scope))
             case ast.Call():
-                return self._once(node, lambda: self._of_call(node, scope))
+                return self._memoized(node, lambda: self._of_call(node, scope))
             case (
                 ast.Subscript(part)
                 | ast.Starred(part)
@@ -97,35 +97,35 @@ class Inference:
             ):
                 return self.values(part, scope)
             case ast.ListComp(part) | ast.SetComp(part) | ast.GeneratorExp(part):
-                return self.values(part, scope) | {Other.FOREIGN}
+                return self.values(part, scope) | {Opaque.FOREIGN}
             case ast.Tuple(parts) | ast.List(parts) | ast.Set(parts) | ast.BoolOp(values=parts):
                 return self._all(parts, scope)
             case ast.Dict(keys, values):
                 return self._all([*keys, *values], scope)
             case ast.DictComp(one, two) | ast.IfExp(_, one, two) | ast.BinOp(one, _, two):
                 return self._all([one, two], scope)
-        return {Other.FOREIGN}
+        return {Opaque.FOREIGN}
 
     def of_symbols(self, symbols: Iterable[Symbol]) -> Values:
         found: Values = set()
-        # In a fixed order, since the answer within a cycle depends on where it was entered.
+        # The order is fixed, since the answer within a cycle depends on where it was entered.
         for scope, name in sorted(symbols, key=lambda each: (each.scope.place, each.name)):
             if name == MODULE:
                 found.add(scope)
             for binding in scope.bindings.get(name, ()) if name != "*" else ():
-                found |= self._once(binding, partial(self._of_binding, binding))
+                found |= self._memoized(binding, partial(self._of_binding, binding))
         return found
 
     def _of_name(self, name: str, scope: Scope) -> Values:
         if symbols := self.sources.visible(name, scope):
             return self.of_symbols(symbols)
-        return _foreign(name) if hasattr(builtins, name) else {Other.UNKNOWN}
+        return _foreign(name) if hasattr(builtins, name) else {Opaque.UNKNOWN}
 
     def _of_attribute(self, owner: ast.expr, name: str, scope: Scope) -> Values:
         owners = self.values(owner, scope)
-        if owners == {Other.FOREIGN} or name in _OF_THE_CHECKPOINT:
+        if owners == {Opaque.FOREIGN} or name in _HF_CONFIGS:
             return _foreign(name)
-        return self.of_symbols(self.members(owners, name, scope)) or {Other.UNKNOWN}
+        return self.of_symbols(self.members(owners, name, scope)) or {Opaque.UNKNOWN}
 
     def _of_call(self, call: ast.Call, scope: Scope) -> Values:
         match call.func:
@@ -134,7 +134,7 @@ class Inference:
                     scope = scope.parent
                 return {scope}
             case ast.Attribute(owner, name) if name in _RETURN_AN_ITEM and not call.keywords:
-                if (items := self.values(owner, scope)) != {Other.FOREIGN} and not self.members(
+                if (items := self.values(owner, scope)) != {Opaque.FOREIGN} and not self.members(
                     items, name, scope
                 ):
                     return items
@@ -143,13 +143,13 @@ class Inference:
             case ast.Name(name) | ast.Attribute(attr=name) if name in _RETURN_AN_ARGUMENT:
                 found = found | self._all(call.args, scope)
         called = sorted((each for each in found if isinstance(each, Scope)), key=lambda s: s.place)
-        return (found & {*Other}).union(*map(self._result_of, called))
+        return (found & {*Opaque}).union(*map(self._result_of, called))
 
     def _result_of(self, called: Scope) -> Values:
         if not isinstance(called.node, Function):
             return {called}
         if called.node.returns is None:
-            return {Other.UNKNOWN}
+            return {Opaque.UNKNOWN}
         return self._of_annotation(called.node.returns, called)
 
     def _of_binding(self, binding: Binding) -> Values:
@@ -164,16 +164,16 @@ class Inference:
             return self._result_of(scope.child(node)) if is_property else {scope.child(node)}
         if isinstance(node, ast.arg) and node.annotation is None:
             is_self = node.arg in ("self", "cls") and scope.parent and scope.parent.is_class
-            return {scope.parent if is_self and scope.parent else Other.UNKNOWN}
+            return {scope.parent if is_self and scope.parent else Opaque.UNKNOWN}
         if binding.annotation is None:
             return self.values(binding.value, scope)
         declared = self._of_annotation(binding.annotation, scope)
-        return declared | (self.values(binding.value, scope) - {*Other})
+        return declared | (self.values(binding.value, scope) - {*Opaque})
 
     def _of_annotation(self, node: ast.expr, scope: Scope) -> Values:
         match node:
             case ast.Subscript(ast.Name("Literal")):
-                return {Other.FOREIGN}
+                return {Opaque.FOREIGN}
             case ast.Subscript(one, two) | ast.BinOp(one, _, two):
                 return self._of_annotation(one, scope) | self._of_annotation(two, scope)
             case ast.Tuple(parts):
@@ -188,9 +188,9 @@ class Inference:
     def _all(self, nodes: Iterable[ast.AST | None], scope: Scope) -> Values:
         return set().union(*(self.values(node, scope) for node in nodes))
 
-    def _once(self, key: object, find: Callable[[], Values]) -> Values:
+    def _memoized(self, key: object, find: Callable[[], Values]) -> Values:
         if key not in self._known:
-            self._known[key] = set()  # ends a cycle, such as `x = x.copy()`
+            self._known[key] = set()  # This ends a cycle, such as `x = x.copy()`.
             self._known[key] = find()
         return self._known[key]
 
@@ -200,4 +200,4 @@ def classes(values: Values) -> set[Scope]:
 
 
 def _foreign(name: str) -> Values:
-    return {Other.UNKNOWN if name in _VAGUE else Other.FOREIGN}
+    return {Opaque.UNKNOWN if name in _UNTYPED else Opaque.FOREIGN}

@@ -1,4 +1,4 @@
-"""Tells from its syntax how one of our classes relates to the class that it extends."""
+"""Tell from its syntax how one of our classes relates to the class that it extends."""
 
 import ast
 
@@ -6,9 +6,9 @@ from graft.patcher.scopes import Function, Scope
 
 
 def only_wraps(scope: Scope, name: str) -> bool:
-    """Whether the method leaves the work to the one that it overrides.
+    """Return whether the method leaves the work to the one that it overrides.
 
-    One that calls it in a branch, and has other code beside that branch, may replace it there.
+    A method that calls its base in one branch, and has other code beside it, counts as replacing.
     """
     node = scope.bindings[name][-1].node
     if not isinstance(node, Function):
@@ -19,7 +19,7 @@ def only_wraps(scope: Scope, name: str) -> bool:
 
 
 def skips_constructor(scope: Scope) -> bool:
-    """Whether the class has a constructor that never runs its base's."""
+    """Return whether the class has a constructor that never runs its base's."""
     constructors = scope.inner("__init__")
     nodes = (node for each in constructors for node in ast.walk(each.node))
     return bool(constructors) and not any(_is_call(node, "__init__") for node in nodes)
@@ -37,7 +37,7 @@ def _always_calls(statement: ast.stmt, name: str) -> bool:
 
 
 def _is_call(node: ast.AST, name: str) -> bool:
-    """Matches `super().name(...)` and `Base.name(self, ...)`."""
+    """Match `super().name(...)` and `Base.name(self, ...)`."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), called)):
             return called == name

@@ -1,4 +1,4 @@
-"""Tells vLLM's own files from a user's copies of them, which hold the same markers."""
+"""Tell vLLM's own files from a user's copies of them, which hold the same markers."""
 
 import json
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from graft.patcher.package import Package
 from graft.patcher.patch import Patch, names_marked_in
 from graft.patcher.record import Record
 
-# The files that each patch of an earlier graft went into, by the patch's name.
+# This lists the files that each patch of an earlier graft went into.
 HISTORY = Path(__file__).with_name("earlier_patches.json")
 
 
-def homes(patches: Mapping[str, Patch]) -> dict[str, set[str]]:
-    """The files that each patch goes into, or once went into."""
+def target_files(patches: Mapping[str, Patch]) -> dict[str, set[str]]:
+    """Return the files that each patch goes into, or once went into."""
     found = {name: set(files) for name, files in json.loads(HISTORY.read_text()).items()}
     for name, patch in patches.items():
         found.setdefault(name, set()).add(patch.file)
@@ -22,7 +22,7 @@ def homes(patches: Mapping[str, Patch]) -> dict[str, set[str]]:
 
 def remember(record: Record, patches: Mapping[str, Patch]) -> None:
     """Add each recorded patch that has since been deleted, or moved to another file."""
-    history, today = homes({}), {(name, patch.file) for name, patch in patches.items()}
+    history, today = target_files({}), {(name, patch.file) for name, patch in patches.items()}
     recorded = {(name, file) for file, used in record.items() for name in used.anchors}
     if left := recorded - today:
         for name, file in left:
@@ -31,14 +31,14 @@ def remember(record: Record, patches: Mapping[str, Patch]) -> None:
         HISTORY.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def sort_files(package: Package, patches: Mapping[str, Patch]) -> tuple[set[str], set[str]]:
-    """Returns the files of vLLM that may hold a patch, and the user's copies that hold one."""
-    known, marked = homes(patches), package.marked_files()
+def classify_files(package: Package, patches: Mapping[str, Patch]) -> tuple[set[str], set[str]]:
+    """Return the files of vLLM that may hold a patch, and the user's copies that hold one."""
+    known, marked = target_files(patches), package.marked_files()
     patched_before = set().union(*known.values())
     copies = marked - patched_before
     if copies and (installed := package.installed_files()):
         copies -= installed
-    else:  # a copy then shows by a patch that belongs in another file
+    else:  # With no installer's record, a copy is a file that holds another file's patch.
         copies = {file for file in copies if names_marked_in(package.read(file)) & known.keys()}
     # A file that cannot be read may hold a patch too.
     return patched_before | marked - copies, copies

@@ -1,4 +1,4 @@
-"""Reads and writes the files of an installed vLLM."""
+"""Read and write the files of an installed vLLM."""
 
 import importlib.metadata
 import importlib.util
@@ -18,7 +18,7 @@ _SCRATCH_SUFFIX = ".graft-tmp"
 
 
 def encode(text: str) -> bytes:
-    """Gives back the bytes that `Package.read` read, whatever their encoding."""
+    """Restore the bytes that `Package.read` read, whatever their encoding."""
     return text.encode(errors="surrogateescape")
 
 
@@ -44,7 +44,7 @@ class Package:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Wait for any other patcher. The lock is on the folder, and ends with the process."""
-        import fcntl  # which a client on Windows lacks
+        import fcntl  # Windows lacks it, and the client imports this module.
 
         folder = os.open(self.root, os.O_RDONLY)
         try:
@@ -60,7 +60,7 @@ class Package:
             os.close(folder)
 
     def version(self) -> str:
-        """The release, without a build tag such as +cu129."""
+        """Return the release, without a build tag such as +cu129."""
         match = re.search(r"^__version__ = .*?['\"]([^'\"+]+)", self.read("_version.py"), re.M)
         return match[1] if match else "unknown"
 
@@ -75,14 +75,14 @@ class Package:
         return unpatched(self.read(file)) if self.has(file) else ""
 
     def installed_files(self) -> set[str]:
-        """The files that the installer recorded. A source checkout or a bare copy has none."""
+        """Return the files that the installer recorded. A checkout or a bare copy has none."""
         root = self.root.absolute()
         found = importlib.metadata.distributions(name="vllm", path=[str(root.parent)])
         paths = (path for distribution in found for path in distribution.files or ())
         return {"/".join(path.parts[1:]) for path in paths if path.parts[0] == root.name}
 
     def marked_files(self) -> set[str]:
-        """The readable files with a marker, also those of patches that no longer exist."""
+        """Return the readable files with a marker, even that of a patch that no longer exists."""
         files = (path.relative_to(self.root).as_posix() for path in self.root.rglob("*.py"))
         return {file for file in files if self._is_marked(file)}
 
@@ -112,7 +112,7 @@ class Package:
             ) from None
 
     def _stage(self, file: str, text: str, cleanup: ExitStack) -> tuple[Path, Path]:
-        """Writes the new and the old file beside it, so that a rename can put either in place."""
+        """Write the new and the old text beside the file, so that a rename can install either."""
         path = self.root / file
         new, old = (path.with_name(f"{path.name}.{age}{_SCRATCH_SUFFIX}") for age in ("new", "old"))
         cleanup.callback(_remove, new, old)

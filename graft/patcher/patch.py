@@ -1,4 +1,4 @@
-"""What a patch is, and what it does to a text.
+"""This module defines a patch, and what it does to a text.
 
 A patch only inserts whole lines, between two markers. Removing every marked block therefore gives
 back the original bytes, with no backup to keep or lose.
@@ -16,7 +16,7 @@ MARKER = "# graft:"
 _MARKED_LINE = re.compile(rf"{MARKER}(?:begin|end) (\w+)")
 _BLOCK = re.compile(rf"(?ms)^ *{MARKER}begin (\w+)\r?\n.*?^ *{MARKER}end \1\r?\n")
 _WORD = re.compile(r"[^\W_]+")
-_MOST_COMPARED = 100
+_MAX_COMPARED = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,25 +27,25 @@ class Patch:
     insert: str  # written flush left; takes the indentation of the anchor's first line
 
     def block(self, name: str) -> str:
-        """The lines that go into the file."""
+        """Return the lines that go into the file."""
         lines = f"{MARKER}begin {name}\nfrom graft import hooks as graft_hooks\n"
         lines += f"{self.insert.rstrip()}\n{MARKER}end {name}\n"
         return textwrap.indent(lines, " " * (len(self.anchor) - len(self.anchor.lstrip(" "))))
 
     def offsets(self, text: str) -> list[int]:
-        """Where the block would go, once for each match of the anchor."""
+        """Return where the block would go, once for each match of the anchor."""
         found = matches(self.anchor, text)
         return [match.end(1) if self.where == "after" else match.start() for match in found]
 
     def nearest(self, text: str) -> tuple[int, str]:
-        """The first line's number and the text of the passage most like the anchor."""
+        """Return the line number and the text of the passage that is most like the anchor."""
         lines = text.splitlines(keepends=True)
         height = self.anchor.count("\n")
         passages = ["".join(lines[start : start + height]) for start in range(len(lines))] or [""]
         # Comparing letters is slow, so only the passages that share the most words get that far.
         words = set(_WORD.findall(self.anchor))
         likely = sorted(passages, key=lambda each: -len(words.intersection(_WORD.findall(each))))
-        best = difflib.get_close_matches(self.anchor, likely[:_MOST_COMPARED], n=1, cutoff=0)[0]
+        best = difflib.get_close_matches(self.anchor, likely[:_MAX_COMPARED], n=1, cutoff=0)[0]
         return passages.index(best) + 1, best
 
 
@@ -60,24 +60,24 @@ def unpatched(text: str) -> str:
 
 
 def blocks_in(text: str) -> list[tuple[str, str]]:
-    """Each marked block's name, and its lines with the markers."""
+    """Return each marked block's name, and its lines with the markers."""
     return [(match[1], match[0].replace("\r\n", "\n")) for match in _BLOCK.finditer(text)]
 
 
 def names_marked_in(text: str) -> set[str]:
-    """The patches that have a marker in the text, with or without its partner."""
+    """Name the patches that have a marker in the text, with or without its partner."""
     return set(_MARKED_LINE.findall(text))
 
 
 def shipped_patches() -> dict[str, Patch]:
-    """The scripts in patches/, by name."""
+    """Load the scripts in patches/, by name."""
     folder = importlib.import_module("graft.patches")
     names = sorted(module.name for module in pkgutil.iter_modules(folder.__path__))
     return {name: importlib.import_module(f"graft.patches.{name}").PATCH for name in names}
 
 
 def patches_if_they_load() -> dict[str, Patch]:
-    """A broken script in patches/ must not stand in the way of a revert."""
+    """Load the patches, or none if a script is broken, since that must not block a revert."""
     try:
         return shipped_patches()
     except Exception:

@@ -1,4 +1,4 @@
-"""Works out every file's new text, and every reason not to write it, before anything is written."""
+"""Work out every file's new text, and every reason not to write it, before anything is written."""
 
 import difflib
 import textwrap
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from graft.errors import GraftError
-from graft.patcher.ownership import sort_files
+from graft.patcher.ownership import classify_files
 from graft.patcher.package import Package, encode
 from graft.patcher.patch import (
     MARKER,
@@ -26,7 +26,7 @@ class Plan:
     package: Package
     changes: dict[str, str] = field(default_factory=dict)  # file -> new text
     problems: list[str] = field(default_factory=list)
-    copies: list[str] = field(default_factory=list)  # the user's own, which are left alone
+    copies: list[str] = field(default_factory=list)  # the user's copies, which are left alone
 
     def diff(self) -> str:
         return "".join(
@@ -41,7 +41,7 @@ class Plan:
         )
 
     def dropped_edits(self, known: Mapping[str, Patch]) -> list[str]:
-        """Shows each block that goes, and is not as these patches would have written it."""
+        """Describe each block that will be dropped, and differs from what these patches write."""
         notes = []
         for file in self.changes:
             for name, block in blocks_in(self.package.read(file)):
@@ -63,7 +63,7 @@ class Plan:
 
 def make_plan(package: Package, patches: Mapping[str, Patch]) -> Plan:
     """Plan for vLLM to hold exactly these patches. With none, this is a revert."""
-    files, copies = sort_files(package, {**patches_if_they_load(), **patches})
+    files, copies = classify_files(package, {**patches_if_they_load(), **patches})
     plan = Plan(package, copies=sorted(copies))
     if patches and package.version() != PINNED_VERSION:
         plan.problems.append(

@@ -1,4 +1,4 @@
-"""The record of what graft uses of vLLM. `python -m graft.patcher.scan` writes it."""
+"""The record lists what graft uses of vLLM. `python -m graft.patcher.scan` writes it."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from pathlib import Path
 RECORD = Path(__file__).with_name("vllm_uses.json")
 COMMAND = "python -m graft.patcher.scan"
 
-# What graft does with a class, beyond using its names.
+# A role says what graft does with a class, beyond using its names.
 EXTENDS = "extends"
 STANDS_IN = "stands in"  # it replaces the class, or extends it without running its constructor
 REBUILDS = "rebuilds"  # it makes one instance from the fields of another
@@ -19,9 +19,9 @@ class Use:
     signature: str
     users: list[str]  # our files, from the repository's root
     body: str | None = None  # a hash, where we replace or mirror the logic
-    default: str | None = None  # of a field
+    default: str | None = None  # Only a field has one.
     role: str | None = None
-    methods: list[str] = field(default_factory=list)  # of a class that we extend or stand in for
+    methods: list[str] = field(default_factory=list)  # if we extend or stand in for the class
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Anchor:
 
 @dataclass(frozen=True)
 class UsedFile:
-    digest: str  # of the unpatched text: while it matches, the file need not be parsed
+    digest: str  # While the unpatched text has this hash, the file need not be parsed.
     names: dict[str, Use] = field(default_factory=dict)  # by the dotted path from the module
     anchors: dict[str, Anchor] = field(default_factory=dict)  # by the patch's name
 
@@ -53,7 +53,7 @@ def read_record(path: Path = RECORD) -> Record:
 
 
 def format_record(record: Record) -> str:
-    """JSON with one line for each name and anchor, so that its diff can be reviewed."""
+    """Return JSON with one line for each name and anchor, so that its diff can be reviewed."""
     files = (
         f'"{file}": {{"digest": "{used.digest}"'
         f"{_section('names', used.names)}{_section('anchors', used.anchors)}}}"

@@ -1,4 +1,4 @@
-"""Shows each finding with vLLM's own diff, from the recorded vLLM and a new one."""
+"""Show each finding with vLLM's own diff, from the recorded vLLM and a new one."""
 
 import argparse
 import ast
@@ -22,7 +22,7 @@ _CONTEXT = 2  # unchanged lines on each side of a change
 
 
 class _File:
-    """One side of a diff. A file that is missing or does not compile has no names."""
+    """This is one side of a diff. A file that is missing or does not compile has no names."""
 
     def __init__(self, package: Package, file: str) -> None:
         self.file = file
@@ -37,7 +37,7 @@ class _File:
             return Scope(ast.Module([], []), f"vllm/{self.file}")
 
     def lines_of(self, drift: Drift, used: UsedFile) -> list[int]:
-        """The numbers of the lines that the finding is about."""
+        """Return the numbers of the lines that the finding is about."""
         if drift.is_of_a_patch:
             anchor = used.anchors[drift.path]
             place = lines_of(anchor.text, self.text)
@@ -53,7 +53,7 @@ class _File:
 
 
 def _spans(nodes: Iterable[ast.AST], is_whole: bool) -> list[int]:
-    """The nodes' lines. Unless `is_whole`, a compound statement counts only up to its body."""
+    """Return the nodes' lines. Unless `is_whole`, a compound statement has only its header."""
     lines: set[int] = set()
     for node in nodes:
         first = getattr(node, "lineno", 1)
@@ -74,28 +74,28 @@ def _diff(drift: Drift, used: UsedFile, old: _File, new: _File) -> Iterator[str]
     for hunk in difflib.SequenceMatcher(None, *texts).get_grouped_opcodes(_CONTEXT):
         parts = [(tag, before[i:j], after[k:m]) for tag, i, j, k, m in hunk]
         if any(
-            tag != "equal" and (_meet(gone, focus[0]) or _meet(come, focus[1]))
-            for tag, gone, come in parts
+            tag != "equal" and (_overlap(removed, focus[0]) or _overlap(added, focus[1]))
+            for tag, removed, added in parts
         ):
             yield from _hunk(parts, old, new)
 
 
-def _meet(lines: Iterable[int], focus: Collection[int]) -> bool:
+def _overlap(lines: Iterable[int], focus: Collection[int]) -> bool:
     return any(line in focus for line in lines)
 
 
 def _hunk(parts: list[tuple[str, list[int], list[int]]], old: _File, new: _File) -> Iterator[str]:
     """Each line has its number in the new file, or if it was removed, in the old one."""
-    _, gone, come = next(part for part in parts if part[0] != "equal")
-    yield f"@@ vllm/{new.file}:{(come or gone)[0]}"
-    for tag, gone, come in parts:
+    _, removed, added = next(part for part in parts if part[0] != "equal")
+    yield f"@@ vllm/{new.file}:{(added or removed)[0]}"
+    for tag, removed, added in parts:
         if tag != "equal":
-            yield from (f"-{line:>5} {old.lines[line]}" for line in gone)
-        yield from (f"{' +'[tag != 'equal']}{line:>5} {new.lines[line]}" for line in come)
+            yield from (f"-{line:>5} {old.lines[line]}" for line in removed)
+        yield from (f"{' +'[tag != 'equal']}{line:>5} {new.lines[line]}" for line in added)
 
 
 def review(old: Package, new: Package, record: Record) -> int:
-    """Prints the findings, and returns their number."""
+    """Print the findings, and return their number."""
     found = find_drift(new, record)
     changed = {each.file for each in found}
     sides = {file: (_File(old, file), _File(new, file)) for file in changed}

@@ -1,4 +1,4 @@
-"""Writes the record of what graft uses of vLLM, from the source of both."""
+"""Write the record of what graft uses of vLLM, from the source of both."""
 
 import argparse
 import sys

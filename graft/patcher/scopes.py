@@ -1,4 +1,4 @@
-"""Lists the names that a module, class or function binds, from its syntax alone."""
+"""List the names that a module, class or function binds, from its syntax alone."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import NamedTuple
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 _Statement = ast.stmt | ast.ExceptHandler | ast.match_case
-_REGISTERING = ("register_buffer", "register_parameter", "add_module")  # of torch.nn.Module
+_REGISTERING = ("register_buffer", "register_parameter", "add_module")  # torch.nn.Module's methods
 
 
 class Binding(NamedTuple):
-    """One place that gives a name a value."""
+    """A binding is one place that gives a name a value."""
 
     node: ast.AST
-    scope: Scope  # in which the two expressions are read
+    scope: Scope  # The annotation and the value are evaluated here.
     annotation: ast.expr | None = None
-    value: ast.expr | None = None  # or the container that the value comes out of
+    value: ast.expr | None = None  # This may be the container that the value comes out of.
     imported: tuple[str, str] | None = None  # a module, and a name in it or ""
 
 
@@ -41,7 +41,7 @@ class Scope:
 
     @property
     def place(self) -> tuple[str, int]:
-        """To sort by."""
+        """Scopes are sorted by this key."""
         return self.file, getattr(self.node, "lineno", 0)
 
     def child(self, node: Definition) -> Scope:
@@ -50,19 +50,22 @@ class Scope:
         return self._children[node]
 
     def path_to(self, name: str) -> str:
-        """The dotted path from the module."""
+        """Return the name's dotted path from the module."""
         if self.parent is None or isinstance(self.node, ast.Module):
             return name
         return self.parent.path_to(f"{self.node.name}.{name}")
 
     def inner(self, name: str) -> list[Scope]:
-        """The classes and functions of this name."""
+        """Return the classes and functions of this name."""
         nodes = (binding.node for binding in self.bindings.get(name, ()))
         return [self.child(node) for node in nodes if isinstance(node, Definition)]
 
     @cached_property
     def bindings(self) -> dict[str, list[Binding]]:
-        """For a class, also the attributes of its instances. Star imports are under "*"."""
+        """Map each name to its bindings. Star imports are under "*".
+
+        A class also binds the attributes of its instances.
+        """
         found: dict[str, list[Binding]] = {}
         for node in own_nodes(self.node, expressions=isinstance(self.node, Function)):
             for name, binding in self._bound_by(node):
@@ -95,7 +98,7 @@ class Scope:
                         yield target.id, binding
 
     def source_of(self, node: ast.ImportFrom) -> str:
-        """The full name of the module that this imports from."""
+        """Return the full name of the module that the statement imports from."""
         package = self.file.split("/")[: -node.level] if node.level else []
         return ".".join(filter(None, [*package, node.module]))
 
@@ -125,7 +128,7 @@ class Scope:
                 yield target, Binding(node, self, value=value)
 
     def _attributes_set(self, seen: set[Scope]) -> Iterator[tuple[str, Binding]]:
-        """What a function sets on its first parameter, also through its module's helpers."""
+        """Yield what a function sets on its first parameter, also through its module's helpers."""
         if self in seen or not isinstance(self.node, Function) or not self.node.args.args:
             return
         seen.add(self)
@@ -147,7 +150,7 @@ class Scope:
 
 
 def own_nodes(root: ast.AST, expressions: bool = True) -> Iterator[ast.AST]:
-    """The nodes under `root`, in order, without entering its classes and functions."""
+    """Yield the nodes under `root` in order, without entering its classes and functions."""
     pending = [*ast.iter_child_nodes(root)][::-1]
     while pending:
         node = pending.pop()
@@ -158,7 +161,7 @@ def own_nodes(root: ast.AST, expressions: bool = True) -> Iterator[ast.AST]:
 
 
 def scopes_in(scope: Scope) -> Iterator[Scope]:
-    """This scope, and all that it holds."""
+    """Yield this scope and all that it holds."""
     yield scope
     for node in own_nodes(scope.node, expressions=False):
         if isinstance(node, Definition):
@@ -166,7 +169,7 @@ def scopes_in(scope: Scope) -> Iterator[Scope]:
 
 
 def scope_at(module: Scope, line: int) -> Scope:
-    """The innermost scope that holds the line, not counting its `def` or `class` line."""
+    """Return the innermost scope that holds the line, not counting its `def` or `class` line."""
     *_, innermost = (
         scope
         for scope in scopes_in(module)

@@ -1,4 +1,4 @@
-"""Finds the modules of graft and of vLLM by name, and follows imports between them."""
+"""Find the modules of graft and of vLLM by name, and follow imports between them."""
 
 import ast
 from pathlib import Path
@@ -9,7 +9,7 @@ from graft.patcher.fingerprint import MODULE
 from graft.patcher.package import Package, encode
 from graft.patcher.scopes import Scope, module_name
 
-# Each folder of the repository, and the package that it is imported as.
+# Each of these folders of the repository is imported as this package.
 _FOLDERS = {"graft": "graft", "experimental": "graft/experimental"}
 
 
@@ -37,14 +37,14 @@ class Sources:
                 self.ours[f"{folder}/{inside}"] = self._modules[module_name(scope.file)] = scope
 
     def module(self, name: str) -> Scope | None:
-        """None if there is no such module, or it is another library's."""
+        """Return None if there is no such module, or it is another library's."""
         if name not in self._modules:
             top, *parts = name.split(".")
             self._modules[name] = self._read_vllm(parts) if top == "vllm" else None
         return self._modules[name]
 
     def follow(self, module: Scope, name: str, seen: tuple[Symbol, ...] = ()) -> list[Symbol]:
-        """A module's name, then each name that it is imported from. Empty if there is none."""
+        """Return a module's name, if it has it, and then each name that it is imported from."""
         symbol = Symbol(module, name)
         if name in module.bindings and symbol not in seen:
             imports = (binding.imported for binding in module.bindings[name] if binding.imported)
@@ -58,13 +58,13 @@ class Sources:
         return []
 
     def imported(self, source: str, name: str, seen: tuple[Symbol, ...] = ()) -> list[Symbol]:
-        """What `from source import name` passes through, or with no name, `import source`."""
+        """Return what `from source import name` passes through. No name means `import source`."""
         if (module := self.module(source)) is None:
             return []
         return self.follow(module, name, seen) if name else [Symbol(module, MODULE)]
 
     def visible(self, name: str, scope: Scope) -> list[Symbol]:
-        """What a bare name means inside the scope."""
+        """Resolve a bare name inside the scope."""
         outer = scope
         while outer.parent:
             if name in outer.bindings and not outer.is_class:

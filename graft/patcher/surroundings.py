@@ -1,4 +1,4 @@
-"""Finds the statements of vLLM that decide what a patch's inserted lines see."""
+"""Find the statements of vLLM that decide what a patch's inserted lines see."""
 
 import ast
 from collections.abc import Collection, Iterator
@@ -8,17 +8,17 @@ from graft.patcher.fingerprint import hash_of
 from graft.patcher.patch import matches
 from graft.patcher.scopes import Definition, Scope, scope_at
 
-REACH = 3  # statements on each side of an anchor
+_NEIGHBOURS = 3  # statements on each side of an anchor
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
 
 class _Statement(NamedTuple):
-    """A simple statement, or the head of a compound one."""
+    """This is a simple statement, or the header of a compound one."""
 
-    blocks: tuple[str, ...]  # that it lies in, from the outermost
+    blocks: tuple[str, ...]  # the enclosing blocks, from the outermost
     parts: list[object]
     lines: range
-    last_line: int  # with the statements under it
+    last_line: int  # This includes the statements under it.
 
     def assigns(self, names: Collection[str]) -> bool:
         nodes = (
@@ -34,7 +34,7 @@ class Surroundings(NamedTuple):
 
 
 def lines_of(anchor: str, text: str) -> range | None:
-    """The anchor's lines in the text, if it matches exactly once."""
+    """Return the anchor's lines in the text, if it matches exactly once."""
     if len(found := matches(anchor, text)) != 1:
         return None
     first = text.count("\n", 0, found[0].start()) + 1
@@ -42,7 +42,7 @@ def lines_of(anchor: str, text: str) -> range | None:
 
 
 def surroundings(module: Scope, anchor: range, reads: Collection[str]) -> Surroundings:
-    """The anchor's neighbours, the conditions that it runs under, and what sets `reads` before it.
+    """Hash the anchor's neighbours, its enclosing conditions, and earlier assignments to `reads`.
 
     All of them lie in the anchor's own function or class. Comments and layout do not count.
     """
@@ -52,11 +52,11 @@ def surroundings(module: Scope, anchor: range, reads: Collection[str]) -> Surrou
     found = [
         *(
             each
-            for each in before[:-REACH]
+            for each in before[:-_NEIGHBOURS]
             if each.last_line >= anchor.start or each.assigns(reads)
         ),
-        *before[-REACH:],
-        *statements[len(before) : len(statements) - len(after) + REACH],
+        *before[-_NEIGHBOURS:],
+        *statements[len(before) : len(statements) - len(after) + _NEIGHBOURS],
     ]
     lines = {*anchor, *(line for each in found for line in each.lines)}
     return Surroundings(hash_of([[*each.blocks, *each.parts] for each in found]), sorted(lines))

@@ -1,4 +1,4 @@
-"""Works out what all of graft's files and patches use of vLLM, from the source of both."""
+"""Work out what all of graft's files and patches use of vLLM, from the source of both."""
 
 import gc
 from collections.abc import Iterator, Mapping
@@ -13,13 +13,13 @@ from graft.patcher.patch import Patch
 from graft.patcher.record import EXTENDS, REBUILDS, STANDS_IN, Record, Use, UsedFile
 from graft.patcher.scopes import scopes_in
 from graft.patcher.sources import Sources, Symbol
-from graft.patcher.uses import User
+from graft.patcher.uses import UseFinder
 
 
 @dataclass
 class Scan:
     sources: Sources
-    users: dict[str, User]  # by the path from the repository's root
+    users: dict[str, UseFinder]  # by the path from the repository's root
 
     def missing(self) -> list[str]:
         return [
@@ -61,7 +61,7 @@ class Scan:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """It would spend half of the time on syntax trees, none of which is garbage."""
+    """Pause the garbage collector, which would spend half of the time on live syntax trees."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -77,7 +77,7 @@ def scan(repository: Path, package: Package, patches: Mapping[str, Patch]) -> Sc
     inference = Inference(sources)
     # The patcher reads vLLM only as text.
     modules = {file: each for file, each in sources.ours.items() if "graft/patcher/" not in file}
-    users = {file: User(inference) for file in modules}
+    users = {file: UseFinder(inference) for file in modules}
     for file, module in modules.items():
         users[file].read_names(module)
     named = {
@@ -92,7 +92,7 @@ def scan(repository: Path, package: Package, patches: Mapping[str, Patch]) -> Sc
     for file, module in modules.items():
         users[file].read_code(module)
     for name, patch in patches.items():
-        users[f"patches/{name}.py"] = user = User(inference)
+        users[f"patches/{name}.py"] = user = UseFinder(inference)
         user.read_patch(patch)
     reached = classes({symbol.scope for user in users.values() for symbol in user.used})
     for user in users.values():

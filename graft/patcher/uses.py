@@ -1,4 +1,4 @@
-"""Finds each name of vLLM that one of our files or patches uses."""
+"""Find each name of vLLM that one of our files or patches uses."""
 
 import ast
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from graft.patcher.fingerprint import fields_of
-from graft.patcher.inference import Inference, Other, Values, classes
+from graft.patcher.inference import Inference, Opaque, Values, classes
 from graft.patcher.overrides import only_wraps, skips_constructor
 from graft.patcher.patch import Patch
 from graft.patcher.record import EXTENDS, REBUILDS, STANDS_IN, Anchor
@@ -20,19 +20,20 @@ _DECLARATION = re.compile(rf"\b(Mirrors|Uses)\s+(?:#\s+)?`?({_PATH})")
 
 
 @dataclass
-class User:
-    """One of our files, and what it uses."""
+class UseFinder:
+    """A finder collects what one of our files uses."""
 
     inference: Inference
     used: set[Symbol] = field(default_factory=set)
-    replaced: set[Symbol] = field(default_factory=set)  # or mirrored: their bodies matter too
+    # We replace or mirror these, so their bodies matter.
+    replaced: set[Symbol] = field(default_factory=set)
     missing: set[str] = field(default_factory=set)  # named in full, and not found
     untyped: set[str] = field(default_factory=set)  # attributes whose owner is not known
     roles: set[tuple[Symbol, str]] = field(default_factory=set)
-    anchor: tuple[str, Anchor] | None = None  # of a patch, with its file
+    anchor: tuple[str, Anchor] | None = None  # Only a patch has one, with its file.
 
     def read_names(self, module: Scope) -> None:
-        """The imports, dotted paths and declarations, which need no types."""
+        """Read the imports, dotted paths and declarations, which need no type inference."""
         sources = self.inference.sources
         for verb, path in _DECLARATION.findall(sources.texts[module.file]):
             self._use_path(path, is_replaced=verb == "Mirrors")
@@ -59,7 +60,7 @@ class User:
                 self._read(node, scope)
 
     def read_patch(self, patch: Patch) -> None:
-        """The inserted lines, as a part of the function or class that they go into."""
+        """Read the inserted lines as a part of the function or class that they go into."""
         sources, file = self.inference.sources, f"vllm/{patch.file}"
         module, text = sources.module(module_name(file)), sources.texts.get(file, "")
         if module is None or (lines := lines_of(patch.anchor, text)) is None:
@@ -79,7 +80,7 @@ class User:
                     self._read(each, scope)
 
     def guess_untyped(self, known: Iterable[Scope]) -> None:
-        """Better to watch a name in the wrong class than in none."""
+        """Record each untyped attribute in every known class that has it, to be safe."""
         for scope in known if self.used else ():
             self._use(Symbol(scope, name) for name in self.untyped if name in scope.bindings)
 
@@ -117,7 +118,7 @@ class User:
                     self._use_constructor(made, node, scope)
 
     def _strings(self, node: ast.expr, scope: Scope, seen: tuple[str, ...] = ()) -> list[str]:
-        """What the second argument of getattr or setattr may be."""
+        """Return the strings that the second argument of getattr or setattr may be."""
         match node:
             case ast.Constant(str(text)):
                 return [text]
@@ -142,8 +143,8 @@ class User:
         self._use(found, is_set)
         for owner in classes(owners):
             if name not in owner.bindings and any(is_vllm(each.scope) for each in found):
-                self._use_class(owner)  # whose signature holds its bases
-        if not found and owners != {Other.FOREIGN}:
+                self._use_class(owner)  # The class's signature holds its bases.
+        if not found and owners != {Opaque.FOREIGN}:
             self.untyped.add(name)
 
     def _use_constructor(self, made: Scope, call: ast.Call, scope: Scope) -> None:
@@ -176,7 +177,7 @@ class User:
         self._use(fields, role=REBUILDS if is_rebuilt else None)
 
     def _field_holders(self, scope: Scope) -> set[Scope]:
-        """The class and its ancestors, if their annotations make up its constructor."""
+        """Return the class and its ancestors, if their annotations make up its constructor."""
         ancestors = self.inference.ancestors(scope)
         has_own = any("__init__" in each.bindings for each in ancestors)
         return ancestors if not has_own and any(map(fields_of, ancestors)) else set()

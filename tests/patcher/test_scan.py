@@ -155,3 +155,17 @@ def test_an_override_of_a_method_that_is_gone_cannot_be_accepted(scan_of, tmp_pa
         rewrite(record, scan_of(source), accept=True)
     mended = rewrite(record, scan_of(source.replace("verify", "check")), accept=True)
     assert mended["core.py"].names["Sampler.check"].body
+
+
+def test_a_typed_attribute_is_followed_through_any_layout_of_our_files(scan_of, tmp_path):
+    adapter = """
+from vllm import Runner
+class Adapter:
+    def __init__(self, runner: Runner):
+        self.runner = runner
+"""
+    files = {"__init__.py": "from .runner import Adapter", "runner.py": adapter}
+    write_files(tmp_path / "experimental/any/new/adapters", files)
+    found = scan_of("from .new.adapters import Adapter\ndef f(a: Adapter): a.runner.best.depth")
+    assert (names_in(found), found.missing()) == ({"Runner", "Runner.best", "Options.depth"}, [])
+    assert found.record()["core.py"].names["Options.depth"].users == ["experimental/any/part.py"]

@@ -1,1 +1,1 @@
-"""Paired comparisons of two configurations: `graft ab` and `graft tune`."""
+"""`graft ab` and `graft tune` compare configurations in paired rounds."""

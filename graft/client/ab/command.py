@@ -1,4 +1,4 @@
-"""`graft ab`: is configuration B faster than A, and is its output the same?"""
+"""`graft ab` tests whether configuration B is faster than A, and gives the same output."""
 
 import argparse
 from typing import Any
@@ -7,7 +7,7 @@ from graft.client.ab import options, sides
 from graft.errors import GraftError
 
 TOO_SLOW, OUTPUTS_DIFFER, REQUESTS_FAILED = 3, 4, 5  # exit codes; 1 and 2 are errors
-INCONCLUSIVE, TAIL_WORSE = 6, 7  # only with the flag that asks for each
+INCONCLUSIVE, TAIL_WORSE = 6, 7  # Each of these needs its own flag.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Measures two or more configurations, called sides, in alternating rounds."""
+"""Measure two or more configurations, called sides, in alternating rounds."""
 
 import argparse
 import asyncio
@@ -61,7 +61,7 @@ class Rounds:
         return results
 
     def compare(self, a: str, b: str) -> dict[str, Any]:
-        """The results, which `report` prints and stores."""
+        """Measure both sides, and return the results that `report` prints and stores."""
         args, rounds = self.args, self.run([a, b], self.args.rounds, with_outputs=True)
         summary, compared = verdict.summarise(rounds), outputs.compare(*self.outputs.values())
         errors = [
@@ -69,7 +69,7 @@ class Rounds:
             for side, more in enumerate(compared.pop("errors"))
         ]
         for side, own in zip(self.sides, errors, strict=True):
-            if own:  # the results keep only its cause
+            if own:  # The stored results keep only the cause, so show the whole message here.
                 print(f"The first failure on {side['name']}: {own[0]}", file=sys.stderr)
         for each in rounds:
             each["errors"] = [*map(cause_of, each["errors"])]
@@ -107,7 +107,7 @@ class Rounds:
                 about |= {"model": args.model or await api.model(), "settings": {}}
                 with contextlib.suppress(GraftError):
                     about["settings"] = (await api.metrics()).settings()
-            start = 0  # in the sample, of this load's requests
+            start = 0  # This load's requests start at this index of the sample.
             for level, count in zip(self.loads, self.counts, strict=True):
                 level = replace(level, seed=args.seed + round, cache=self.caches[side])
                 errors = []

@@ -1,4 +1,4 @@
-"""Runs docker for a comparison of image tags, and removes the container however that ends."""
+"""Run docker for a comparison of image tags, and remove the container however that ends."""
 
 import fcntl
 import os
@@ -6,7 +6,7 @@ import subprocess
 
 from graft.errors import GraftError
 
-# It acts on the line `end`, or once this process and its `docker compose up` have both died.
+# This acts on the line `end`, or once this process and its `docker compose up` have both died.
 # Docker's output is held back, since writing to a reader that has died would stop it.
 _REMOVE_AT_END = """
 started=
@@ -27,7 +27,7 @@ def docker(*words: str, keep_open: tuple[int, ...] = (), **variables: str) -> st
 
 
 class Service:
-    """The current folder's vllm service. A process that outlives even a kill -9 cleans it up."""
+    """This runs the vllm service of compose. A child process removes it, even after a kill -9."""
 
     def __init__(self) -> None:
         folder = os.open(".", os.O_RDONLY | os.O_DIRECTORY)
@@ -39,7 +39,7 @@ class Service:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=[folder],  # and so the lock
+                pass_fds=[folder],  # The child inherits the lock.
                 start_new_session=True,
             )
         except BlockingIOError:

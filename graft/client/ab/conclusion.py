@@ -1,4 +1,4 @@
-"""What a verdict leaves unsaid: whether the rounds were enough, and what the tails paid."""
+"""Decide whether the rounds were enough for a verdict, and whether tail latency got worse."""
 
 import math
 from typing import Any
@@ -8,13 +8,13 @@ from scipy.special import stdtrit
 from graft.client.ab import verdict
 
 INCONCLUSIVE = "inconclusive"
-MOST_ROUNDS = 1000
-_MARGIN = 5  # percent, for results that name none
-_POWER = 0.8  # the chance that the rounds which are asked for do settle it
+MAX_ROUNDS = 1000
+_MARGIN = 5  # percent; the first release's ab.json has no margin
+_POWER = 0.8  # The suggested number of rounds settles the question with this probability.
 
 
 def of(results: dict[str, Any]) -> dict[str, Any]:
-    """It reads only what every ab.json has, and the tails where there are any."""
+    """Derive the `conclusion` field of ab.json. Results of any release will do."""
     rows, options = results["summary"], results["options"]
     margin = options.get("margin", _MARGIN)
     unsettled = [row for row in rows if is_unsettled(row, margin)]
@@ -52,7 +52,7 @@ def unit(results: dict[str, Any]) -> str:
 
 
 def is_unsettled(row: dict[str, Any], margin: float) -> bool:
-    """Whether the interval holds both no change and a change of more than the margin."""
+    """Return whether the interval holds both no change and a change of more than the margin."""
     speed, most = row[verdict.speed_figure(row)], 1 + margin / 100
     is_narrow = speed and 1 / most <= speed["low"] and speed["high"] <= most
     return row["verdict"] == verdict.NO_DIFFERENCE and not is_narrow
@@ -66,14 +66,17 @@ def worse_tails(row: dict[str, Any], margin: float) -> list[str]:
 def rounds_needed(
     speed: dict[str, float] | None, rounds: int, loads: int, margin: float
 ) -> int | None:
-    """To leave 1 out of the interval or fit it in the margin, if the ratio and the noise hold."""
+    """Estimate the rounds after which the interval excludes 1 or fits inside the margin.
+
+    The estimate assumes that the ratio and the noise stay as they were measured.
+    """
     if not speed:
         return None
     level = 1 - verdict.RISK / loads / 2
     noise = math.log(speed["high"] / speed["low"]) / 2 * rounds**0.5 / stdtrit(rounds - 1, level)
     change = abs(math.log(speed["ratio"]))
     room = max(change, math.log1p(margin / 100) - change)
-    for more in range(rounds + 1, MOST_ROUNDS + 1):
+    for more in range(rounds + 1, MAX_ROUNDS + 1):
         if (stdtrit(more - 1, level) + stdtrit(more - 1, _POWER)) * noise <= room * more**0.5:
             return more
     return None

@@ -1,4 +1,4 @@
-"""Throughput and latency, from the timings of a load's requests."""
+"""Compute throughput and latency from the timings of a load's requests."""
 
 import statistics
 
@@ -6,28 +6,28 @@ from graft.client.ab.stream import Timing
 
 
 def of(timings: list[Timing], start: float, end: float) -> dict[str, float | None]:
-    """The figures of the window from `start` to `end`. One that no request gives is None.
+    """Compute the figures of the window from `start` to `end`. One without data is None.
 
-    Throughput counts the tokens that arrive in the window. The time to the first token is of the
-    requests due in it, however late their answers, and the time a token of those that end in it.
+    Throughput counts the tokens that arrive in the window. TTFT covers the requests that are due in
+    it, however late their answers come. TPOT covers the requests that end in it.
     """
     due = [each for each in timings if start <= each.due <= end]
     ended = [each for each in timings if start <= each.due + each.last <= end]
-    paced = [each for each in ended if each.later_tokens and each.last > each.first]
-    firsts = _percentiles([1e3 * each.first for each in due if each.is_streamed])
-    paces = _percentiles([1e3 * (each.last - each.first) / each.later_tokens for each in paced])
+    decoded = [each for each in ended if each.later_tokens and each.last > each.first]
+    ttft = _percentiles([1e3 * each.first for each in due if each.is_streamed])
+    tpot = _percentiles([1e3 * (each.last - each.first) / each.later_tokens for each in decoded])
     return {
         "tokens_a_second": throughput(timings, start, end),
         "user_tokens_a_second": _ratio(
             sum(each.tokens for each in due), sum(each.last for each in due)
         ),
-        "first_token_ms": firsts[50],
+        "first_token_ms": ttft[50],
         "token_ms": _ratio(
-            sum(1e3 * (each.last - each.first) for each in paced),
-            sum(each.later_tokens for each in paced),
+            sum(1e3 * (each.last - each.first) for each in decoded),
+            sum(each.later_tokens for each in decoded),
         ),
-        **{f"first_token_p{rank}_ms": value for rank, value in firsts.items()},
-        **{f"token_p{rank}_ms": value for rank, value in paces.items()},
+        **{f"first_token_p{rank}_ms": value for rank, value in ttft.items()},
+        **{f"token_p{rank}_ms": value for rank, value in tpot.items()},
     }
 
 

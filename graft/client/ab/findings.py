@@ -1,4 +1,4 @@
-"""A comparison's results in sentences."""
+"""Put a comparison's results into sentences."""
 
 import statistics
 from typing import Any
@@ -9,7 +9,7 @@ _ENOUGH_FOR_P99 = 100  # requests in a round
 
 
 def of(results: dict[str, Any]) -> list[str]:
-    """The first is the headline."""
+    """Return the sentences of the report. The first is its headline."""
     failures = zip("AB", results["failed"], results["first_errors"], strict=True)
     failed = [f"FAILED requests on {side}: {n}. The first: {why}" for side, n, why in failures if n]
     return [

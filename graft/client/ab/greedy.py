@@ -1,4 +1,4 @@
-"""Asks for a request's greedy answer, token by token, with the logprobs of the runners-up."""
+"""Fetch each request's greedy answer, with the top logprobs of every token."""
 
 import asyncio
 import re
@@ -10,19 +10,19 @@ from graft.client.api import Api
 from graft.client.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Request
 from graft.errors import GraftError
 
-_RUNNERS_UP = 5
-_MOST_TOKENS = 512  # unless --max-tokens is given
+_TOP_LOGPROBS = 5
+_MAX_TOKENS = 512  # unless --max-tokens is given
 # vLLM's logprobs come before penalties and biases, under which a near-tie would look like a fault.
 _UNSET = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
     *("stream", "stream_options", "n", "best_of", "use_beam_search", "echo"),
     *("prompt_logprobs", "logprob_token_ids", "include_reasoning"),
 )
-_WANTED: dict[str, dict[str, Any]] = {
-    CHAT: {"logprobs": True, "top_logprobs": _RUNNERS_UP, "return_token_ids": True},
-    COMPLETIONS: {"logprobs": _RUNNERS_UP, "return_token_ids": True},
-    RESPONSES: {"include": ["message.output_text.logprobs"], "top_logprobs": _RUNNERS_UP},
-    MESSAGES: {},  # which has neither token ids nor logprobs
+_LOGPROB_FIELDS: dict[str, dict[str, Any]] = {
+    CHAT: {"logprobs": True, "top_logprobs": _TOP_LOGPROBS, "return_token_ids": True},
+    COMPLETIONS: {"logprobs": _TOP_LOGPROBS, "return_token_ids": True},
+    RESPONSES: {"include": ["message.output_text.logprobs"], "top_logprobs": _TOP_LOGPROBS},
+    MESSAGES: {},  # This API returns neither token ids nor logprobs.
 }
 
 
@@ -39,9 +39,9 @@ async def answers(
 
 
 async def _answer(api: Api, request: Request, max_tokens: int | None) -> Output:
-    most = max_tokens or _MOST_TOKENS
+    most = max_tokens or _MAX_TOKENS
     has_default = request.path == COMPLETIONS and "max_tokens" not in request.body
-    fields = dict.fromkeys(_UNSET) | _WANTED[request.path] | {"temperature": 0}
+    fields = dict.fromkeys(_UNSET) | _LOGPROB_FIELDS[request.path] | {"temperature": 0}
     if not has_default:
         fields |= replay.limited(request, min(replay.limit_of(request) or most, most))
     request = load.salted(request.changed(**fields))
@@ -61,26 +61,26 @@ def _of_completion(choice: dict[str, Any]) -> Output:
 
 def _of_chat(choice: dict[str, Any]) -> Output:
     pairs = zip(choice["token_ids"], choice["logprobs"]["content"], strict=True)
-    return [Token(id, each["token"], _best(each)) for id, each in pairs]
+    return [Token(id, each["token"], _logprobs(each)) for id, each in pairs]
 
 
 def _of_item(item: dict[str, Any]) -> Output:
-    """Only a message has logprobs. Reasoning and tool calls are compared by `_pieces`."""
+    """Read one item of a Responses answer. Reasoning and tool calls have no logprobs."""
     tokens = []
     call = " ".join(str(item[name]) for name in ("name", "arguments", "input") if item.get(name))
     for part in item.get("content") or [{"text": call}]:
         if logprobs := part.get("logprobs"):
-            tokens += [Token(each["token"], each["token"], _best(each)) for each in logprobs]
+            tokens += [Token(each["token"], each["token"], _logprobs(each)) for each in logprobs]
         else:
             tokens += _pieces(part["text"])
     return tokens
 
 
 def _pieces(text: str) -> Output:
-    """Text with no logprobs is cut into pieces of a token's size, so a report quotes no more."""
+    """Cut text that has no logprobs into token-sized pieces, so that a report quotes little."""
     return [Token(piece, piece, {}) for piece in re.findall(r"\s?\S{1,4}|\s", text)]
 
 
-def _best(token: dict[str, Any]) -> dict[str, float]:
-    """Tokens can share a text, as parts of a character do. The likeliest stands for them."""
+def _logprobs(token: dict[str, Any]) -> dict[str, float]:
+    """Return the logprobs by text. Where tokens share a text, the likeliest one counts."""
     return {top["token"]: top["logprob"] for top in reversed(token["top_logprobs"])}

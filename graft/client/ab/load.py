@@ -1,4 +1,4 @@
-"""Sends requests at a steady concurrency or at a fixed arrival rate, and times them."""
+"""Send requests at a steady concurrency or at a fixed arrival rate, and time them."""
 
 import asyncio
 import contextlib
@@ -26,18 +26,19 @@ _BROKEN = (
     *(aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError),
     *(ValueError, LookupError, TypeError, AttributeError, RecursionError),
 )
-_Send = Callable[[Request, float], Awaitable[None]]  # takes the time at which it was due
+# The float is the time when the request was due.
+_Send = Callable[[Request, float], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class Load:
-    """Give `concurrency` or `rate`. Without `seconds`, each request is sent once."""
+    """A load has a `concurrency` or a `rate`. Without `seconds`, each request is sent once."""
 
     concurrency: int | None = None  # users, each of whom sends again at once
     rate: float | None = None  # Poisson arrivals a second, whether or not the server keeps up
-    seconds: float | None = None  # of the window that counts; the requests repeat to fill it
+    seconds: float | None = None  # The window lasts this long, and the requests repeat to fill it.
     ramp: float = 0  # seconds of load before the window
-    seed: int = 0  # of the arrivals
+    seed: int = 0  # This seeds the arrivals.
     cache: str | None = None  # requests under one name share the prefix cache; None shares nothing
 
     def __post_init__(self) -> None:
@@ -48,7 +49,7 @@ class Load:
 
 
 async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str, Any]:
-    """The figures of `figures.of`, with those from the server's metrics, `requests` and `errors`.
+    """Run the load, and return its figures, the server's own, `requests` and `errors`.
 
     Requests that are under way when the window closes run to their end, so the server is left idle.
     With no window and two requests for each user, the throughput and the server's figures end when
@@ -64,8 +65,8 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
     end = start + (load.seconds or math.inf)
     queue: Iterator[Request] = itertools.cycle(requests) if load.seconds else iter(requests)
     ran_out, busy_until = asyncio.Event(), math.inf
-    queue = itertools.chain(queue, iter(ran_out.set, None))  # sets it when asked for one more
-    sending = (_arrivals if load.rate else _users)(send, queue, load, begin, end)
+    queue = itertools.chain(queue, iter(ran_out.set, None))  # A read past the end sets `ran_out`.
+    sending = (_open_loop if load.rate else _closed_loop)(send, queue, load, begin, end)
 
     async def when_a_user_idles() -> tuple[float, Metrics]:
         await ran_out.wait()
@@ -87,13 +88,14 @@ async def measure(api: Api, requests: Sequence[Request], load: Load) -> dict[str
         "tokens_a_second": figures.throughput(timings, start, min(end, busy_until)),
         "tokens_a_step": after.tokens_a_step(before) if has_metrics else None,
         "estimated_speed_up": after.speed_up(before) if has_metrics else None,
-        "cache_hits": hits / queries if has_metrics and queries else None,  # of the prompts' tokens
+        # vLLM counts hits and queries in prompt tokens.
+        "cache_hits": hits / queries if has_metrics and queries else None,
         "requests": len(results),
         "errors": [each for each in results if isinstance(each, GraftError)],
     }
 
 
-async def _users(
+async def _closed_loop(
     send: _Send, queue: Iterator[Request], load: Load, begin: float, end: float
 ) -> None:
     async def user(joins: float) -> None:
@@ -101,12 +103,12 @@ async def _users(
         while (now := time.perf_counter()) < end and (request := next(queue, None)):
             await send(request, now)
 
-    # They join over the first half of the ramp, or their answers would all end together.
+    # Users join over the first half of the ramp, or their answers would all end together.
     users = load.concurrency or 0
     await asyncio.gather(*(user(begin + load.ramp / 2 * n / users) for n in range(users)))
 
 
-async def _arrivals(
+async def _open_loop(
     send: _Send, queue: Iterator[Request], load: Load, begin: float, end: float
 ) -> None:
     gaps, due, sent = random.Random(load.seed), begin, []
@@ -131,7 +133,7 @@ async def _metrics(api: Api, moment: float = 0) -> Metrics:
 
 
 def salted(request: Request, cache: str | None = None) -> Request:
-    """It hits only what was cached under the same name, and the same salt of its own."""
+    """Salt the request, so that it shares a prefix only under the same `cache` and own salt."""
     both = f"{cache or uuid.uuid4()} {request.body.get('cache_salt')!a}"
     return request.changed(cache_salt=hashlib.sha256(both.encode()).hexdigest()[:32])
 

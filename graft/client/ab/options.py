@@ -1,4 +1,4 @@
-"""What `graft ab` and `graft tune` share on the command line."""
+"""Define and check the options that `graft ab` and `graft tune` share."""
 
 import argparse
 import signal
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare(args: argparse.Namespace) -> None:
-    """Checks the options and makes the folder, before any time is spent."""
+    """Check the options and make the results folder, before any time is spent."""
     for name, (least, most) in _RANGES.items():
         values = getattr(args, name)
         for value in values if isinstance(values, list) else [values]:
@@ -73,5 +73,5 @@ def prepare(args: argparse.Namespace) -> None:
     out.require_usable(args.out)
     # Treat these signals as Ctrl-C, so that the trial ends and the container is removed at once.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must hold.
             signal.signal(number, signal.default_int_handler)

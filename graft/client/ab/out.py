@@ -1,4 +1,4 @@
-"""The folder of a run's results, which is checked before the run and never overwritten."""
+"""Check a run's results folder beforehand, and save into it without overwriting."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ def require_usable(folder: Path) -> None:
 
 
 def require_writable(folder: Path) -> None:
-    """Makes the folder, and writes in it, since nothing else shows a full disk or a quota."""
+    """Make the folder and write in it, since nothing else reveals a full disk or a quota."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
@@ -29,7 +29,7 @@ def require_writable(folder: Path) -> None:
 
 
 def save(folder: Path, contents: dict[str, bytes], stem: str = "ab") -> list[Path]:
-    """`contents` is by suffix. If the folder has failed since its check, a temporary one serves."""
+    """Save one file for each suffix. If the folder fails, use a temporary one and raise."""
     try:
         return _add(folder, contents, stem)
     except OSError as error:
@@ -42,7 +42,7 @@ def save(folder: Path, contents: dict[str, bytes], stem: str = "ab") -> list[Pat
 
 
 def _add(folder: Path, contents: dict[str, bytes], stem: str) -> list[Path]:
-    """Another run may have the same folder, so this takes the first free name: ab, ab-2, ..."""
+    """Write under the first free name of ab, ab-2 and so on, since runs may share a folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         made = []

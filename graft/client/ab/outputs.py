@@ -1,4 +1,4 @@
-"""Compares two sides' greedy outputs."""
+"""Compare two sides' greedy outputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +10,19 @@ _CONTEXT = 12  # tokens shown before a difference
 
 @dataclass
 class Token:
-    id: int | str  # the text, where the server gives no ids
+    id: int | str  # This is the text where the server gives no ids.
     text: str
-    best: dict[str, float]  # logprobs, by text; empty where the server gives none
+    logprobs: dict[str, float]  # by text; empty if the server gives none
 
 
 Output = list[Token]
 
 
 def first_difference(a: Output, b: Output) -> dict[str, Any] | None:
-    """Where two outputs first differ, or None if they are equal.
+    """Describe where two outputs first differ. Return None if they are equal.
 
     `gap` is the distance between the two tokens' logprobs, on the side where it is wider. It is
-    None if an output has ended, or if a side does not list both tokens among its best.
+    None if an output has ended, or if a side does not list both tokens in its top logprobs.
     """
     pairs = list(zip(a, b, strict=False))
     index = next((i for i, (one, other) in enumerate(pairs) if one.id != other.id), len(pairs))
@@ -31,8 +31,10 @@ def first_difference(a: Output, b: Output) -> dict[str, Any] | None:
     gap = None
     if index < len(pairs):
         one, other = pairs[index]
-        if all(each.text in side.best for each in (one, other) for side in (one, other)):
-            gap = max(abs(side.best[one.text] - side.best[other.text]) for side in (one, other))
+        if all(each.text in side.logprobs for each in (one, other) for side in (one, other)):
+            gap = max(
+                abs(side.logprobs[one.text] - side.logprobs[other.text]) for side in (one, other)
+            )
     return {
         "token": index + 1,
         "before": "".join(each.text for each in a[max(0, index - _CONTEXT) : index]),
@@ -42,7 +44,7 @@ def first_difference(a: Output, b: Output) -> dict[str, Any] | None:
 
 
 def compare(a: list[Output | GraftError], b: list[Output | GraftError]) -> dict[str, Any]:
-    """Answers that part where there are no logprobs may be near-ties, so they are `unjudged`."""
+    """Compare the answers. A difference without logprobs may be a near-tie, so is `unjudged`."""
     compared = 0
     differences: list[dict[str, Any]] = []
     unjudged: list[dict[str, Any]] = []
@@ -50,8 +52,8 @@ def compare(a: list[Output | GraftError], b: list[Output | GraftError]) -> dict[
         if isinstance(one, list) and isinstance(other, list):
             compared += 1
             if found := first_difference(one, other):
-                parting = [each for side in (one, other) for each in side[found["token"] - 1 :][:1]]
-                has_logprobs = all(each.best for each in parting)
+                pair = [each for side in (one, other) for each in side[found["token"] - 1 :][:1]]
+                has_logprobs = all(each.logprobs for each in pair)
                 (differences if has_logprobs else unjudged).append({"prompt": number} | found)
     return {
         "compared": compared,

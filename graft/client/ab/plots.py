@@ -1,4 +1,4 @@
-"""A comparison's charts, as SVG. They hold none of the user's text, so they need no escaping."""
+"""Draw a comparison's charts as SVG. They hold no text of the user's, so need no escaping."""
 
 import io
 from typing import Any

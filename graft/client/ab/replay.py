@@ -1,4 +1,4 @@
-"""Turns a sample of the user's requests into those that are sent, and says what it changed."""
+"""Prepare a sample of the user's requests for sending, and record what was changed in them."""
 
 import argparse
 import itertools
@@ -14,7 +14,7 @@ from graft.client.prompts.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES,
 from graft.errors import GraftError
 
 BARE_TOKENS, BARE_TEMPERATURE = 128, 0.0
-_MOST_COMPARED, _MOST_SAMPLED = 64, 100_000
+_MAX_COMPARED, _MAX_SAMPLED = 64, 100_000
 # A record with none of these is a bare prompt, perhaps with a data set's own fields beside it.
 _BODY_FIELDS = frozenset(
     """
@@ -26,7 +26,7 @@ _BODY_FIELDS = frozenset(
     """.split()  # noqa: SIM905
 )
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-# They tie a request to its first exchange, or leave something on the server.
+# These fields tie a request to its first exchange, or leave something on the server.
 _DROPPED = ("background", "request_id", "kv_transfer_params", "ec_transfer_params")
 _ENDPOINTS = {
     CHAT: "chat",
@@ -39,7 +39,7 @@ _ENDPOINTS = {
 class Replay:
     def __init__(self, args: argparse.Namespace, wanted: int) -> None:
         self.args, self.wanted, self.changes = args, wanted, Counter[str]()
-        self.size = min(max(wanted, _MOST_COMPARED), _MOST_SAMPLED)
+        self.size = min(max(wanted, _MAX_COMPARED), _MAX_SAMPLED)
         self.reader = Reader(args.format, args.column, args.skip_broken)
         found = itertools.chain.from_iterable(map(self.reader.requests, args.prompts))
         try:
@@ -50,7 +50,7 @@ class Replay:
         self.requests = [self._prepared(request) for request in drawn]
 
     def take(self, start: int, count: int, model: str) -> list[Request]:
-        """The sample repeats if it is too short. A seed makes both sides draw alike."""
+        """Return requests with seeds, so that both sides sample alike. A short sample repeats."""
         some = {n: self.requests[n % len(self.requests)] for n in range(start, start + count)}
         return [
             each.changed(model=each.body.get("model") or model, seed=_seed(each, number))
@@ -58,11 +58,11 @@ class Replay:
         ]
 
     def to_compare(self, model: str) -> list[Request]:
-        some = self.take(0, min(_MOST_COMPARED, len(self.requests)), model)
+        some = self.take(0, min(_MAX_COMPARED, len(self.requests)), model)
         return sorted(some, key=lambda request: request.number)
 
     def about(self) -> dict[str, Any]:
-        """What ab.json holds under `replay`."""
+        """Return the `replay` field of ab.json."""
         return {
             "read": self.total,
             "sampled": len(self.requests),
@@ -101,10 +101,12 @@ class Replay:
             cause = "--max-tokens" if args.max_tokens else "the default for bare prompts"
             request = self._set(request, cause, **limited(request, args.max_tokens or BARE_TOKENS))
         elif request.path == MESSAGES and body.get("max_tokens") is None:
-            request = self._set(request, "graft", **limited(request, BARE_TOKENS))  # it needs one
+            # This API requires a limit.
+            request = self._set(request, "graft", **limited(request, BARE_TOKENS))
         if args.temperature is not None:
             request = self._set(request, "--temperature", temperature=args.temperature)
-            if args.temperature == 0 and body.get("n") not in (None, 1):  # which vLLM refuses
+            # vLLM refuses a greedy n > 1.
+            if args.temperature == 0 and body.get("n") not in (None, 1):
                 request = self._set(request, "--temperature", n=1)
         elif is_bare:
             cause = "the default for bare prompts"
@@ -123,33 +125,33 @@ class Replay:
 
 
 def limit_of(request: Request) -> int | None:
-    return next(filter(None, (_whole(request.body.get(name)) for name in _LIMITS)), None)
+    return next(filter(None, (_as_count(request.body.get(name)) for name in _LIMITS)), None)
 
 
-def _whole(value: Any) -> int:
-    """The server takes 5.0 and "5" too. What is no count is 0."""
+def _as_count(value: Any) -> int:
+    """Read a count as the server does, which takes 5.0 and "5" too. Anything else gives 0."""
     found = re.fullmatch(r"(\d{1,18})(\.0*)?", str(value).strip())
     return int(found[1]) if found else 0
 
 
 def limited(request: Request, tokens: int) -> dict[str, Any]:
-    """The fields that give the request this token limit, by the names that it uses."""
+    """Return the fields that give the request this token limit, by the names that it uses."""
     usual = "max_output_tokens" if request.path == RESPONSES else "max_tokens"
     names = [name for name in _LIMITS if name in request.body]
     if not (request.path == CHAT and "max_completion_tokens" in names):
         names.append(usual)
-    if _whole(request.body.get("min_tokens")) > tokens:
+    if _as_count(request.body.get("min_tokens")) > tokens:
         names.append("min_tokens")
     fields: dict[str, Any] = dict.fromkeys(names, tokens)
     match request.body.get("thinking"):
         # The server refuses a budget that the limit makes unreachable. Adaptive sets none.
-        case {"budget_tokens": budget} if request.path == MESSAGES and _whole(budget) >= tokens:
+        case {"budget_tokens": budget} if request.path == MESSAGES and _as_count(budget) >= tokens:
             fields["thinking"] = {"type": "adaptive"}
     return fields
 
 
 def _seed(request: Request, default: int) -> Any:
-    """The Messages API has no seed."""
+    """Return the request's own seed, or else the default. The Messages API takes no seed."""
     own = request.body.get("seed")
     return default if own is None and request.path != MESSAGES else own
 

@@ -1,4 +1,4 @@
-"""A comparison as a table for the terminal, as JSON, and as one HTML file."""
+"""Render a comparison as a table for the terminal, as JSON, and as one HTML file."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ _HEADERS = ["figure", "A", "B", "B / A", "interval", "verdict"]
 
 
 def _figures(results: dict[str, Any]) -> list[dict[str, str]]:
-    """In groups, led by the figure that the verdict rests on. Older results have no tails."""
+    """Group the figures, with the verdict's own first. The first release stored no tails."""
     row = results["summary"][0]
     groups = [USER_SPEED | FIGURES if row.get("rate") else FIGURES]
     return [*groups, TAILS] if TAILS.keys() <= row.keys() else groups
@@ -67,7 +67,7 @@ def as_html(results: dict[str, Any]) -> str:
 
 
 def _without_answers(results: dict[str, Any]) -> dict[str, Any]:
-    """An answer often repeats its prompt, so the files leave out the text before a difference."""
+    """Drop the text before each difference, since an answer often repeats its prompt."""
     outputs = results["outputs"]
     names = outputs.keys() & {"differences", "unjudged"}
     bare = {name: [each | {"before": ""} for each in outputs[name]] for name in names}
@@ -75,7 +75,7 @@ def _without_answers(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(results: dict[str, Any], folder: Path) -> None:
-    """Prints the verdict and then stores it. A failure of either does not lose the other."""
+    """Print the verdict and then store it. A failure of either does not lose the other."""
     try:
         print(as_text(results), end="\n\n", flush=True)
     finally:

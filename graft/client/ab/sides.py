@@ -1,4 +1,4 @@
-"""What `graft ab` can compare: two URLs, two control settings, or two image tags.
+"""`graft ab` can compare two URLs, two control settings, or two image tags.
 
 Each class switches the server to one side of the comparison, and returns the URL to measure.
 """
@@ -27,7 +27,7 @@ _WAIT_SECONDS = 15
 
 
 class Urls:
-    """Sides that are running servers, and the base class of the other kinds.
+    """These sides are running servers. The other kinds of side extend this class.
 
     Use it in a `with` block. On leaving, a subclass undoes what it has changed.
     """
@@ -41,7 +41,7 @@ class Urls:
     def __exit__(self, *error: object) -> None: ...
 
     def check(self, side: str) -> None:
-        """Raise GraftError if this side cannot be used. Runs before anything is measured."""
+        """Raise GraftError if this side cannot be used. This runs before any measurement."""
         Address.of(side)
 
     def activate(self, side: str) -> str:
@@ -52,7 +52,7 @@ class Urls:
 
 
 class Controls(Urls):
-    """Sides that are settings of one server, each applied on top of its control file.
+    """These sides are settings of one server, each applied on top of its control file.
 
     They go in a trial file, which the server drops by itself if this process dies.
     """
@@ -118,7 +118,7 @@ class Controls(Urls):
         identity.require_same(self._heartbeat, self.url, or_silent=True)
 
     def keep(self, side: str) -> None:
-        """Writes this side to the control file, which ends the run."""
+        """Write this side to the control file, which ends the run."""
         values = self._values(side)
         with writer.held(self.path, self._heartbeat.read) as file:
             self._require_valid()
@@ -151,7 +151,7 @@ class Controls(Urls):
             raise GraftError(f"The run is void, since {cause}. The server has its own settings.")
 
     def _answer(self) -> dict[str, Any]:
-        """What the server says to the trial's latest settings."""
+        """Wait for the server's answer to the trial's latest settings."""
         assert self._lease
         asked = self._lease.trial
 
@@ -172,7 +172,7 @@ class Controls(Urls):
 
 
 class Tags(Urls):
-    """Sides that are image tags, booted in turn by docker compose with the settings in .env."""
+    """These sides are image tags, which docker compose boots in turn with the settings in .env."""
 
     kind = "image tag"
     restarts = True

@@ -1,4 +1,4 @@
-"""Sends one request, and records when its tokens arrive."""
+"""Send one request, and record when its tokens arrive."""
 
 import json
 import time
@@ -16,12 +16,13 @@ _FAILED_ENDS = ("abort", "error")
 
 @dataclass
 class Timing:
-    tokens: int  # of all the choices
+    tokens: int  # summed over the choices
     first: float  # seconds from `due` to the first token
     last: float
     due: float = 0  # when the request was to be sent, on `time.perf_counter`
-    later_tokens: float = 0  # of the longest choice, after its first
-    arrivals: list[tuple[float, float]] = field(default_factory=list)  # seconds from `due`, tokens
+    later_tokens: float = 0  # The longest choice has this many after its first.
+    # (seconds from `due`, tokens)
+    arrivals: list[tuple[float, float]] = field(default_factory=list)
     is_streamed: bool = True
 
 
@@ -38,9 +39,9 @@ async def timed(api: Api, request: Request, due: float) -> Timing:
 
 
 async def message_text(api: Api, request: Request) -> str:
-    """The thinking, text and tool calls of a Messages answer, joined.
+    """Return the thinking, text and tool calls of a Messages answer as one string.
 
-    It is streamed, since vLLM cannot give a tool call that the token limit cuts in any other way.
+    The answer is streamed, since only then does vLLM return a tool call that the token limit cuts.
     """
     return "".join((await _follow(api, request, time.perf_counter())).texts)
 
@@ -65,7 +66,7 @@ async def _follow(api: Api, request: Request, due: float) -> "_Stream":
 
 
 def _text_of(event: dict[str, Any]) -> str:
-    """What the model wrote in a Messages event. Ids and signatures are random, and not its own."""
+    """Return what the model wrote in a Messages event, without the random ids and signatures."""
     match event:
         case {"type": "content_block_start", "content_block": {"type": "tool_use", "name": name}}:
             return f" {name} "
@@ -85,7 +86,7 @@ class _Stream:
         self.counts: Counter[int] = Counter()  # by choice
         self.ended: set[int] = set()
         self.usage: int | None = None
-        self.texts: list[str] = []  # of a Messages answer
+        self.texts: list[str] = []  # Only a Messages answer fills this.
 
     def read_choices(self, event: dict[str, Any], seconds: float) -> None:
         for choice in event["choices"]:
@@ -102,7 +103,8 @@ class _Stream:
         kind = event["type"]
         if kind.endswith(".delta"):
             self._add(0, 1, seconds)
-        elif kind in ("response.completed", "response.incomplete"):  # the latter at the token limit
+        # An answer is incomplete at the token limit.
+        elif kind in ("response.completed", "response.incomplete"):
             self.usage = event["response"]["usage"]["output_tokens"]
             self._add(0, 0, seconds)
             if event["response"].get("status") not in ("cancelled", "failed"):

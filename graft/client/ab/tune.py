@@ -1,4 +1,4 @@
-"""`graft tune`: sweeps the control settings on a live server, and keeps the best if it wins."""
+"""`graft tune` sweeps the control settings on a live server, and keeps the best if it wins."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def sweeps(args: argparse.Namespace, in_effect: dict[str, Any]) -> list[list[str]]:
-    """The settings to try, in a list for each option: those asked for, or all that can apply."""
+    """List the values to try for each setting: those asked for, or else all that apply."""
     nodes, taus = args.nodes, args.tau
     if not (nodes or taus):
         if most := in_effect.get("max_nodes"):
@@ -56,12 +56,12 @@ def run(args: argparse.Namespace) -> int:
         for sweep in plan:
             speeds = _speeds(rounds, [f"{best} {each}".strip() for each in sweep])
             best, tried = max(speeds, key=speeds.__getitem__), tried | speeds
-        # Fresh rounds, since the best of many noisy figures is flattered by its luck.
+        # The winner is measured again, since the best of many noisy figures is biased upwards.
         results = rounds.compare("current", best) | {"sweep": tried}
         code = exit_code(results, require_faster=True)
         try:
             report.write(results, args.out)
-        except GraftError:  # of the folder, which takes nothing from the verdict
+        except GraftError:  # The results could not be saved, but the verdict holds.
             print(_outcome(controls, best, code))
             raise
         print(_outcome(controls, best, code))
@@ -79,7 +79,7 @@ def _outcome(controls: Controls, best: str, code: int) -> str:
 
 
 def _speeds(rounds: Rounds, settings: list[str]) -> dict[str, float]:
-    """Each setting's throughput, as a geometric mean over the concurrencies; 0 if any failed."""
+    """Measure each setting's geometric mean speed over the loads. A failed request makes it 0."""
     from tabulate import tabulate
 
     from graft.client.ab.verdict import speed_figure

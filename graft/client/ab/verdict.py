@@ -1,4 +1,4 @@
-"""Decides, from paired rounds, whether B is faster, slower, or not shown to differ."""
+"""Decide from paired rounds whether B is faster, slower, or not shown to differ."""
 
 import math
 import statistics
@@ -25,11 +25,11 @@ FASTER, SLOWER, MIXED = (
     "B is faster at some loads, and slower at others",
 )
 NO_DIFFERENCE = "no difference shown"
-RISK = 0.05  # that A against A is called different, over all the loads together
+RISK = 0.05  # This is the false-positive rate, over all the loads together.
 
 
 def paired(a: list[float | None], b: list[float | None], risk: float) -> dict[str, float] | None:
-    """Geometric means, and Student's interval for the ratio B / A, from the rounds' own ratios."""
+    """Return the geometric means, and Student's interval for B / A from each round's ratio."""
     pairs = [(one, other) for one, other in zip(a, b, strict=True) if one and other]
     if len(pairs) < 2:
         return None
@@ -42,17 +42,17 @@ def paired(a: list[float | None], b: list[float | None], risk: float) -> dict[st
 
 
 def load_of(measured: dict[str, Any]) -> float:
-    """The arrival rate or the concurrency of a round, or of a row of the summary."""
+    """Return the arrival rate or the concurrency of a round, or of a row of the summary."""
     return measured.get("rate") or measured["concurrency"]
 
 
 def speed_figure(measured: dict[str, Any]) -> str:
-    """What the verdict rests on. A fixed rate fixes the throughput of a server that keeps up."""
+    """Name the figure that decides the verdict. A fixed arrival rate fixes the throughput."""
     return "user_tokens_a_second" if measured.get("rate") else "tokens_a_second"
 
 
 def summarise(rounds: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One row for each load. Each round has its `side`, and its `concurrency` or `rate`."""
+    """Return one row for each load. Each round has a `side`, and a `concurrency` or `rate`."""
     levels = sorted({load_of(each) for each in rounds})
     rows = []
     for level in levels:

@@ -1,4 +1,4 @@
-"""Reads files of requests or of prompts, and the built-in sets beside this module."""
+"""Read files of requests or of prompts, and the built-in sets beside this module."""
 
 from graft.client.prompts import anthropic
 from graft.client.prompts.reader import BUILT_IN, Reader, path_of
@@ -10,7 +10,7 @@ __all__ = ["BUILT_IN", "MAX_BYTES", "Prompt", "load"]
 
 
 def load(source: str) -> list[Prompt]:
-    """All the texts and chats of a small file, without their requests' other fields."""
+    """Return all the texts and chats of a small file, without their requests' other fields."""
     if path_of(source).stat().st_size > MAX_BYTES:
         raise GraftError(f"{source} is over the limit of {MAX_BYTES >> 20} MiB.")
     found = []

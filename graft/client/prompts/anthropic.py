@@ -1,19 +1,19 @@
-"""Tells a body for Anthropic's Messages API from one for chat completions."""
+"""Tell a body for Anthropic's Messages API from one for chat completions."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from graft.client.prompts.request import CHAT, Request
 
-# These are the marks, as `_marks` spells them, that only one of the two APIs has.
-_OF_MESSAGES = {
+# These are the features, as `_features` spells them, that only one of the two APIs has.
+_MESSAGES_ONLY = {
     *("system", "stop_sequences", "output_config", "anthropic_version"),
     *("thinking.budget_tokens", "thinking=adaptive", "tools.input_schema"),
     *(f"tool_choice={kind}" for kind in ("auto", "any", "tool", "none")),
     *("content=tool_use", "content=tool_result", "content=redacted_thinking"),
     *("content.source", "content.signature"),
 }
-_OF_CHAT = {
+_CHAT_ONLY = {
     *("max_completion_tokens", "response_format", "structured_outputs", "stream_options"),
     *("stop", "n", "seed", "logprobs", "logit_bias", "reasoning_effort", "min_p", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -23,19 +23,19 @@ _OF_CHAT = {
 
 
 def is_messages(body: dict[str, Any]) -> bool:
-    marks = set(_marks(body))
-    return bool(marks & _OF_MESSAGES) and not marks & _OF_CHAT
+    features = set(_features(body))
+    return bool(features & _MESSAGES_ONLY) and not features & _CHAT_ONLY
 
 
 def as_chat(body: dict[str, Any]) -> Request:
-    """Chat completions ignore a `system` field, so it becomes the first message."""
+    """Make a chat request. That API ignores a `system` field, so it becomes the first message."""
     if not (system := body.get("system")):
         return Request(CHAT, body)
     messages = [{"role": "system", "content": system}, *body["messages"]]
     return Request(CHAT, body).changed(system=None, messages=messages)
 
 
-def _marks(body: dict[str, Any]) -> Iterator[str]:
+def _features(body: dict[str, Any]) -> Iterator[str]:
     yield from (name for name, value in body.items() if value is not None)
     for name in ("thinking", "tools", "tool_choice"):
         if name in body:
@@ -49,7 +49,7 @@ def _marks(body: dict[str, Any]) -> Iterator[str]:
 
 
 def _of_objects(name: str, value: Any) -> Iterator[str]:
-    """Yields NAME=TYPE and each NAME.KEY, for an object or a list of them."""
+    """Yield NAME=TYPE and each NAME.KEY, for an object or a list of them."""
     for each in value if isinstance(value, list) else [value]:
         if isinstance(each, dict):
             yield f"{name}={each.get('type')}"

@@ -1,4 +1,4 @@
-"""Streams JSON lines, and the items of one JSON list."""
+"""Stream JSON lines, or the items of one JSON list."""
 
 import itertools
 import json
@@ -43,9 +43,9 @@ def each_item(text: IO[str], name: str) -> records.Records:
 
 
 class _Values:
-    """Decodes one value after another, and holds little more than one of them.
+    """This decodes one JSON value after another, and holds little more than one in memory.
 
-    Unlike ijson, it takes all that `json` does: NaN, 64-bit hashes and halves of emoji are in logs.
+    Logs hold NaN, 64-bit hashes and lone surrogates, which `json` reads and ijson does not.
     """
 
     def __init__(self, text: IO[str]) -> None:
@@ -78,7 +78,7 @@ class _Values:
                 return value
             except RecursionError:
                 raise GraftError(records.too_deep(place)) from None
-            except ValueError as error:  # or the rest is yet to be read
+            except ValueError as error:  # The value may only be incomplete so far.
                 cause = _cause(error)
             if len(self.held) - self.at > records.MAX_BYTES:
                 raise GraftError(f"{records.too_long(place)} Or it is not JSON: {cause}.")

@@ -1,4 +1,4 @@
-"""Streams the requests of a file, and keeps count of what it leaves out."""
+"""Stream the requests of a file, and count the records that are left out."""
 
 import gzip
 import re
@@ -38,7 +38,7 @@ class Reader:
     notes: list[str] = field(default_factory=list)
 
     def requests(self, source: str) -> Iterator[tuple[str, Request]]:
-        """Each with its place in the file."""
+        """Yield each request with its place in the file."""
         is_empty, reason = True, ""
         shortened: set[str] = set()
         for place, record in self._records(source):

@@ -1,14 +1,14 @@
-"""What the readers of the file formats share."""
+"""The readers of all file formats share these limits and helpers."""
 
 from collections.abc import Iterator
 from typing import IO, Any
 
 from graft.errors import GraftError
 
-MAX_BYTES = 64 << 20  # of one record
-MAX_DEPTH = 100  # of its lists and objects; Python's own limit depends on the caller's stack
+MAX_BYTES = 64 << 20  # for one record
+MAX_DEPTH = 100  # Python's own nesting limit depends on the caller's stack.
 
-# Each record's place, such as "a.csv, line 3", and its value, or the GraftError of a broken one.
+# A record comes with its place, such as "a.csv, line 3". A broken one's value is a GraftError.
 Records = Iterator[tuple[str, Any]]
 
 

@@ -1,4 +1,4 @@
-"""One request to one of vLLM's endpoints."""
+"""A request is a body for one of vLLM's endpoints."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ class Request(NamedTuple):
     path: str
     body: dict[str, Any]
     place: str = ""  # the file and the line
-    number: int = 0  # among the requests of all the files, from 1
+    number: int = 0  # This counts from 1, across all the files.
 
     @classmethod
     def of(cls, prompt: Prompt, fields: dict[str, Any] | None = None) -> "Request":
@@ -21,7 +21,7 @@ class Request(NamedTuple):
         return cls(path, (fields or {}) | {PROMPT_FIELDS[path]: prompt})
 
     def changed(self, **fields: Any) -> "Request":
-        """A copy with these fields set. None removes a field."""
+        """Return a copy with these fields set. None removes a field."""
         kept = {name: value for name, value in self.body.items() if name not in fields}
         given = {name: value for name, value in fields.items() if value is not None}
         return self._replace(body=kept | given)

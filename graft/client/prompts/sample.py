@@ -1,4 +1,4 @@
-"""Draws a seeded sample from files of any size, in one pass."""
+"""Draw a seeded sample from files of any size, in one pass."""
 
 import heapq
 import json
@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 from graft.client.prompts.request import Request
 
-MAX_BYTES = 128 << 20  # of the sample's bodies, as JSON
+MAX_BYTES = 128 << 20  # The sample's bodies take at most this much as JSON.
 
 
 def draw(
     requests: Iterable[tuple[str, Request]], size: int, seed: int
 ) -> tuple[list[Request], int]:
-    """At most `size` requests in a random order, and how many there were.
+    """Return at most `size` requests in a random order, and the number that there were.
 
     Each gets a random key, and the highest keys stay. So a smaller sample begins a larger one.
     """

@@ -1,4 +1,4 @@
-"""Makes a request of one record: a text, a body, a line of a batch file, or a data set's talk."""
+"""Make a request from one record: a text, a body, a batch file's line, or a conversation."""
 
 import json
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from graft.client.prompts.request import (
 from graft.errors import GraftError
 
 _ENVELOPES = ("body", "request", "request_body", "params")
-_TALKS = ("conversations", "conversation")
-_SPEAKERS = {
+_CONVERSATION_FIELDS = ("conversations", "conversation")
+_ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant"), "assistant"),
@@ -25,29 +25,29 @@ _SPEAKERS = {
 
 
 class Unreplayable(GraftError):
-    """A sound record that cannot be sent. The message completes "Left out: 3 ..."."""
+    """The record is valid, but cannot be sent. The message completes "Left out: 3 ..."."""
 
 
 def request_of(record: Any, place: str, say: Callable[[str], None]) -> Request:
-    """`say` is told when only a part of the record is sent."""
+    """Make the record's request, and call `say` if only a part of the record is sent."""
     if isinstance(record, str) and record:
         return Request(COMPLETIONS, {"prompt": record})
     records.require_shallow(record, place)
     if record is None:
         raise Unreplayable("with no prompt")
     if isinstance(record, list) and not _is_chat(record):
-        raise _misshapen(place)
+        raise _malformed(place)
     fields = _lowered(record) if isinstance(record, dict) else {"prompt": record}
     path = None
     if not any(map(fields.get, PROMPT_FIELDS.values())):
-        if talk := next((name for name in _TALKS if name in fields), None):
-            return Request.of(_talk(fields[talk], fields.get("system"), place))
+        if key := next((name for name in _CONVERSATION_FIELDS if name in fields), None):
+            return Request.of(_conversation(fields[key], fields.get("system"), place))
         if "turns" in fields:
             return Request.of(_questions(fields["turns"], fields.get("system"), place, say))
         if envelope := next((name for name in _ENVELOPES if fields.get(name)), None):
-            is_batch = envelope == "params" and "custom_id" in fields  # of Anthropic's
+            is_batch = envelope == "params" and "custom_id" in fields  # Anthropic's batch format
             path = MESSAGES if is_batch else _path(fields)
-            fields = _opened(fields[envelope], place)
+            fields = _unwrapped(fields[envelope], place)
     if fields.get("previous_response_id"):
         raise Unreplayable("that continue a stored response")
 
@@ -68,20 +68,20 @@ def request_of(record: Any, place: str, say: Callable[[str], None]) -> Request:
             raise Unreplayable("for embeddings")
         request = Request(RESPONSES, fields)
     else:
-        raise _misshapen(place)
+        raise _malformed(place)
     if path not in (None, request.path):
         raise GraftError(f'{place} is for {path}, and its body has no "{PROMPT_FIELDS[path]}".')
     return request
 
 
 def _chat(body: dict[str, Any], path: str | None) -> Request:
-    """Two endpoints take `messages`. Where the record names neither, its fields tell."""
+    """Make a request with `messages`. If the record names no endpoint, its fields choose one."""
     if path in (CHAT, MESSAGES):
         return Request(path, body)
     return Request(MESSAGES, body) if anthropic.is_messages(body) else anthropic.as_chat(body)
 
 
-def _misshapen(place: str) -> GraftError:
+def _malformed(place: str) -> GraftError:
     return GraftError(
         f'{place} must be a text, or have a "prompt", "messages" with roles, an "input", '
         '"conversations", "turns", or a "body" with one of those.'
@@ -103,7 +103,7 @@ def _path(envelope: dict[str, Any]) -> str | None:
     raise Unreplayable("for other endpoints")
 
 
-def _opened(body: Any, place: str) -> dict[str, Any]:
+def _unwrapped(body: Any, place: str) -> dict[str, Any]:
     try:
         body = json.loads(body) if isinstance(body, str) else body
     except RecursionError:
@@ -111,7 +111,7 @@ def _opened(body: Any, place: str) -> dict[str, Any]:
     except ValueError:
         raise GraftError(f"{place} has a body that is not JSON.") from None
     if not isinstance(body, dict):
-        raise _misshapen(place)
+        raise _malformed(place)
     records.require_shallow(body, place)
     return _lowered(body)
 
@@ -122,11 +122,11 @@ def _is_chat(prompt: Any) -> bool:
 
 def _messages(given: Any, place: str) -> list[dict[str, Any]]:
     if not (isinstance(given, list) and all(isinstance(each, dict) for each in given)):
-        raise _misshapen(place)
+        raise _malformed(place)
     messages = [_lowered(each) for each in given]
     for message in messages:
         if "role" not in message:
-            raise _misshapen(place)
+            raise _malformed(place)
         message["role"] = str(message["role"]).strip().lower()
     return messages
 
@@ -136,27 +136,27 @@ def _questions(
 ) -> list[dict[str, Any]]:
     """MT-Bench lists only the user's turns, and each but the first needs the answer before it."""
     if not isinstance(turns, list):
-        raise _misshapen(place)
+        raise _malformed(place)
     first = _lowered(turns[0]) if _is_chat(turns) else {"content": next(iter(turns), "")}
     if first.keys() & {"role", "from"}:
-        return _talk(turns, system, place)
+        return _conversation(turns, system, place)
     if not isinstance(first.get("content"), str):
-        raise _misshapen(place)
+        raise _malformed(place)
     if not first["content"]:
         raise Unreplayable("with no prompt")
     if turns[1:]:
         say("only the first of a record's turns is sent, since the next needs an answer to it")
-    return _talk([first | {"role": "user"}], system, place)
+    return _conversation([first | {"role": "user"}], system, place)
 
 
-def _talk(turns: Any, system: Any, place: str) -> list[dict[str, Any]]:
-    """From the user's first turn to their last, so that the model writes the last answer."""
+def _conversation(turns: Any, system: Any, place: str) -> list[dict[str, Any]]:
+    """Keep the user's first turn through their last, so that the model writes the last answer."""
     if not (isinstance(turns, list) and all(isinstance(each, dict) for each in turns)):
-        raise _misshapen(place)
+        raise _malformed(place)
     messages = [{"role": "system", "content": system}] if system else []
     end = 0
     for turn in map(_lowered, turns):
-        role = _SPEAKERS.get(str(turn.get("from", turn.get("role"))).strip().lower())
+        role = _ROLES.get(str(turn.get("from", turn.get("role"))).strip().lower())
         content = turn.get("value", turn.get("content"))
         if role is None or not isinstance(content, str):
             break  # a tool's turn, which has no agreed form here

@@ -1,4 +1,4 @@
-"""Streams one column of a CSV file."""
+"""Stream one column of a CSV file."""
 
 import csv
 import itertools
@@ -10,11 +10,11 @@ from graft.errors import GraftError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_TITLE_LINES = 20  # that may stand above the header
+_TITLE_LINES = 20  # This many lines may stand above the header.
 
 
 def header(line: str, column: str) -> tuple[str, list[str]] | None:
-    """The delimiter and the names, if the line names the column."""
+    """Return the delimiter and the column names, if the line is a header with this column."""
     for delimiter in _DELIMITERS:
         cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
         if _names([column])[0] in (names := _names(cells)):

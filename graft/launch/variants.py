@@ -1,4 +1,4 @@
-"""Rehearses variations of one command, so that `graft check` offers only remedies that work.
+"""Rehearse variants of one command, so that `graft check` offers only remedies that work.
 
 Uses vllm.config.VllmConfig
 """
@@ -14,12 +14,12 @@ from graft.launch.rehearsal import Rehearsal, rehearse
 from graft.launch.serve import build_command
 from graft.settings import Settings, flag
 
-_USEFUL_CONTEXT = 4096  # tokens. Rather than offer fewer, offer more GPUs if they help.
+_USEFUL_CONTEXT = 4096  # If fewer tokens than this fit, offer more GPUs first.
 
 Flags = tuple[str, ...]
 
 
-class Trials:
+class Variants:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.done: dict[tuple[Settings, Flags, Settings | None], Rehearsal] = {}
@@ -27,7 +27,7 @@ class Trials:
     def attempt(
         self, settings: Settings, flags: Flags = (), for_layers: Settings | None = None
     ) -> Rehearsal:
-        """`flags` go after the user's, and so win over them. `rehearse` explains `for_layers`."""
+        """Rehearse a variant once. `flags` override the user's; see `rehearse` for the rest."""
         inert = replace(settings, control=None)  # with a control file, the boot makes its folder
         if (key := (inert, flags, for_layers)) not in self.done:
             words = [*self.options.vllm_flags, *flags]
@@ -40,50 +40,51 @@ class Trials:
         return self.done[key]
 
     def refusal(self, settings: Settings) -> str | None:
-        """Why the server does not start.
+        """Say why the server does not start.
 
-        The server checks the flags before it has the layers. If it cannot start with no feature at
-        all, or if the layers rule one out, that is the reason here: mending the flags leads to it.
+        The server checks its flags before it builds the layers, so its first refusal can hide one
+        that no flag mends. That one is returned instead: the refusal of the model with no feature,
+        or of a feature that the layers rule out.
         """
-        trial, switches = self.attempt(settings), experiments.turned_on(settings)
-        if not trial.refusal:
+        boot, switches = self.attempt(settings), experiments.turned_on(settings)
+        if not boot.refusal:
             return None
         if bare := self.attempt(Settings()).refusal:
             return bare
-        if trial.config or any(_is_final(trial.refusal, each.switch) for each in switches):
-            return trial.refusal
+        if boot.config or any(_is_final(boot.refusal, each.switch) for each in switches):
+            return boot.refusal
         for name in (each.switch for each in switches if each.title):
             alone = Settings(**{name: getattr(settings, name)})
             deeper = self.attempt(Settings(), for_layers=alone).refusal
             if deeper and _is_final(deeper, name):
                 return deeper
-        return trial.refusal
+        return boot.refusal
 
     def flags_that_fit(self, settings: Settings) -> str | None:
-        """For a command that lacks only memory: flags with which it starts, if any are found."""
+        """Find flags with which a command that lacks only memory does start."""
         layouts = list(self._layouts(self.attempt(settings)))
         for shortest, flags in itertools.product((_USEFUL_CONTEXT, 1), layouts):
-            trial = self.attempt(settings, flags)
-            if not trial.fits and trial.kv_cache and trial.kv_cache.longest >= shortest:
+            boot = self.attempt(settings, flags)
+            if not boot.fits and boot.kv_cache and boot.kv_cache.longest >= shortest:
                 flags += ("--max-model-len", "auto")  # a number would rest on our estimate
             if self.attempt(settings, flags).fits:
                 return " ".join(flags)
         return None
 
     @staticmethod
-    def _layouts(trial: Rehearsal) -> Iterator[Flags]:
-        """The GPUs as given, and then the two smallest larger numbers that might do."""
+    def _layouts(boot: Rehearsal) -> Iterator[Flags]:
+        """Yield the GPUs as given, and then the two smallest larger numbers that might do."""
         yield ()
-        if not (trial.weights and trial.weights.gpus_needed):
+        if not (boot.weights and boot.weights.gpus_needed):
             return
-        own = trial.config.parallel_config.tensor_parallel_size
-        least = max(own * trial.weights.gpus_needed // trial.weights.gpus, 1 << own.bit_length())
+        own = boot.config.parallel_config.tensor_parallel_size
+        least = max(own * boot.weights.gpus_needed // boot.weights.gpus, 1 << own.bit_length())
         for size in (least, 2 * least):
             yield (flags := ("--tensor-parallel-size", str(size)))
-            if trial.config.model_config.is_moe:  # whose experts may be too narrow to split
+            if boot.config.model_config.is_moe:  # The experts may be too narrow to split.
                 yield (*flags, "--enable-expert-parallel")
 
 
 def _is_final(refusal: str, switch: str) -> bool:
-    """Whether its first remedy is to do without the feature."""
+    """Return whether the refusal's first remedy is to do without the feature."""
     return f". Leave out {flag(switch)}" in refusal
