@@ -49,7 +49,7 @@ def own_temporary_files(tmp_path, monkeypatch):
 
 @contextlib.contextmanager
 def serving(path, temporary, **variables):
-    """It shares its spare folder with the test only if `temporary` is the test's."""
+    """The server shares its spare folder with the test only if `temporary` is the test's."""
     temporary.mkdir(exist_ok=True)
     environment = os.environ | {"TMPDIR": str(temporary)} | variables
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
@@ -118,7 +118,7 @@ def test_tune_runs_beside_the_server_and_names_what_it_cannot_keep(path, tmp_pat
         assert Status.read(path).values["nodes"] == 3
         monkeypatch.setattr("graft.client.writer.write_atomically", refuse)  # for root too
         monkeypatch.setattr("graft.control.folder.state_of", lambda folder: "read-only")
-        outcome = tune._keep(controls, "nodes 3")
+        outcome = tune._outcome(controls, "nodes 3", code=0)
     assert "The best is: nodes 3" in outcome and "kubectl edit configmap" in outcome
     assert path.read_text() == "nodes 7"
 

@@ -57,7 +57,7 @@ def test_every_attribute_is_vllms_or_ours_or_another_librarys(found):
         *(name for kind in FOREIGN_TYPES for name in dir(kind)),
         *(setting.name for setting in dataclasses.fields(Settings)),
         *FOREIGN_NAMES,
-        *("EXPERIMENT", "KIND"),
+        *("EXPERIMENT", "KIND", "add_arguments"),  # of our modules that are imported by name
     }
     unexplained = [
         f"{file}: {', '.join(names)}"
