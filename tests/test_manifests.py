@@ -1,4 +1,4 @@
-"""An experiment's manifest, as people write it."""
+"""Read an experiment's manifest as people write it."""
 
 import argparse
 import importlib

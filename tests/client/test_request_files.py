@@ -1,4 +1,4 @@
-"""The formats of request files, and the sample of them."""
+"""Read each format of request file, and draw a sample of the requests."""
 
 import csv
 import gzip

@@ -1,4 +1,4 @@
-"""The figures and the control line of `graft status`."""
+"""Check the figures and the control line of `graft status`."""
 
 import pytest
 from prometheus_client.samples import Sample

@@ -1,4 +1,4 @@
-"""A folder as Kubernetes mounts a ConfigMap, and a Python that cannot write in it."""
+"""Imitate the mount of a ConfigMap, and start a Python that cannot write in it."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ PYTHON = [*(_WITHOUT_OVERRIDE if os.geteuid() == 0 else []), sys.executable]
 
 
 def publish(path, text):
-    """Swaps the link `..data` to a new folder, and deletes the old one."""
+    """Swap the link `..data` to a new folder, and delete the old one."""
     folder, data = path.parent, path.with_name("..data")
     folder.mkdir(exist_ok=True)
     folder.chmod(0o755)

@@ -14,7 +14,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def no_server():
-    """A URL whose port is ours, and refuses every connection."""
+    """Yield a URL whose port is ours, and refuses every connection."""
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
@@ -33,7 +33,7 @@ def ctl(path, no_server, capsys, monkeypatch):
 
 @pytest.fixture
 def watch(path):
-    """Starts a watcher with the given boot settings."""
+    """Yield a function that starts a watcher with the given boot settings."""
 
     def start(boot):
         started = Watcher(path, boot)

@@ -25,7 +25,7 @@ MINE = b"# mine\r\nMax-Nodes = 31\r\n"
 
 
 def files(path):
-    """The control file and whatever lies beside it, but for the status."""
+    """Return the control file and whatever lies beside it, except the status."""
     found = path.parent.iterdir()
     return {each.name: each.read_bytes() for each in found if ".status" not in each.name}
 

@@ -235,7 +235,7 @@ def test_only_keeping_writes_the_file(path, server, run):
 
 @pytest.fixture(params=["it watches its own", "it watches no file", "answered 404", "No usable"])
 def other(request, path, no_server):
-    """The URL of a server that does not show that it watches `path`, and the words that say so."""
+    """Give the URL of a server that does not show that it watches `path`, and the message."""
     (theirs := path.with_name("theirs.yaml")).write_bytes(MINE)
     Watcher(theirs, BOOT).poll()
     if request.param == "No usable":

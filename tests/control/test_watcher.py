@@ -1,4 +1,4 @@
-"""The watcher, and `graft ctl` as its client."""
+"""Run the watcher, with `graft ctl` as its client."""
 
 import json
 import logging

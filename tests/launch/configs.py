@@ -1,4 +1,4 @@
-"""Small configs for `graft check`, with no weights."""
+"""Write small configs for `graft check`, with no weights."""
 
 import transformers
 
@@ -50,7 +50,7 @@ NO_TOKENIZER = SMALL | {"architectures": ["Step3p7FlashForCausalLM"], "model_typ
 
 
 def family_config(architecture):
-    """Transformers' default for it, with fewer layers."""
+    """Return Transformers' default config for this model type, with fewer layers."""
     if architecture == "DeepseekV32ForCausalLM":
         return shapes.SPARSE_MLA
     kind = getattr(transformers, architecture).config_class
@@ -75,7 +75,7 @@ def family_config(architecture):
 
 
 def write_configs(folder, families):
-    """Each one's folder, by its name. NAME-drafter is a standalone drafter."""
+    """Return each config's folder by its name. NAME-drafter is a standalone drafter."""
     reads_two = {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]}}
     configs = {
         "8b": shapes.QWEN3_8B,

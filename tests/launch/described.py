@@ -1,4 +1,4 @@
-"""Runs `graft check` for many models and GPUs in one process, which imports vLLM only once."""
+"""Run `graft check` for many models and GPUs in one process, which imports vLLM only once."""
 
 import functools
 import io
@@ -15,7 +15,7 @@ from tests.launch.remedies import advised
 
 
 def check_all(jobs):
-    """By each job's name: what `graft check WORDS --json` prints, with its exit code as `code`.
+    """Return what `graft check WORDS --json` prints for each job, with its exit code as `code`.
 
     If the server does not start, `remedies` holds the same for each remedy that is printed.
     """

@@ -1,4 +1,4 @@
-"""Reads a refusal as its user would, and makes the commands that it advises."""
+"""Read a refusal as its user would, and make the commands that it advises."""
 
 import re
 
@@ -9,7 +9,7 @@ _NAMES = re.compile(rf"work with [^.]*?({_FLAG})[^.]*\. Serve without that")
 
 
 def advised(words, refusal):
-    """By each remedy's text, the command with it. A model's drafter is its folder + `-drafter`."""
+    """Return the command for each remedy. A model's drafter is its folder + `-drafter`."""
     commands = {}
     for match in _ADDS.finditer(refusal):
         drafter = [f"{words[0]}-drafter"] if match[1] == "--drafter" else []

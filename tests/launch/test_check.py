@@ -1,4 +1,4 @@
-"""`graft check`, and through it vLLM's own choice of backends on each generation of GPUs."""
+"""Test `graft check`, and through it vLLM's own choice of backends on each generation of GPUs."""
 
 import re
 from pathlib import Path
@@ -118,7 +118,7 @@ ALLOWED = [
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    """By the command's words, in which a model goes by its name here."""
+    """Return the answers by the command's words, in which a model goes by its name here."""
     paths = write_configs(tmp_path_factory.mktemp("configs"), FAMILIES)
     lines = [
         *(

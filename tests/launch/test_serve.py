@@ -1,4 +1,4 @@
-"""`graft serve`: the command that it builds."""
+"""Check the command that `graft serve` builds."""
 
 import json
 import os
@@ -92,7 +92,7 @@ def test_what_a_tag_has_baked_in_is_the_default(monkeypatch, capsys, image, prin
 
 @pytest.fixture
 def serve(monkeypatch, capsys, tmp_path):
-    """Gives vLLM's arguments and settings, or else the error."""
+    """Return a function that gives vLLM's arguments and settings, or else the error."""
     started = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "execve", lambda path, *command: started.append(command))

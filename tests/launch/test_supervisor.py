@@ -1,4 +1,4 @@
-"""The exit code that Docker's restart policy sees."""
+"""Check the exit code that Docker's restart policy sees."""
 
 import subprocess
 import sys

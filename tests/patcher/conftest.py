@@ -15,7 +15,7 @@ _compile_once = functools.cache(compile)
 
 @pytest.fixture(scope="module", autouse=True)
 def free_stopped_engines():
-    """These tests start none. The collector would only spend its time on syntax trees."""
+    """These tests start no engine. The collector would only spend its time on syntax trees."""
     gc.disable()
     yield
     gc.enable()
@@ -30,7 +30,7 @@ def stock_texts():
 
 @pytest.fixture
 def root(tmp_path, stock_texts, monkeypatch):
-    """A vLLM with only the files that graft uses, and so with no compiled library."""
+    """Make a vLLM with only the files that graft uses, and so with no compiled library."""
     monkeypatch.setattr(plan, "compile", _compile_once, raising=False)  # most of a test's time
     return write_files(tmp_path / "vllm", stock_texts)
 

@@ -1,4 +1,4 @@
-"""Helpers for the copies of vLLM's files that these tests patch."""
+"""These helpers handle the copies of vLLM's files that the tests patch."""
 
 from graft.patcher.patch import shipped_patches
 

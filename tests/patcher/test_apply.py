@@ -1,4 +1,4 @@
-"""`graft patch`, on copies of the real vLLM's files."""
+"""Run `graft patch` on copies of the real vLLM's files."""
 
 import dataclasses
 import os

@@ -86,7 +86,7 @@ def test_a_new_statement_in_any_body_that_we_replace_is_reported(trees):
 
 
 def recorded(trees, is_wanted):
-    """The file, tree, path and module of each such name."""
+    """Give the file, tree, path and module of each such name."""
     found = [
         (file, tree, path, Scope(tree, f"vllm/{file}"))
         for file, tree in trees.items()

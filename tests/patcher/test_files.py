@@ -1,4 +1,4 @@
-"""`graft patch` among a user's own files, odd bytes, and folders that it may not write."""
+"""Run `graft patch` among a user's own files, odd bytes, and folders that it may not write."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Each kind of finding, its diff and its acceptance, by mutating a small vLLM of our own."""
+"""Mutate a small vLLM of our own, and check each kind of finding, its diff and its acceptance."""
 
 import json
 import shutil
@@ -138,7 +138,7 @@ MUTATIONS = {
 
 
 class Move:
-    """A recorded vLLM, and a copy of it to change."""
+    """This holds a recorded vLLM, and a copy of it to change."""
 
     def __init__(self, folder, capsys):
         self.folder, self.capsys, self.patches = folder, capsys, {"hook": PATCH}

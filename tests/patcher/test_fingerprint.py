@@ -1,4 +1,4 @@
-"""Signatures and body hashes."""
+"""Check signatures and body hashes."""
 
 import ast
 import inspect

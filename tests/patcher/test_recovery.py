@@ -1,4 +1,4 @@
-"""`graft patch` on a vLLM that was patched before: by another graft, by hand, or right now."""
+"""Run `graft patch` on a vLLM that was patched before: by another graft, by hand, or right now."""
 
 import dataclasses
 import errno

@@ -1,4 +1,4 @@
-"""What the scan finds in each form of code, on a small vLLM of our own."""
+"""Check what the scan finds in each form of code, on a small vLLM of our own."""
 
 import textwrap
 

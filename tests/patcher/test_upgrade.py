@@ -65,7 +65,7 @@ def test_a_wrong_version_changes_nothing_and_a_failed_lock_fails(checkout, monke
 
 @pytest.fixture
 def wheels(checkout, root, tmp_path):
-    """A uv that links to the pinned vLLM or to a newer one, and knows no other."""
+    """Fake a uv that links to the pinned vLLM or to a newer one, and knows no other."""
     newer = shutil.copytree(root, tmp_path / "newer/vllm")
     edit(newer / "_version.py", PINNED_VERSION, "9.0.0")
     uv = f"""#!/bin/sh

@@ -1,4 +1,4 @@
-"""A server that answers the four endpoints in vLLM's formats, with four tokens in three steps."""
+"""This server answers the four endpoints in vLLM's formats, with four tokens in three steps."""
 
 import contextlib
 import json
@@ -61,7 +61,7 @@ def answer(path):
 
 @contextlib.contextmanager
 def fake_server(before_answer=lambda: None, events=events, heard=None):
-    """Yields its URL, and a list of each request's path and body.
+    """Yield the server's URL, and a list of each request's path and body.
 
     `heard` is a list that gets each request's path, with its query, and its Authorization header.
     """

@@ -11,7 +11,7 @@ TAIL = "first_token_p99_ms"
 
 
 def results_of(ratios, tails=None, figure="tokens_a_second", **options):
-    """For one load, with B's ratio to A in each round."""
+    """Make the results of one load, from B's ratio to A in each round."""
     load = {"concurrency": 8} if figure == "tokens_a_second" else {"concurrency": None, "rate": 2}
     rounds = [
         {"side": side, "requests": 8, "tokens_a_second": 1, TAIL: tail**side}

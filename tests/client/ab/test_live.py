@@ -1,4 +1,4 @@
-"""ab, tune and status on a real server with a tree, truncation and a control file."""
+"""Run ab, tune and status on a real server with a tree, truncation and a control file."""
 
 import asyncio
 import functools

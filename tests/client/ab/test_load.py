@@ -61,7 +61,7 @@ def test_a_stream_with_an_unfinished_choice_fails(path, cut, end, cause):
 
 @pytest.mark.parametrize(("requests", "speed"), [(4, 3 / 3), (3, 3 / 100)])
 def test_the_throughput_leaves_out_a_last_answer_that_runs_alone(monkeypatch, requests, speed):
-    """Each has one token. The first takes 100 s, and the other user's take 1 s each."""
+    """Each answer has one token. The first takes 100 s, and the other user's take 1 s each."""
     clock, lengths = [0], iter([100, 1, 1, 1])
 
     async def answer(api, request, due):

@@ -1,4 +1,4 @@
-"""What `graft ab` sends for a log of requests."""
+"""Check what `graft ab` sends for a log of requests."""
 
 import json
 from collections import Counter

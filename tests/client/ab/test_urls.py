@@ -1,4 +1,4 @@
-"""`graft ab` on two scripted servers, which fail and differ on demand."""
+"""Run `graft ab` on two scripted servers, which fail and differ on demand."""
 
 import argparse
 import contextlib
@@ -18,7 +18,7 @@ MARKUP = "<script>alert(1)</script>"
 
 @contextlib.contextmanager
 def scripted(bodies, last="z", gap=0.1, fault=None):
-    """Answers "x" and `last`. With a `fault`, the prompt "bad" fails in that way."""
+    """Answer "x" and `last`. With a `fault`, the prompt "bad" fails in that way."""
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *words): ...

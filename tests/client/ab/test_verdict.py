@@ -8,7 +8,7 @@ from graft.client.ab.outputs import Token, first_difference
 
 
 def simulate(generator, gains, rounds=6):
-    """Rounds that share a noisy, drifting machine, with B's gain at each concurrency."""
+    """Simulate rounds on a noisy, drifting machine, with B's gain at each concurrency."""
     results, step = [], 0
     for round in range(rounds):
         load = generator.lognormvariate(0, 0.2)
