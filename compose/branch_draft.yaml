@@ -1,5 +1,5 @@
 # Drafts several branches at once, and verifies them as a tree. Needs an EAGLE-3, MTP or standalone
-# DRAFTER in .env. See docs/branches.md.
+# DRAFTER in .env. See docs/guide/trees.md#branches.
 services:
   vllm:
     volumes:

@@ -1,5 +1,5 @@
 # Speeds up a MoE by skipping unlikely drafts. Set MODEL and DRAFTER in .env.
-# See docs/truncation.md.
+# See docs/guide/truncation.md.
 services:
   vllm:
     volumes:

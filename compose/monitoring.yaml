@@ -1,4 +1,4 @@
-# Prometheus, and Grafana with graft's dashboard on 127.0.0.1:3000. See docs/watching.md.
+# Prometheus, and Grafana with graft's dashboard on 127.0.0.1:3000. See docs/guide/operate.md.
 services:
   prometheus:
     image: prom/prometheus:v3.5.0

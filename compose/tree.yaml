@@ -1,4 +1,4 @@
-# Verifies a tree of drafts. See docs/trees.md.
+# Verifies a tree of drafts. See docs/guide/trees.md.
 services:
   vllm:
     volumes:

@@ -1,10 +1,11 @@
-# One server with trees, on one GPU. See docs/kubernetes.md.
+# One server with trees, on one GPU. See docs/guide/deploy.md#kubernetes.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: graft-control
 data:
-  # Settings that change with no restart: docs/control.md. The server refuses an empty file.
+  # Settings that change with no restart: docs/reference/control.md.
+  # The server refuses an empty file.
   control.yaml: |
     nodes: auto
 ---

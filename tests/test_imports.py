@@ -1,4 +1,4 @@
-"""Imports run one way. docs/architecture.md draws it."""
+"""Imports run one way. docs/design.md draws it."""
 
 import ast
 import subprocess

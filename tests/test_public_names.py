@@ -19,7 +19,7 @@ pytestmark = pytest.mark.emulated
 
 ROOT = Path(__file__).parent.parent
 DOCUMENTED = re.findall(
-    r"^\| `(graft[\w.]+)(?:\((.*?)\))?`", (ROOT / "docs/python.md").read_text(), re.M
+    r"^\| `(graft[\w.]+)(?:\((.*?)\))?`", (ROOT / "docs/reference/python.md").read_text(), re.M
 )
 
 

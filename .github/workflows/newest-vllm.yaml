@@ -1,4 +1,4 @@
-# Fails once a newer vLLM is out, and shows its diffs under graft. See docs/upgrading.md.
+# Fails once a newer vLLM is out, and shows its diffs under graft. See docs/reference/patching.md.
 name: newest vLLM
 
 on:
