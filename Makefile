@@ -48,7 +48,8 @@ test-image: patch
 	$(BIN)/pytest --image tests/image $(ARGS)
 
 bench: patch
-	$(BIN)/python -m scripts.bench $(if $(MODEL),--model $(MODEL)) $(if $(DRAFTER),--drafter $(DRAFTER)) $(ARGS)
+	$(BIN)/python -m scripts.bench $(or $(BENCH),serving) $(if $(MODEL),--model $(MODEL)) \
+		$(if $(DRAFTER),--drafter $(DRAFTER)) $(ARGS)
 
 # mypy gets the folders as they are installed, so that it follows imports of graft.experimental.
 lint: .venv/installed

@@ -1,1 +1,1 @@
-"""Benchmarks. Run them from the repository's root, as `python -m scripts.NAME`."""
+"""These commands run from the repository's root, as `python -m scripts.NAME`."""

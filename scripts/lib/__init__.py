@@ -1,1 +1,1 @@
-"""What the benchmarks share."""
+"""The benchmarks and the tests share these modules."""

@@ -181,15 +181,6 @@ DEEPSEEK_V32_DFLASH = QWEN3_8B_DFLASH | {
     "dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 5]},
 }
 
-# Each target and its drafter.
-PAIRS = {
-    "qwen3": (QWEN3_8B, QWEN3_8B_DFLASH),
-    "qwen3.5": (QWEN3_5_9B, QWEN3_5_9B_DFLASH),
-    "nemotron-h": (NEMOTRON_H_8B, NEMOTRON_H_8B_DFLASH),
-    "deepseek-v3.2": (DEEPSEEK_V32_RANK, DEEPSEEK_V32_DFLASH),
-}
-LARGE_CACHE = 12 << 30  # bytes. On a hybrid, the stock chain keeps a state for each draft.
-
 
 def write_config(folder: Path, config: dict[str, Any]) -> str:
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Trains the tiny targets and DFlash drafters in tests/pairs, and computes their expected results.
+"""This package trains targets and DFlash drafters, and inflates them to a large model's shape.
 
-It imports neither vLLM nor graft, so the results are an independent check on both.
+It imports neither vLLM nor graft, so its expected results are an independent check on both.
 """

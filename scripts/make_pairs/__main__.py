@@ -6,12 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import corpus
-from .checkpoints import DFLASH, TARGETS, load, save
-from .drafter import Drafter
 from .reference import BUILDERS, expected_results
-from .target import Target
-from .training import distil_drafter, train_target
+from .sizes import TINY
+from .training import train_pairs
 
 
 def main() -> None:
@@ -26,28 +23,12 @@ def main() -> None:
 
     torch.set_num_threads(1)
     if not args.no_training:
-        train_pairs(args.folder, args.seed)
-    for name in TARGETS:
+        train_pairs(args.folder, TINY, args.seed)
+    for name in TINY.targets:
         results = expected_results(args.folder / name, prompts)
         text = json.dumps(results, separators=(",", ":"))
         (args.folder / name / "expected.json").write_text(text + "\n")
         print(name, {builder: results[builder]["tokens_per_step"] for builder in BUILDERS})
-
-
-def train_pairs(folder: Path, seed: int) -> None:
-    sources = corpus.read_sources()
-    tokenizer = corpus.train_tokenizer(sources)
-    text = corpus.encode(tokenizer, sources)
-    for name, config in TARGETS.items():
-        torch.manual_seed(seed)
-        train_target(target := Target(config), text)
-        save(target, folder / name / "target")
-        corpus.save_tokenizer(tokenizer, folder / name / "target")
-
-        torch.manual_seed(seed)
-        rounded = load(Target, folder / name / "target")
-        distil_drafter(drafter := Drafter(DFLASH), rounded, text)
-        save(drafter, folder / name / "dflash")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,26 @@
+# A case has `prompt_tokens` of Python to continue, or an agent's `turns`: all, or those under a schema.
+# It skips the loads over `most_users`, whose prompts the KV cache would not hold.
+filtered:
+  about: 32 tokens of Python to continue, at temperature 0.7, top-p 0.8 and top-k 20
+  prompt_tokens: 32
+  sampling: {temperature: 0.7, top_p: 0.8, top_k: 20}
+unfiltered:
+  about: 32 tokens of Python to continue, at temperature 1
+  prompt_tokens: 32
+  sampling: &unfiltered {temperature: 1, top_p: 1, top_k: 0}  # over the model's own defaults
+long:
+  about: 2,000 tokens of Python to continue, at temperature 1
+  prompt_tokens: 2000
+  takes_own_prompts: false
+  sampling: *unfiltered
+  most_users: 32
+agent:
+  about: the turns of a scripted agent's conversations, at temperature 1
+  turns: all
+  sampling: *unfiltered
+  most_users: 64
+schema:
+  about: the agent's turns whose answer must follow a JSON schema, at temperature 1
+  turns: schema
+  sampling: *unfiltered
+  most_users: 64

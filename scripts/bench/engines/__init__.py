@@ -1,0 +1,1 @@
+"""This package starts and drives the offline engines of `step` and `acceptance`."""

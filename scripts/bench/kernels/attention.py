@@ -1,0 +1,57 @@
+"""This module times one layer's tree attention at Qwen3-8B's shape, beside FlashAttention 3."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+from graft.experimental.tree.layers.attention.kernel import tree_attention
+from scripts.bench.kernels.batch import (
+    COLD_BYTES,
+    FLASH_SPLITS,
+    PAGE,
+    placed,
+    random,
+    shuffled_table,
+)
+from scripts.bench.kernels.timer import compare
+
+_HEADS, _KV_HEADS, _HEAD = 32, 8, 128
+
+
+def kv_caches(layers: int, blocks: int) -> Tensor:
+    return random(layers, blocks, PAGE, _KV_HEADS, 2 * _HEAD).transpose(2, 3)
+
+
+def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict[str, float]:
+    length, table = context + rows, shuffled_table(batch, context + rows)
+    caches = kv_caches(-(-COLD_BYTES // (batch * length * _KV_HEADS * _HEAD * 4)), table.numel())
+    places, trees = placed(rows, rows, table, context, room=63)  # chains, so that both agree
+    query = random(batch * rows, _HEADS, _HEAD)
+    output = torch.empty_like(query)
+    schedule = get_scheduler_metadata(
+        *(batch, rows, length, _HEADS, _KV_HEADS, _HEAD, places.lengths),
+        cu_seqlens_q=places.starts,
+        page_size=PAGE,
+        causal=True,
+        num_splits=FLASH_SPLITS,
+    )
+
+    def stock(cache: Tensor) -> None:
+        keys, values = cache.transpose(1, 2).split(_HEAD, -1)
+        flash_attn_varlen_func(
+            *(query, keys, values, rows, places.starts, length),
+            seqused_k=places.lengths,
+            causal=True,
+            block_table=table,
+            out=output,
+            scheduler_metadata=schedule,
+            num_splits=FLASH_SPLITS,
+            fa_version=3,
+        )
+
+    def ours(cache: Tensor) -> None:
+        where = (table, places.starts, places.lengths, trees)
+        tree_attention(query, cache, output, *where, scale=_HEAD**-0.5, max_rows=rows)
+
+    return compare({"stock": stock, "graft": ours}, caches, output, max(4, len(caches)))

@@ -1,0 +1,66 @@
+"""This module times the stages of a tree that are not layers, at Qwen3-8B's shape."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
+
+from graft.experimental.tree.build.calibration import Calibration, Evidence, learn
+from graft.experimental.tree.build.lookup import Lookup, remember
+from graft.experimental.tree.build.shortlist import shortlist
+from graft.experimental.tree.build.tuned_kernel import Scratch, build_tuned
+from graft.experimental.tree.layers.attention.cache import CacheTable, compact_cache, compact_rows
+from graft.experimental.tree.sizing.tally import tally
+from graft.experimental.tree.trees import Choices, Trees
+from graft.experimental.tree.verify.walk import Noise, walk
+from scripts.bench.kernels.attention import kv_caches
+from scripts.bench.kernels.batch import PAGE
+from scripts.bench.kernels.timer import microseconds_a_call
+
+_LAYERS, _VOCABULARY = 36, 151936
+
+
+def _ints(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def measure(nodes: PositiveInt, temperature: float, accepted: PositiveInt = 6) -> dict[str, float]:
+    """The batch is one request, whose accepted path all has to move."""
+    device, depth, context = torch.device("cuda"), 15, 1024
+    trees, lookup = Trees.allocate(1, nodes, 31, device), Lookup.allocate(1, 1 << 15, device)
+    calibration, evidence = Calibration.prior(device), Evidence.like(trees)
+    slots, starts, length = torch.zeros(1, dtype=torch.long), _ints(0, nodes + 1), _ints(accepted)
+    noise = Noise(gumbel_noised_argmax, torch.full([1], temperature), slots, False)
+    text, total = torch.randint(50, (1, context), dtype=torch.int32), _ints(context)
+    logits = 4 * torch.randn(nodes + 1, _VOCABULARY, dtype=torch.bfloat16)
+    positions, row_slots = torch.arange(nodes + 1), slots.repeat(depth)
+    lists = (logits[:depth], 32, row_slots, positions, noise)
+    choices = Choices(*(part[None] for part in shortlist(*lists)))
+    state = (lookup, calibration, noise.temperatures, evidence, Scratch.like(trees), trees)
+    caches = CacheTable.of([(cache, 0) for cache in kv_caches(_LAYERS, nodes // PAGE + 1)])
+    hidden = list(torch.randn(5, nodes + 1, 4096, dtype=torch.bfloat16))
+    counts = torch.zeros(2, nodes + 1, dtype=torch.long)
+
+    def learn_and_remember(call: int) -> None:
+        lookup.lengths.fill_(context - accepted)
+        learn(calibration, evidence, lookup, total, slots, slots, length, trees)
+        remember(lookup, text, total, slots, length)
+
+    def compact(call: int) -> None:
+        compact_cache(caches, positions[None], starts, slots, length, trees)
+        compact_rows(hidden, starts, slots, length, trees)
+        tally(counts, starts, slots, length, trees)
+
+    remember(lookup, text, total, slots, length)
+    stages = {
+        "shortlist": microseconds_a_call(lambda _: shortlist(*lists)),
+        "build": microseconds_a_call(lambda _: build_tuned(choices, None, *state, slots, nodes)),
+    }
+    depths = positions % (depth + 1)  # nodes at every depth that the drafter reaches
+    stages["walk"] = microseconds_a_call(
+        lambda _: walk(logits, depths, starts, slots, trees, noise)
+    )
+    trees.paths[0, :accepted] = 2 * torch.arange(accepted)
+    stages["compact"] = microseconds_a_call(compact)
+    stages["learn"] = microseconds_a_call(learn_and_remember)
+    return stages | {"total": sum(stages.values())}

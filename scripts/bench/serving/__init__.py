@@ -1,0 +1,1 @@
+"""This package loads real servers over HTTP. It uses only their public flags and routes."""
