@@ -34,7 +34,9 @@ def this_machine() -> Machine:
         query = ["--query-gpu=name,driver_version", "--format=csv,noheader", f"--id={first}"]
         hardware, _, driver = (_output("nvidia-smi", *query) or "a GPU").partition(", ")
     versions = {name: version(name) for name in PACKAGES}
-    return Machine(hardware=hardware, driver=driver or None, commit=commit_of(Path(__file__)), **versions)
+    return Machine(
+        hardware=hardware, driver=driver or None, commit=commit_of(Path(__file__)), **versions
+    )
 
 
 def commit_of(file: Path) -> str | None:

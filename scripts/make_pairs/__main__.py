@@ -1,4 +1,4 @@
-"""Trains a dense and a MoE pair into a folder that has a prompts.json, on one CPU core."""
+"""This command trains the tests' tiny pairs into a folder with a prompts.json, on one CPU core."""
 
 import argparse
 import json

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from scripts.lib import shapes
 
+from .checkpoints import read_weights, write_weights
 from .layers import Config
 from .widen import FAINT, Weights, copies, read, widen_layer
 
@@ -57,11 +57,7 @@ class _Small(NamedTuple):
 
     @classmethod
     def load(cls, folder: Path) -> "_Small":
-        weights = load_file(folder / "model.safetensors", str(torch.get_default_device()))
-        return cls(
-            json.loads((folder / "config.json").read_text()),
-            {name.removeprefix("model."): value.float() for name, value in weights.items()},
-        )
+        return cls(json.loads((folder / "config.json").read_text()), read_weights(folder))
 
     def layer(self, index: int) -> Weights:
         start = f"layers.{index}."
@@ -216,8 +212,7 @@ def _write(folder: Path, config: Config, parts: Iterable[Weights]) -> None:
     files: dict[str, str] = {}
     for number, part in enumerate(parts):
         file = f"model-{number:03}.safetensors"
-        tensors = {name: weight.bfloat16().contiguous().cpu() for name, weight in part.items()}
-        save_file(tensors, folder / file, {"format": "pt"})
+        write_weights(part, folder / file)
         files |= dict.fromkeys(part, file)
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

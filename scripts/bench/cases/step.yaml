@@ -131,6 +131,7 @@ truncation:  # needs --trunc-log, and 70 GiB
   llm: {moe_backend: triton}
   prepare: [replay]
   shows_tokens: true
+  tokens: 400
   together: 1
   loads: [{batch: [1, 8], context: 1024}]
   engines:

@@ -9,28 +9,26 @@ from graft.experimental.tree.layers.attention.kernel import tree_attention
 from scripts.bench.kernels.batch import (
     COLD_BYTES,
     FLASH_SPLITS,
+    HEAD_DIM,
+    HEADS,
+    KV_HEADS,
     PAGE,
+    kv_caches,
     placed,
     random,
     shuffled_table,
 )
 from scripts.bench.kernels.timer import compare
 
-_HEADS, _KV_HEADS, _HEAD = 32, 8, 128
-
-
-def kv_caches(layers: int, blocks: int) -> Tensor:
-    return random(layers, blocks, PAGE, _KV_HEADS, 2 * _HEAD).transpose(2, 3)
-
 
 def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict[str, float]:
     length, table = context + rows, shuffled_table(batch, context + rows)
-    caches = kv_caches(-(-COLD_BYTES // (batch * length * _KV_HEADS * _HEAD * 4)), table.numel())
+    caches = kv_caches(-(-COLD_BYTES // (batch * length * KV_HEADS * HEAD_DIM * 4)), table.numel())
     places, trees = placed(rows, rows, table, context, room=63)  # chains, so that both agree
-    query = random(batch * rows, _HEADS, _HEAD)
+    query = random(batch * rows, HEADS, HEAD_DIM)
     output = torch.empty_like(query)
     schedule = get_scheduler_metadata(
-        *(batch, rows, length, _HEADS, _KV_HEADS, _HEAD, places.lengths),
+        *(batch, rows, length, HEADS, KV_HEADS, HEAD_DIM, places.lengths),
         cu_seqlens_q=places.starts,
         page_size=PAGE,
         causal=True,
@@ -38,7 +36,7 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
     )
 
     def stock(cache: Tensor) -> None:
-        keys, values = cache.transpose(1, 2).split(_HEAD, -1)
+        keys, values = cache.transpose(1, 2).split(HEAD_DIM, -1)
         flash_attn_varlen_func(
             *(query, keys, values, rows, places.starts, length),
             seqused_k=places.lengths,
@@ -52,6 +50,6 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
 
     def ours(cache: Tensor) -> None:
         where = (table, places.starts, places.lengths, trees)
-        tree_attention(query, cache, output, *where, scale=_HEAD**-0.5, max_rows=rows)
+        tree_attention(query, cache, output, *where, scale=HEAD_DIM**-0.5, max_rows=rows)
 
     return compare({"stock": stock, "graft": ours}, caches, output, max(4, len(caches)))

@@ -8,12 +8,17 @@ from graft.experimental.tree.trees import Trees
 from graft.experimental.tree.verify.place import place
 
 PAGE = 16
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # Qwen3-8B's
 FLASH_SPLITS = 32  # vLLM's, in a CUDA graph
 COLD_BYTES = 150 << 20  # past L2, as each layer's KV is in a real step
 
 
 def random(*size: int) -> Tensor:
     return torch.randn(size, dtype=torch.bfloat16)
+
+
+def kv_caches(layers: int, blocks: int) -> Tensor:
+    return random(layers, blocks, PAGE, KV_HEADS, 2 * HEAD_DIM).transpose(2, 3)
 
 
 def shuffled_table(batch: int, tokens: int) -> Tensor:

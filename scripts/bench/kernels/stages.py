@@ -9,12 +9,12 @@ from graft.experimental.tree.build.calibration import Calibration, Evidence, lea
 from graft.experimental.tree.build.lookup import Lookup, remember
 from graft.experimental.tree.build.shortlist import shortlist
 from graft.experimental.tree.build.tuned_kernel import Scratch, build_tuned
-from graft.experimental.tree.layers.attention.cache import CacheTable, compact_cache, compact_rows
+from graft.experimental.tree.layers.attention.cache import CacheTable, compact_cache
 from graft.experimental.tree.sizing.tally import tally
 from graft.experimental.tree.trees import Choices, Trees
+from graft.experimental.tree.verify.compact import compact_rows
 from graft.experimental.tree.verify.walk import Noise, walk
-from scripts.bench.kernels.attention import kv_caches
-from scripts.bench.kernels.batch import PAGE
+from scripts.bench.kernels.batch import PAGE, kv_caches
 from scripts.bench.kernels.timer import microseconds_a_call
 
 _LAYERS, _VOCABULARY = 36, 151936
@@ -26,7 +26,7 @@ def _ints(*values: int) -> Tensor:
 
 def measure(nodes: PositiveInt, temperature: float, accepted: PositiveInt = 6) -> dict[str, float]:
     """The batch is one request, whose accepted path all has to move."""
-    device, depth, context = torch.device("cuda"), 15, 1024
+    device, depth, context = torch.empty(0).device, 15, 1024
     trees, lookup = Trees.allocate(1, nodes, 31, device), Lookup.allocate(1, 1 << 15, device)
     calibration, evidence = Calibration.prior(device), Evidence.like(trees)
     slots, starts, length = torch.zeros(1, dtype=torch.long), _ints(0, nodes + 1), _ints(accepted)
@@ -37,7 +37,8 @@ def measure(nodes: PositiveInt, temperature: float, accepted: PositiveInt = 6) -
     lists = (logits[:depth], 32, row_slots, positions, noise)
     choices = Choices(*(part[None] for part in shortlist(*lists)))
     state = (lookup, calibration, noise.temperatures, evidence, Scratch.like(trees), trees)
-    caches = CacheTable.of([(cache, 0) for cache in kv_caches(_LAYERS, nodes // PAGE + 1)])
+    layers = kv_caches(_LAYERS, nodes // PAGE + 1)  # the table holds only their addresses
+    caches = CacheTable.of([(cache, 0) for cache in layers])
     hidden = list(torch.randn(5, nodes + 1, 4096, dtype=torch.bfloat16))
     counts = torch.zeros(2, nodes + 1, dtype=torch.long)
 
