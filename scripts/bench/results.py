@@ -75,7 +75,13 @@ def stamped(table: Table, args: argparse.Namespace) -> Table:
     flags = {name: value for name, value in vars(args).items() if name not in _NOT_SETTINGS}
     settings = {name: _portable(value) for name, value in flags.items()}
     # Outside `serving`, each case is a table of its own, which the other cases do not change.
-    subjects = ["model", "drafter", "trunc_log", *["cases"] * (args.command != "serving")]
+    subjects = [
+        "model",
+        "drafter",
+        "trunc_log",
+        "start_up",
+        *["cases"] * (args.command != "serving"),
+    ]
     differences = [
         _as_flag(name, settings[name])
         for name, value in flags.items()
