@@ -1,4 +1,4 @@
-"""Read what each experiment declares in its manifest.yaml. docs/experiments.md has the format.
+"""Read what each experiment declares in its manifest.yaml. docs/reference/python.md has the format.
 
 An image keeps the manifests of the experiments that it leaves out, as NAME.yaml. So it knows their
 flags, and can say which overlay to add.

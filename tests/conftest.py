@@ -15,7 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--image", action="store_true", help="run the tests that need Docker")
     parser.addoption("--private-docker", action="store_true", help="start an engine for them")
     parser.addoption("--thorough", action="store_true", help="also run the slowest tests")
-    parser.addoption("--pairs", type=Path, help="more trained pairs: see docs/testing.md")
+    parser.addoption("--pairs", type=Path, help="more trained pairs: see docs/reference/testing.md")
     parser.addoption("--requests", type=int, default=10, help="for each test of mixed traffic")
     parser.addoption("--soak", type=int, default=30, help="seconds for each soak test on a GPU")
 

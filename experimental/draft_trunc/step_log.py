@@ -1,4 +1,4 @@
-"""The optional log of every step, in JSON lines. docs/truncation.md has the format."""
+"""The optional log of every step, in JSON lines. docs/guide/truncation.md has the format."""
 
 import json
 import logging

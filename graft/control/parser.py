@@ -1,4 +1,4 @@
-"""Parse a control file. docs/control.md has the format."""
+"""Parse a control file. docs/reference/control.md has the format."""
 
 import dataclasses
 import re

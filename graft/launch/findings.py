@@ -27,7 +27,7 @@ class Findings:
         self.variants = Variants(options)
 
     def gather(self) -> dict[str, Any]:
-        """Return the object that --json prints. docs/checking.md has the fields."""
+        """Return the object that --json prints. docs/reference/check.md has the fields."""
         model, given, attempt = self.options.model, self.options.settings, self.variants.attempt
         flags = VllmFlags.read(self.options.vllm_flags)
         paths.check_settings(given)

@@ -14,7 +14,7 @@ _RESERVE = 2 * GIB  # for activations and CUDA graphs, which only a real run can
 
 
 class Weights(NamedTuple):
-    """This is the `weights` field of the JSON, which docs/checking.md explains."""
+    """This is the `weights` field of the JSON, which docs/reference/check.md explains."""
 
     gib: float
     gpus: int
@@ -25,7 +25,7 @@ class Weights(NamedTuple):
 
 
 class KvCache(NamedTuple):
-    """This is the `kv_cache` field of the JSON, which docs/checking.md explains."""
+    """This is the `kv_cache` field of the JSON, which docs/reference/check.md explains."""
 
     max_model_len: int
     gib_a_gpu: float

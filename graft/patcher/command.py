@@ -14,7 +14,7 @@ from graft.patcher.record import COMMAND, read_record
 
 _REMEDY = (
     "graft was not written for this vLLM. Install the pinned one again, or bring each user in line "
-    f"and run `{COMMAND} --accept`: see docs/upgrading.md."
+    f"and run `{COMMAND} --accept`: see docs/reference/patching.md."
 )
 
 

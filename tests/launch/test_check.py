@@ -12,7 +12,7 @@ from tests.launch.described import check_all
 
 pytestmark = pytest.mark.emulated
 
-DOCS = Path(__file__).parents[2] / "docs/checking.md"
+DOCS = Path(__file__).parents[2] / "docs/reference/support.md"
 # Each row of the table of families: the architecture, and whether each feature works.
 FAMILIES = {
     row[1]: [cell.split()[0].startswith("yes") for cell in row[2].split("|")]

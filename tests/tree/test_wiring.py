@@ -36,7 +36,7 @@ def is_ours(value):
 
 
 def ours_in(core, runner):
-    """Our objects and methods among the attributes of vLLM's, by owner and name, but for the state."""
+    """Our objects and methods among vLLM's attributes, by owner and name, but for the state."""
     groups = [group for each in runner.attn_groups for group in each]
     owners = [core, core.scheduler, runner, runner.sampler, runner.model_state]
     found = {(id(owner), name): each for owner in owners for name, each in vars(owner).items()}

@@ -12,6 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graft.engine.state import RunnerState
+from graft.experimental.tree.adapters.runner import TreeRunner
+from scripts.bench.engines.drafts import change_drafts
+
 # Weight of a part that all embeddings share, which makes some experts popular. At 0.55, sixteen
 # tokens touch four fifths of the experts that even routing would, as in a trained MoE.
 _SHARED = 0.55
@@ -58,36 +62,35 @@ class Replay:
         embedding = model.model.embed_tokens.weight.normal_()
         model.lm_head.weight.copy_(0.01 * embedding.roll(1, 0))
         embedding += _SHARED * torch.randn_like(embedding[0])
-        self._replace_drafts(Path(log))
+        change_drafts(self.model_runner, ReplayedDrafts(self.model_runner, Path(log)))
 
-    def _replace_drafts(self, log: Path) -> None:
-        runner, (accepted, features) = self.model_runner, read_log(log)
-        speculator, propose = runner.speculator, runner.speculator.propose
-        estimator, depth = speculator.acceptance_estimator, speculator.num_speculative_steps
+
+class ReplayedDrafts:
+    def __init__(self, runner: Any, log: Path) -> None:
+        self.runner, (accepted, features) = runner, read_log(log)
+        depth, self.num_steps, self.position = features.shape[1], len(accepted), 0
         ahead = torch.arange(1, depth + 1)
         offsets = ahead + (ahead > accepted[:, None]) * (runner.vocab_size // 2)
         # Twice over, so that a batch's steps are one slice.
-        offsets, features = (each.repeat(2, 1).to(runner.device) for each in (offsets, features))
-        if tuned := getattr(speculator, "tuned", None):  # its trees become the log's chains
-            survival = read_survival(log).repeat(2, 1).to(runner.device)
-            parents = torch.arange(depth, dtype=torch.int32, device=runner.device)
-        position = 0
+        self.offsets, self.features = (
+            each.repeat(2, 1).to(runner.device) for each in (offsets, features)
+        )
+        state = RunnerState.find(runner)
+        self.trees: TreeRunner | None = state.kept.get(TreeRunner) if state else None
+        if self.trees:  # they become the log's chains
+            self.survival = read_survival(log).repeat(2, 1).to(runner.device)
+            self.parents = torch.arange(depth, dtype=torch.int32, device=runner.device)
 
-        def replayed(batch: Any, *args: Any, **kwargs: Any) -> Tensor:
-            nonlocal position
-            propose(batch, *args, **kwargs)
-            steps, slots = slice(position, position + batch.num_reqs), batch.idx_mapping
-            position = steps.stop % len(accepted)
-            if tuned:
-                tuned.trees.parents[slots, 1:] = parents
-                tuned.scratch.survival[slots, 1:] = survival[steps]
-            if estimator is not None:
-                chances = speculator.draft_token_confidence_probs[: batch.num_reqs]
-                logits = torch.addcmul(estimator.intercepts, estimator.slope, features[steps])
-                estimator.predictions[slots] = torch.sigmoid(logits, out=chances)
-                estimator.features[slots] = features[steps]
-            return (
-                runner.req_states.last_sampled_tokens[slots] + offsets[steps]
-            ) % runner.vocab_size
-
-        speculator.propose = replayed
+    def __call__(self, batch: Any, drafts: Tensor) -> Tensor:
+        steps, idx_mapping = slice(self.position, self.position + batch.num_reqs), batch.idx_mapping
+        self.position, speculator = steps.stop % self.num_steps, self.runner.speculator
+        if self.trees:
+            self.trees.step.trees.parents[idx_mapping, 1:] = self.parents
+            self.trees.step.survival[idx_mapping] = self.survival[steps]
+        if (estimator := speculator.acceptance_estimator) is not None:
+            chances = speculator.draft_token_confidence_probs[: batch.num_reqs]
+            logits = torch.addcmul(estimator.intercepts, estimator.slope, self.features[steps])
+            estimator.predictions[idx_mapping] = torch.sigmoid(logits, out=chances)
+            estimator.features[idx_mapping] = self.features[steps]
+        last = self.runner.req_states.last_sampled_tokens[idx_mapping]
+        return (last + self.offsets[steps]) % self.runner.vocab_size

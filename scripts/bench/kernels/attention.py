@@ -5,7 +5,8 @@ from pydantic import PositiveInt
 from torch import Tensor
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from graft.experimental.tree.layers.attention.kernel import tree_attention
+from graft.experimental.tree.adapters.layers.attention.kind import backend_for
+from graft.experimental.tree.layers.attention.backend import Inputs, LayerSpec
 from scripts.bench.kernels.batch import (
     COLD_BYTES,
     FLASH_SPLITS,
@@ -28,8 +29,8 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
     query = random(batch * rows, HEADS, HEAD_DIM)
     output = torch.empty_like(query)
     schedule = get_scheduler_metadata(
-        *(batch, rows, length, HEADS, KV_HEADS, HEAD_DIM, places.lengths),
-        cu_seqlens_q=places.starts,
+        *(batch, rows, length, HEADS, KV_HEADS, HEAD_DIM, places.seq_lens),
+        cu_seqlens_q=places.query_start_loc,
         page_size=PAGE,
         causal=True,
         num_splits=FLASH_SPLITS,
@@ -38,8 +39,8 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
     def stock(cache: Tensor) -> None:
         keys, values = cache.transpose(1, 2).split(HEAD_DIM, -1)
         flash_attn_varlen_func(
-            *(query, keys, values, rows, places.starts, length),
-            seqused_k=places.lengths,
+            *(query, keys, values, rows, places.query_start_loc, length),
+            seqused_k=places.seq_lens,
             causal=True,
             block_table=table,
             out=output,
@@ -48,8 +49,11 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
             fa_version=3,
         )
 
+    spec = LayerSpec(query.device, query.dtype, HEADS, KV_HEADS, HEAD_DIM, PAGE, HEAD_DIM**-0.5)
+    backend = backend_for(spec, trees)
+    plan = backend.plan(places)
+
     def ours(cache: Tensor) -> None:
-        where = (table, places.starts, places.lengths, trees)
-        tree_attention(query, cache, output, *where, scale=HEAD_DIM**-0.5, max_rows=rows)
+        backend.run(Inputs(query, cache, output), places, plan)
 
     return compare({"stock": stock, "graft": ours}, caches, output, max(4, len(caches)))

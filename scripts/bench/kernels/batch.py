@@ -38,4 +38,4 @@ def placed(
     starts = torch.arange(0, batch * rows + 1, rows, dtype=torch.int32)
     ids, lengths = starts.new_ones(batch * rows), starts.new_full([batch], context + rows)
     place(ids, ids.long(), starts, torch.arange(batch), 0 * lengths, trees)
-    return TreeRows(starts, lengths, table, PAGE, rows), trees
+    return TreeRows(starts, lengths, table, PAGE, batch * rows, rows), trees

@@ -39,7 +39,7 @@ def measure(
     (stack,) = Stack.all_of([(*layer, table) for layer in layers])
     inputs, times = random(tokens, channels), random(tokens, heads)
     outputs = (times, times if rule.is_delta else None, random(tokens, heads, value_size))
-    paths = (places.starts, places.lengths, torch.full_like(places.lengths, _ACCEPTED))
+    paths = (places.query_start_loc, places.seq_lens, torch.full_like(places.seq_lens, _ACCEPTED))
     stages: dict[str, Callable[[int], object]] = {
         "convolve": lambda layer: convolve(inputs, layers[layer][0], places, trees),
         "scan": lambda layer: scan(inputs, *outputs, layers[layer][1], places, trees),

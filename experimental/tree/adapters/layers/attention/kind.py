@@ -31,7 +31,7 @@ from ..per_pass import PerPass
 from .rest import metadata_after, metadata_beside
 
 KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
-BACKENDS = (HopperBackend, TritonBackend)  # a layer gets the first that supports it
+_BACKENDS = (HopperBackend, TritonBackend)  # a layer gets the first that supports it
 
 
 class TreeAttention(LayerKind):
@@ -72,8 +72,7 @@ class TreeAttention(LayerKind):
 
     def join(self, layers: list[tuple[Attention, int]]) -> None:
         for layer, _ in layers:
-            spec = describe(layer)
-            self.backends[layer] = next(b for b in BACKENDS if b.supports(spec))(spec, self.trees)
+            self.backends[layer] = backend_for(describe(layer), self.trees)
             LayerState.of(layer).attend = self.forward
         self.caches = CacheTable.of([(layer.kv_cache, group) for layer, group in layers])
 
@@ -117,6 +116,10 @@ class TreeAttention(LayerKind):
             is_on_device=layout.is_on_device,
         )
         return rows, backend.plan(rows), rest
+
+
+def backend_for(spec: LayerSpec, trees: Trees) -> Backend:
+    return next(each for each in _BACKENDS if each.supports(spec))(spec, trees)
 
 
 def describe(layer: Attention) -> LayerSpec:
