@@ -59,10 +59,6 @@ class Budget:
         self.payoff.observe(step, seconds, tokens)
         self.recent = (1 - 1 / _RECENT_STEPS) * self.recent + (tokens, prefills, step.prefill)
 
-    def observe_time(self, batch: int, nodes: int, seconds: float) -> None:
-        """Record a step that had no prefill."""
-        self.observe(Step.steady(batch, nodes), seconds, batch)
-
     def _plan(self, batch: int, sizes: list[int]) -> int:
         """Finds the best size, and returns the one to run now, which may be a trial."""
         tokens = self.gains.tokens()[: len(sizes)]

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from graft.experimental.tree.sizing.budget import Budget
+from graft.experimental.tree.sizing.costs import Step
 
 SIZES = [0, 1, 3, 7, 15, 31, 63]
 MACHINES = {  # the time of a step
@@ -35,7 +36,8 @@ class Simulation:
             self.drift *= 1.001  # as contexts grow
             noise = self.generator.gauss(1, 0.02) * (5 if self.generator.random() < 0.01 else 1)
             noise *= 2 if len(self.chosen) in self.stall else 1
-            self.budget.observe_time(batch, nodes, self.cost(batch, nodes) * self.drift * noise)
+            seconds = self.cost(batch, nodes) * self.drift * noise
+            self.budget.observe(Step.steady(batch, nodes), seconds, batch)
             tokens += 1 + gain * SIZES.index(nodes)
             time += self.cost(batch, nodes)
         speeds = [(1 + gain * rung) / self.cost(batch, n) for rung, n in enumerate(SIZES)]

@@ -38,7 +38,7 @@ class TreeAttention(LayerKind):
     def __init__(self, trees: Trees, layout: Callable[[], Layout]) -> None:
         super().__init__(trees, layout)
         self.backends: dict[Attention, Backend] = {}
-        self.warm_layers: set[Attention] = set()
+        self.cold_layers: set[Attention] = set()  # that may have kernels yet to compile
         self.per_pass = PerPass()
 
     @staticmethod
@@ -74,6 +74,8 @@ class TreeAttention(LayerKind):
         for layer, _ in layers:
             self.backends[layer] = backend_for(describe(layer), self.trees)
             LayerState.of(layer).attend = self.forward
+            if layer.kv_cache.is_cuda:
+                self.cold_layers.add(layer)
         self.caches = CacheTable.of([(layer.kv_cache, group) for layer, group in layers])
 
     def forward(self, layer: Attention, *inputs: Any) -> bool:
@@ -85,10 +87,10 @@ class TreeAttention(LayerKind):
         rows, plan, rest = self.per_pass.get(metadata, lambda: self._plan(backend, metadata))
         if layout.is_on_device:  # vLLM's backend comes first, since it writes to the trees' rows
             layer.impl.forward(layer, query, key, value, layer.kv_cache, rest, output)
-        elif query.is_cuda and layer not in self.warm_layers:
+        elif layer in self.cold_layers:
             # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
             attend(layer, backend, query[:tokens], output, rows._replace(max_query_len=1), plan)
-            self.warm_layers.add(layer)
+            self.cold_layers.remove(layer)
         attend(layer, backend, query[:tokens], output, rows, plan)
         if layout.is_mixed:
             # A layer that shares another's KV has no keys of its own.

@@ -54,7 +54,7 @@ class TreeRecurrence(LayerKind):
     def __init__(self, trees: Trees, layout: Callable[[], Layout]) -> None:
         super().__init__(trees, layout)
         self.per_pass = PerPass()
-        self.warm_layers: set[MambaBase] = set()
+        self.cold_layers: set[MambaBase] = set()  # that may have kernels yet to compile
 
     @staticmethod
     def handles(layer: Any) -> bool:
@@ -88,6 +88,8 @@ class TreeRecurrence(LayerKind):
             mixer: Mixer = state.reserved
             mixer.bind()
             state.recur = self.forward
+            if mixer.spare.is_cuda:
+                self.cold_layers.add(layer)
             members.append((mixer.convolution, mixer.recurrence, self.block_tables[group]))
         self.stacks = Stack.all_of(members)
 
@@ -100,12 +102,12 @@ class TreeRecurrence(LayerKind):
             return False
         (rows, tokens, rest), mixer = metadata, LayerState.of(layer).reserved
         own = [each[:tokens] for each in inputs]
-        if own[0].is_cuda and mixer.recurrence and layer not in self.warm_layers:
+        if mixer.recurrence and layer in self.cold_layers:
             # Warm-up may bring only whole trees, and a tree that is cut takes another kernel.
             for mean, most in kernel_shapes(self.trees):
                 sized = rows._replace(max_query_len=most, num_tokens=mean * len(rows.seq_lens))
                 mixer.run_trees(sized, self.trees, *own)
-            self.warm_layers.add(layer)
+            self.cold_layers.remove(layer)
         mixer.run_trees(rows, self.trees, *own)
         if rest is not None:
             with override_forward_context(self.per_pass.get(by_layer, lambda: _of_rest(context))):
