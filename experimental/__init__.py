@@ -1,1 +1,1 @@
-"""One folder per experiment. The image holds none of them until an overlay mounts it."""
+"""Each experiment has a folder here. The image holds none until an overlay mounts it."""

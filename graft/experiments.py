@@ -1,4 +1,4 @@
-"""What an experiment is, and how graft finds the ones that are installed or mounted."""
+"""An experiment extends `Experiment`, and graft finds the ones that are installed or mounted."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 _BUILT_IN = ("graft.engine.control", "graft.topk.feature")
-# That carry `StepHooks.report` to the scheduler, and its counters on to /metrics.
+# These carry `StepHooks.report` to the scheduler, and its counters on to /metrics.
 REPORT_PATCHES = (
     "join_scheduler",
     "record_counts",
@@ -39,20 +39,20 @@ VERIFIED_STEPS = {"verified_steps": "Steps in which the target has verified a re
 
 
 class StepHooks:
-    """An experiment's part in each real step of one model runner.
+    """An experiment takes part in each real step of one model runner through these hooks.
 
     Every experiment finishes one method before any starts the next, so their order is no matter.
     """
 
     def begin_step(self, scheduled: SchedulerOutput) -> None:
-        """Runs while the KV blocks that were freed since the last step still have no new owner."""
+        """A step begins while the KV blocks freed since the last one still have no new owner."""
 
     def count_tokens(self, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None) -> int:
-        """The result is the rows to run. If they are fewer, `share_rows` must share them out."""
+        """The step runs the rows returned. If they are fewer, `share_rows` must share them out."""
         return num_tokens
 
     def share_rows(self, stock: Any) -> Any:
-        """The result takes the place of vLLM's adaptive verification in this step's batch."""
+        """The returned object replaces vLLM's adaptive verification in this step's batch."""
         return stock
 
     def see_batch(
@@ -61,13 +61,13 @@ class StepHooks:
         slot_mappings: Tensor,  # [KV groups, tokens]
         settings: Settings | None,  # this step's on every rank, if there is a control file
     ) -> None:
-        """See the batch as vLLM made it. Only `is_padding` may be changed: it marks dead rows."""
+        """The batch is as vLLM made it. Only `is_padding`, which marks dead rows, may change."""
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
-        """Change the inputs of the forward pass."""
+        """An experiment may change the inputs of the forward pass."""
 
     def count_verified(self, num_verified: Tensor) -> Tensor:
-        """Correct each request's count of verified drafts, for vLLM's metrics."""
+        """An experiment may correct each request's count of verified drafts, for vLLM's metrics."""
         return num_verified
 
     def after_sample(
@@ -79,14 +79,14 @@ class StepHooks:
     ) -> None: ...
 
     def after_draft(self, batch: InputBatch, num_sampled: Tensor, drafts: Tensor) -> Tensor:
-        """The result is the drafts for the next step to verify, given those so far."""
+        """The next step verifies the drafts that are returned. `drafts` holds those so far."""
         return drafts
 
     def end_warm_up(self) -> None:
         """vLLM's warm-up requests have finished, and should leave no trace."""
 
     def report(self) -> dict[str, Any]:
-        """What goes with the step's output to the functions in `SchedulerState.observers`."""
+        """The report goes with the step's output to `SchedulerState.observers`."""
         return {}
 
 
@@ -107,60 +107,61 @@ class Experiment:
     counters: ClassVar[Mapping[str, str]] = {}
 
     def register(self) -> None:
-        """Use vLLM's plugin points. Runs in every process, whether this is on or not."""
+        """Every process calls this for vLLM's plugin points, even with the experiment off."""
 
     def configure(self, config: VllmConfig, settings: Settings) -> Settings | None:
-        """Adjust the configuration, or raise GraftError. Runs once, before weights load.
+        """An experiment may adjust the configuration or raise GraftError, before weights load.
 
-        May return the settings with its defaults filled in, for the rest of the engine.
+        It is asked once, and may return the settings with its defaults filled in, for the rest of
+        the engine.
         """
         return None
 
     def trim_compile_factors(self, config: VllmConfig, factors: dict[str, Any]) -> None:
-        """Change that key further. `factors["additional"]["graft"]` holds the settings."""
+        """The compile cache's key may change. `factors["additional"]["graft"]` has the settings."""
 
     def why_idle(self, config: VllmConfig) -> str | None:
-        """Why it does nothing for this model, although the server starts with it."""
+        """An experiment that starts with this model, but does nothing for it, says why."""
         return None
 
     def why_not_experts(self, experts: type) -> str | None:
-        """Why vLLM should pass over this MoE kernel, when the choice is left to it."""
+        """A reason makes vLLM pass over this MoE kernel, when the choice is left to it."""
         return None
 
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
-        """Raise GraftError if the target's layers will not do. They may have no weights yet."""
+        """A target whose layers will not do raises GraftError. They may have no weights yet."""
 
     def drafter_config(self, config: VllmConfig) -> VllmConfig:
-        """The configuration from which to build the drafter's layers. Copy it to change it."""
+        """The drafter's layers are built from the returned config. A change needs a copy."""
         return config
 
     def decode_graphs(self, config: VllmConfig, widest: int) -> dict[int, int]:
-        """The most requests to capture for each number of rows a request; empty for vLLM's own."""
+        """Each number of rows a request maps to the largest batch to capture. {} keeps vLLM's."""
         return {}
 
     def latent_rows(self, config: VllmConfig, rows: int) -> int:
-        """The most rows that vLLM's own MLA kernel has to decode at once."""
+        """vLLM's own MLA kernel has to decode at most this many rows at once."""
         return rows
 
     def filter_rows(self, config: VllmConfig, rows: int) -> int:
-        """The most rows of logits that top-k and top-p get at once, given vLLM's own count."""
+        """Top-k and top-p get at most this many rows of logits at once. `rows` is vLLM's count."""
         return rows
 
     def replace(self, name: str, owner: Any, stock: Any) -> Any:
-        """vLLM has just made `stock` for the owner's attribute `name`. It keeps the result."""
+        """vLLM has just made `stock` for the owner's attribute `name`, and keeps the result."""
         return stock
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
-        """Runs once, in the process that schedules the steps."""
+        """An experiment joins once, in the process that schedules the steps."""
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
-        """Join a model runner. Runs again whenever the runner gets a new KV cache."""
+        """An experiment joins a model runner, and again whenever that gets a new KV cache."""
         return StepHooks()
 
 
 @functools.cache
 def available() -> tuple[Experiment, ...]:
-    """The features that are always installed, and the folders of experimental/."""
+    """The built-in features are always available, and so is each folder of experimental/."""
     found = [f"graft.experimental.{name}" for name in _mounted()]
     return tuple(importlib.import_module(name).EXPERIMENT for name in [*_BUILT_IN, *found])
 
@@ -186,7 +187,7 @@ def turned_on(settings: Settings) -> list[Experiment]:
 
 
 def require_ready(settings: Settings) -> None:
-    """Refuse settings whose experiment or patches are missing."""
+    """Settings are refused if their experiment or its patches are missing."""
     experiments = turned_on(settings)
     # A class may be defined in any module of its experiment's folder.
     modules = [f"{type(each).__module__}." for each in available()]

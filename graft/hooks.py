@@ -1,4 +1,4 @@
-"""What patched vLLM calls. Each hook has the name of its script in patches/.
+"""Patched vLLM calls these hooks. Each has the name of its script in patches/.
 
 With no experiment on, none of them changes what vLLM computes.
 """
@@ -50,7 +50,7 @@ Counts = dict[str, float]
 
 
 def configure(config: VllmConfig) -> None:
-    """Read the settings, and store them in the configuration, which every rank receives."""
+    """The settings are read and stored in the configuration, which every rank receives."""
     # vLLM also builds empty configurations, and copies of the real one.
     if config.model_config is None or _stored(config):
         return
@@ -229,7 +229,7 @@ def count_delivered(
 
 
 def send_counts(scheduler: Scheduler, stats: SchedulerStats) -> None:
-    """Only what is new, since the statistics go to one API server of several."""
+    """Only the new counts are sent, since the statistics go to one API server of several."""
     state = SchedulerState.of(scheduler)
     if reports := state.reports:
         totals = {name: reports[name] for name in _counters() if name in reports}
@@ -284,7 +284,7 @@ def before_forward(
 def attend(
     layer: Attention, query: Tensor, key: Tensor, value: Tensor, metadata: Any, output: Tensor
 ) -> bool:
-    """True if an experiment has filled `output`."""
+    """True means that an experiment has filled `output`."""
     state = LayerState.of(layer)
     for function in (state.attend, state.attend_otherwise):
         if function is not None and function(layer, query, key, value, metadata, output):
@@ -293,7 +293,7 @@ def attend(
 
 
 def recur(layer: nn.Module, *tensors: Tensor) -> bool:
-    """For the patches recur_*. True if an experiment has filled the last tensor, the output."""
+    """The patches recur_* call this. True means that the last tensor, the output, is filled."""
     function = LayerState.of(layer).recur
     return function is not None and function(layer, *tensors)
 
@@ -301,7 +301,7 @@ def recur(layer: nn.Module, *tensors: Tensor) -> bool:
 def select_keys(
     layer: nn.Module, selector: SparseIndexerTopk, scores: Tensor, ends: Tensor, out: Tensor
 ) -> bool:
-    """True if an experiment has filled `out`. The layer is the indexer's cache."""
+    """True means that an experiment has filled `out`. The layer is the indexer's cache."""
     function = LayerState.of(layer).select
     return function is not None and function(layer, selector, scores, ends, out)
 
@@ -378,7 +378,7 @@ def topk_prefill(
     out: Tensor,
     k: int,
 ) -> bool:
-    """True if graft has filled `out`."""
+    """True means that graft has filled `out`."""
     state, rows = SelectorState.find(selector), len(scores)
     if state is None or state.topk is None:
         return False

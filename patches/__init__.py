@@ -1,1 +1,1 @@
-"""One script per seam. Each defines PATCH, which inserts a call into `graft.hooks`."""
+"""Each script defines PATCH, which inserts one call to `graft.hooks` into vLLM."""

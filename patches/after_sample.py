@@ -1,4 +1,4 @@
-"""Hand over the sampled batch, before the output copy and the drafter read it."""
+"""Experiments get the sampled batch, before the output copy and the drafter read it."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Where the user named no MoE backend, let experiments pass over those that they cannot use."""
+"""Where the user named no MoE backend, experiments may pass over those that they cannot use."""
 
 from graft.patcher import Patch
 

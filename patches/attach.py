@@ -1,4 +1,4 @@
-"""Attach experiments to the model runner, each time that it gets a KV cache."""
+"""Experiments attach to the model runner, each time that it gets a KV cache."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment compute a layer's MLA in place of the backend."""
+"""An experiment may compute a layer's MLA in place of the backend."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Hand over a real batch once its KV slots are fixed, and before its positions are read."""
+"""Experiments get a real batch once its KV slots are fixed, and before its positions are read."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment withdraw drafts before the sampler verifies them."""
+"""An experiment may withdraw drafts before the sampler verifies them."""
 
 from graft.patcher import Patch
 

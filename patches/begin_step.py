@@ -1,4 +1,4 @@
-"""Hand over a step before it clears, copies or fills any KV block."""
+"""Experiments see a step before it clears, copies or fills any KV block."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Show experiments the target of a loader that builds it in its own way, past check_model."""
+"""Experiments check a loaded target whose loader has bypassed the check_model patch."""
 
 from graft.patcher import Patch
 

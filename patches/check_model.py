@@ -1,4 +1,4 @@
-"""Let experiments refuse a model once its layers exist, before its weights are fetched."""
+"""Experiments may refuse a model once its layers exist, before its weights are fetched."""
 
 from graft.patcher import Patch
 

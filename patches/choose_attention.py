@@ -1,4 +1,4 @@
-"""Where the user named no attention backend, let experiments pick one that they support."""
+"""Where the user named no attention backend, experiments may pick one that they support."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Keep the settings that do not change the compiled model out of the key of its cache."""
+"""Settings that do not change the compiled model stay out of the key of its cache."""
 
 from graft.patcher import Patch
 

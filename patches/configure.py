@@ -1,4 +1,4 @@
-"""Let experiments adjust or refuse a configuration, before vLLM derives anything from it."""
+"""Experiments may adjust or refuse a configuration, before vLLM derives anything from it."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Keep the drafts past a request's end out of vLLM's count of accepted tokens."""
+"""Drafts past a request's end stay out of vLLM's count of accepted tokens."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Keep dead drafts out of vLLM's count of verified tokens."""
+"""Dead drafts stay out of vLLM's count of verified tokens."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment ask for decode graphs at several numbers of rows a request."""
+"""An experiment may ask for decode graphs at several numbers of rows a request."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment read DFlash2's scores, which bypass the estimator's usual entry."""
+"""An experiment may read DFlash2's scores, which bypass the estimator's usual entry."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment do without the recurrent state that vLLM keeps for each draft."""
+"""An experiment may do without the recurrent state that vLLM keeps for each draft."""
 
 from graft.patcher import Patch
 

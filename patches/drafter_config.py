@@ -1,4 +1,4 @@
-"""Let an experiment change the configuration from which a drafter's layers are built."""
+"""An experiment may change the configuration from which a drafter's layers are built."""
 
 from graft.patcher import Patch
 

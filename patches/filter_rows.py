@@ -1,4 +1,4 @@
-"""Let an experiment shrink the workspace of the top-k and top-p kernel, before it is reserved."""
+"""An experiment may shrink the workspace of the top-k and top-p kernel, before it is reserved."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Spare drafts that are cut to fit a step from vLLM's check that LoRA's buffers hold them all."""
+"""Drafts that are cut to fit a step skip vLLM's check that LoRA's buffers hold them all."""
 
 from graft.patcher import Patch
 

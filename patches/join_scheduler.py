@@ -1,4 +1,4 @@
-"""Let the control file and experiments join the process that schedules the steps."""
+"""The control file and experiments join the process that schedules the steps."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment shrink the Triton MLA backend's scratch memory, by the rows that it takes."""
+"""An experiment may cap the rows for which the Triton MLA backend reserves its workspace."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment keep Blackwell's indexer from scoring a decode step's rows in parts."""
+"""An experiment may keep Blackwell's indexer from scoring a decode step's rows in parts."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Keep a replaced top-k from Blackwell's fused kernel, which leaves no scores to select from."""
+"""A replaced top-k turns off Blackwell's fused kernel, which leaves no scores to select from."""
 
 from graft.patcher import Patch
 

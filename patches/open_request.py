@@ -1,4 +1,4 @@
-"""See each request of an API in its own task, and choose the collector of its outputs."""
+"""graft sees each API request in its own task, and chooses the collector of its outputs."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Add a step's counts to graft's metrics."""
+"""A step's counts are added to graft's metrics."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Add a middleware that records each request's route, inside those of vLLM and of the user."""
+"""A middleware records each request's route, inside those of vLLM and of the user."""
 
 from graft.patcher import Patch
 

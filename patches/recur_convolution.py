@@ -1,4 +1,4 @@
-"""Let an experiment compute a layer of short convolution."""
+"""An experiment may compute a short convolution layer."""
 
 from graft.patcher import Patch
 

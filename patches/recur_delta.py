@@ -1,4 +1,4 @@
-"""Let an experiment compute a Gated DeltaNet layer, between its projections."""
+"""An experiment may compute a Gated DeltaNet layer, between its projections."""
 
 from graft.patcher import Patch
 

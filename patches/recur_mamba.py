@@ -1,4 +1,4 @@
-"""Let an experiment compute a Mamba-2 layer, between its projections."""
+"""An experiment may compute a Mamba-2 layer, between its projections."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let experiments send figures to the scheduler, with a step's output."""
+"""Experiments may send figures to the scheduler, with a step's output."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Show experiments each finished step, in the process that schedules the steps."""
+"""Experiments see each finished step, in the process that schedules the steps."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Let an experiment decide which keys the rows of a decode step may select in sparse attention."""
+"""An experiment may decide which keys a decode step's rows select in sparse attention."""
 
 from graft.patcher import Patch
 

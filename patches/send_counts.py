@@ -1,4 +1,4 @@
-"""Send what experiments have counted along with the scheduler's statistics."""
+"""The experiments' counts go along with the scheduler's statistics."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Send the control file's settings and experiments' notes to every rank, with their step."""
+"""The control file's settings and experiments' notes go to every rank, with their step."""
 
 from graft.patcher import Patch
 

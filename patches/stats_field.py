@@ -1,4 +1,4 @@
-"""Make room for graft's counts in the statistics that go from the scheduler to /metrics."""
+"""The statistics that go from the scheduler to /metrics get a field for graft's counts."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Keep bfloat16 prefills from going straight to DeepSelect, around the topk_prefill patch."""
+"""A replaced top-k keeps bfloat16 prefills from DeepSelect, which would bypass topk_prefill."""
 
 from graft.patcher import Patch
 

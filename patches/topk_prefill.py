@@ -1,4 +1,4 @@
-"""Let graft pick a prefill's keys for sparse attention, whatever the backend setting."""
+"""graft may pick a prefill's keys for sparse attention, whatever the backend setting."""
 
 from graft.patcher import Patch
 

@@ -1,4 +1,4 @@
-"""Lets a drafter that runs once per token draft several branches, for a tree to verify.
+"""A drafter that runs once per token can draft several branches, for a tree to verify.
 
 W branches of depth K take the same K forward passes as one chain, with W rows per request.
 

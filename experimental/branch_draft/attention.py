@@ -1,4 +1,4 @@
-"""A drafter's attention in a pass of W rows a request, where a row sees only its own branch.
+"""In a drafter's pass of W rows a request, each row attends only to its own branch.
 
 Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
 Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata

@@ -1,4 +1,4 @@
-"""Picks the speculator that drafts branches. The tree experiment then sizes its tree."""
+"""Branches need a speculator of their own. The tree experiment then sizes the tree."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def register_methods() -> None:
 
 
 def is_required(settings: Settings) -> bool:
-    """Whether the user asked for branches. If not, best-first drafts them only where it can."""
+    """The user may ask for branches. Otherwise best-first drafts them only where it can."""
     is_given = settings.width or settings.draft_path == "kernel"
     return settings.tree == "branches" or (settings.tree == "best-first" and bool(is_given))
 
@@ -95,7 +95,7 @@ def _stock_of(config_class: type) -> type:
 
 
 def _is_cut_by_chain(settings: Settings) -> bool:
-    """Whether --trunc would rely on vLLM's estimator, which cannot score side branches."""
+    """Without learned chances, --trunc needs vLLM's estimator, which cannot score branches."""
     is_calibrated = settings.tree == "best-first" and settings.scores != "drafter"
     return settings.trunc is not None and not is_calibrated
 

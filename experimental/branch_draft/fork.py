@@ -1,4 +1,4 @@
-"""Picks the W nodes that the drafter continues in its next pass.
+"""A fork picks the W nodes that the drafter continues in its next pass.
 
 Each of a request's W rows is called a lane, and fills one list of candidates in each pass. Lane 0
 always continues the chain of first choices, so that the first K lists lie along that chain, as
@@ -32,7 +32,7 @@ def pick(
     LISTS: tl.constexpr,
     CHOICES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each lane's token, the lane that drafted it, and its path's score."""
+    """Each lane gets a token, the lane that drafted it, and its path's score."""
     RANKS: tl.constexpr = _padded(CHOICES)
     lane, rank = tl.arange(0, _padded(WIDTH)), tl.arange(0, RANKS)[None, :]
     is_lane = lane < WIDTH

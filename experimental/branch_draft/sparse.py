@@ -1,4 +1,4 @@
-"""Branches for a drafter with sparse attention, where each row passes for a request of its own.
+"""When a drafter with sparse attention branches, each row passes for a request of its own.
 
 Uses vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadata
 Uses vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder
@@ -26,7 +26,7 @@ class SparseBranches:
         self.builders = [(each.layer_names, _widened(each, attention.width)) for each in groups]
 
     def describe(self, chain: dict[str, Any], slot_mappings: dict[str, Tensor]) -> dict[str, Any]:
-        """Each layer's metadata for the current pass, from that for one row a request."""
+        """The chain's metadata, for one row a request, is widened to the current pass."""
         assert self.attention.current
         width, lengths = self.attention.width, self.attention.current.seq_lens
         rows, device = len(lengths) * width, lengths.device
@@ -52,7 +52,7 @@ class SparseBranches:
     def select(
         self, layer: Any, top_k: Callable[..., None], scores: Tensor, ends: Tensor, ids: Tensor
     ) -> bool:
-        """As `LayerState.select`."""
+        """Each row selects from its own branch. The arguments are those of `LayerState.select`."""
         if (current := self.attention.current) is None:
             return False
         longest = get_forward_context().attn_metadata[layer.prefix].max_seq_len
@@ -62,7 +62,7 @@ class SparseBranches:
 
 
 def _widened(group: AttentionGroup, width: int) -> AttentionMetadataBuilder:
-    """A builder like the group's, for W times as many requests and no drafts."""
+    """The group's metadata builder is remade for W times as many requests and no drafts."""
     stock = group.get_metadata_builder()
     config = copy.copy(stock.vllm_config)
     config.speculative_config, config.scheduler_config = None, copy.copy(config.scheduler_config)

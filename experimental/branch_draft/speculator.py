@@ -1,4 +1,4 @@
-"""vLLM's autoregressive drafters, with W rows a request in every pass after the first.
+"""vLLM's autoregressive drafters get W rows a request in every pass after the first.
 
 Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._decode
 Mirrors vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator._prepare_decode_inputs
@@ -37,7 +37,7 @@ _FREE_ROWS = 64  # up to this many rows cost a drafter's pass little more than o
 
 
 class BranchSpeculator(ChainTreeSpeculator):
-    """Drafts W branches at once. Its defaults suit drafters that read the target's states."""
+    """W branches are drafted at once. The defaults suit drafters that read the target's states."""
 
     most_branching: float  # requests in a batch; more draft only the chain
     sparse: SparseBranches | None = None
@@ -119,7 +119,7 @@ class BranchSpeculator(ChainTreeSpeculator):
         cudagraph_runtime_mode: Any,
         num_speculative_steps: int,
     ) -> None:
-        """Run every pass after the first, from the inputs that vLLM prepared for a chain."""
+        """All passes after the first run here, from the inputs that vLLM made for a chain."""
         width, drafted, writes = (
             self.shape.width,
             self.attention.drafted,
@@ -171,14 +171,14 @@ class BranchSpeculator(ChainTreeSpeculator):
                 kept[:num_reqs].index_copy_(1, self.lists[step + 1], new.view(num_reqs, width, -1))
 
     def first_draws(self) -> Tensor:
-        """The positions from which the second pass's sampling noise is derived."""
+        """The second pass's sampling noise is derived from these positions."""
         return self.sample_src_positions
 
     def first_hidden_states(self) -> Tensor | None:
         return self.hidden_states
 
     def run_pass(self, padded: int, rows: int, hidden: Any, *context: Any) -> tuple[Tensor, Any]:
-        """Run the drafter once. Returns the states for its logits, and those for the next pass."""
+        """One pass returns the hidden states for its logits, and those for the next pass."""
         self.hidden_states[:rows] = hidden[self.sources[:rows]]
         return self._run_model(padded, *context)
 

@@ -1,4 +1,4 @@
-"""Marks hopeless drafts dead, so that a MoE reads no expert weights for them.
+"""Truncation marks hopeless drafts dead, so that a MoE reads no expert weights for them.
 
 vLLM loads this module in every process, so the parts that need torch are imported on use.
 """

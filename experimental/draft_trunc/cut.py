@@ -1,4 +1,4 @@
-"""Decides in each step which drafts to cut, and hides them from the experts, cache and sampler.
+"""`Cut` picks the drafts to cut in a step, and hides them from the experts, cache and sampler.
 
 A draft that is cut is called dead: it keeps its row in the batch, but cannot be accepted.
 """
@@ -97,6 +97,6 @@ class Cut(StepHooks):
 
 
 def _count_live_drafts(batch: InputBatch, is_live: Tensor | bool) -> Tensor:
-    """[requests]. A drafter pads with -1, which is no draft."""
+    """Each request gets a count. A drafter pads with -1, which is no draft."""
     totals = (is_live & (batch.input_ids[batch.logits_indices] >= 0)).cumsum(0)
     return totals[batch.cu_num_logits[1:] - 1] - totals[batch.cu_num_logits[:-1]]

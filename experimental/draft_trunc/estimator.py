@@ -1,4 +1,4 @@
-"""vLLM's acceptance estimator, changed to learn only from steps in which nothing was cut.
+"""vLLM's acceptance estimator is changed to learn only from steps in which nothing was cut.
 
 A cut step verifies only the drafts that the estimator already favoured, which would bias it.
 """
@@ -25,7 +25,7 @@ class Estimator(OnlineAcceptanceEstimator):
             super().step(idx_mapping, num_sampled, num_rejected)
 
     def warmup(self) -> None:
-        """Compile the learning kernel too, which warm-up skips if all of its steps are cut."""
+        """Warm-up skips the learning kernel if all its steps are cut, so it compiles here."""
         nothing = torch.zeros(1, dtype=torch.int32, device=self.device)
         super().step(nothing.long(), nothing, nothing)
         super().warmup()

@@ -1,4 +1,4 @@
-"""Refuses, at boot, the settings and MoE backends under which a cut is unsafe or saves nothing.
+"""Settings and MoE backends are refused at boot if they make a cut unsafe or useless.
 
 Uses vllm.model_executor.layers.fused_moe.modular_kernel.FusedMoEExperts
 Uses vllm.model_executor.layers.fused_moe.UnquantizedFusedMoEMethod
@@ -43,7 +43,7 @@ _SKIPPING_EXPERTS = (
 
 
 def check_config(config: VllmConfig, has_trees: bool = False) -> None:
-    """Refuse what the configuration alone rules out. Runs before the weights load."""
+    """The configuration is checked before the weights load."""
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
     # A dead row holds garbage. Plain attention and the trees' kernels keep it from the live ones.
     if not has_trees and (model.use_mla or model.is_hybrid or model.is_attention_free):
@@ -80,7 +80,7 @@ def check_config(config: VllmConfig, has_trees: bool = False) -> None:
 
 
 def check_experts(runner: GPUModelRunner) -> None:
-    """Check the MoE kernels again after loading, which may have replaced one."""
+    """The MoE kernels are checked again after loading, which may have replaced one."""
     check_model(runner.vllm_config, runner.model)
 
 

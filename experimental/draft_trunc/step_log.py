@@ -1,4 +1,4 @@
-"""The optional log of every step, in JSON lines. docs/guide/truncation.md has the format."""
+"""--trunc-log writes every step as JSON lines. docs/guide/truncation.md has the format."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ class StepLog:
         self.step, self.is_cut, self.drafted = step, is_cut, drafted
 
     def end(self, batch: InputBatch, live: Tensor | None, num_sampled: Tensor) -> None:
-        """Log the step. Call it before the drafter's next predictions. It waits for the GPU."""
+        """Logging waits for the GPU, and must come before the drafter's next predictions."""
         if self.is_broken or batch.req_ids[0].startswith("_"):  # vLLM's warm-up requests
             return
         columns = {
@@ -78,7 +78,7 @@ class StepLog:
 
 
 def _plain(values: Tensor) -> list[Any]:
-    """The values as a list for JSON: rounded, and with no NaN or infinity."""
+    """The values are rounded for JSON, which also has no NaN or infinity."""
     if values.is_floating_point():
         values = values.cpu().double().nan_to_num().round(decimals=4)
     return values.tolist()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Plan(NamedTuple):
-    """The scheduler sends this to every rank. A step verifies old trees, and then builds new ones.
+    """The scheduler sends each rank a plan. A step verifies old trees, and then builds new ones.
 
     Where a mean is given, the trees share that many rows a request, and the likeliest nodes get
     them. Otherwise every node that the scheduler has made room for is verified.
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """This says which requests of a forward pass have trees. vLLM sorts them first."""
+    """A layout says which requests of a forward pass have trees. vLLM sorts them first."""
 
     num_reqs: int = 0
     num_trees: int = 0

@@ -1,4 +1,4 @@
-"""The Gumbel noise that vLLM adds to the target's logits in order to sample.
+"""vLLM samples by adding Gumbel noise to the target's logits.
 
 It depends only on the seed, the position and the token. So the builders can rank drafts with the
 noise that the target will use, and verification can sample what vLLM would without drafts.
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Noise(NamedTuple):
-    """How the engine samples without speculation."""
+    """The engine samples with these when it does not speculate."""
 
     argmax: Any  # vLLM's gumbel_noised_argmax, a Triton function
     temperatures: Tensor  # [max_num_reqs]; 0 is greedy. The logits are divided by it already.
@@ -30,7 +30,7 @@ def gumbel_noise(
     NOISED_ARGMAX: tl.constexpr,
     USE_FP64: tl.constexpr,
 ) -> tl.tensor:
-    """What the target adds to its logits."""
+    """The target adds this same noise to its logits."""
     zeros = tl.zeros((token + position).shape, tl.float32)[None, :, :]
     by_row = tl.zeros([1, zeros.shape[1], 1], tl.int64)
     # The maximum over a new axis of one entry is the noise itself.

@@ -1,4 +1,4 @@
-"""A tree's builder and size, from the settings."""
+"""The settings decide a tree's `Shape`: its builder and its size."""
 
 from dataclasses import dataclass
 
@@ -69,7 +69,7 @@ class Shape:
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether learned chances decide the tree's shape, which only best-first allows.
+        """Learned chances decide the shape only of a best-first tree with tuned scores.
 
         A star and branches have fixed shapes, so tuned scores only reorder their candidates.
         """
@@ -81,7 +81,7 @@ class Shape:
 
     @property
     def choices(self) -> int:
-        """The most tokens that the builder can use from one list."""
+        """The builder can use at most this many tokens from one list."""
         if self.builder == "star":
             return -(-self.nodes // self.depth)
         if self.builder == "branches":
@@ -90,12 +90,12 @@ class Shape:
 
     @property
     def chain_nodes(self) -> int:
-        """The nodes of a step while the control file asks for the plain chain."""
+        """A step has this many nodes while the control file asks for the plain chain."""
         return min(self.depth or _LOOKUP_CHAIN, self.nodes)
 
     @property
     def sizes(self) -> list[int]:
-        """The numbers of nodes that a tree can have, in ascending order."""
+        """A tree can have these numbers of nodes, in ascending order."""
         return [*(size for size in NODE_SIZES if self.is_auto and size < self.nodes), self.nodes]
 
 

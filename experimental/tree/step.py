@@ -1,4 +1,4 @@
-"""This is the whole step. vLLM's model runner calls its stages in the order in which they stand.
+"""`TreeStep` is the whole step. vLLM's model runner calls its stages in the order below.
 
 No stage waits for the GPU. `Trees` carries each request's tree from one step's end to the next.
 """
@@ -80,7 +80,7 @@ class TreeStep:
         layers: Sequence[LayerKind],
         hidden_states: Sequence[Tensor],  # that the drafter reads
     ) -> StepResult:
-        """Everything after this sees an ordinary accepted chain. vLLM then runs the drafter."""
+        """After the commit, vLLM sees an ordinary accepted chain. It then runs the drafter."""
         if batch.layout.num_trees:
             self.trees.num_trees.zero_()  # a dummy run may replay the same graph
             for kind in layers:
@@ -104,7 +104,7 @@ class TreeStep:
     def build(
         self, batch: TreeBatch, candidates: Candidates, num_sampled: Tensor, clues: GrammarClues
     ) -> Tensor:
-        """The result is the next trees' tokens, [requests, N], which are the same on every rank."""
+        """Every rank gets the same tokens for the next trees, as [requests, N]."""
         drafts = self.builder.build(batch, candidates, num_sampled, clues)
         if candidates.predictions is not None:
             chain = candidates.choices.along_chain(self.builder.shape.depth)
@@ -116,6 +116,6 @@ class TreeStep:
 
     @property
     def survival(self) -> Tensor:
-        """This is [max_num_reqs, N]: each node's chance to be accepted, which truncation reads."""
+        """Truncation reads each node's chance to be accepted from this [max_num_reqs, N] view."""
         learned = self.builder.survival
         return (self.odds.survival if learned is None else learned)[:, 1:]

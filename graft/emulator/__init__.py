@@ -1,4 +1,4 @@
-"""Runs vLLM's GPU model runner and Triton kernels on CPU tensors.
+"""The emulator runs vLLM's GPU model runner and Triton kernels on CPU tensors.
 
 It is active only under GRAFT_EMULATE=1. The variables of ENVIRONMENT must be set before torch,
 Triton or vLLM is imported.
@@ -23,7 +23,7 @@ def requested() -> bool:
 
 
 def needed() -> bool:
-    """Whether a model on this machine has to run on the emulator, in place of a GPU."""
+    """A model runs on the emulator if that was requested, or if the machine has no GPU."""
     if requested():
         return True
     import torch

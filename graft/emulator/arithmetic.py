@@ -1,4 +1,4 @@
-"""Short cuts to numpy for the operators of Triton's tensors. See short_cuts.py."""
+"""The operators of Triton's tensors get short cuts to numpy, as short_cuts.py explains."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Torch stand-ins for vLLM's own paged attention, which is slow under the interpreter.
+"""Torch stands in for vLLM's own paged attention, which is slow under the interpreter.
 
 Tree attention does not pass through here: it runs as its Triton kernel.
 """
@@ -95,7 +95,7 @@ def _attend(
 
 
 def _share_an_image(queries: Tensor, keys: Tensor, images: Tensor) -> Tensor:
-    """[queries, keys], from their positions."""
+    """The [queries, keys] mask is true where both positions lie in the same image."""
     first, last = images.T[:, :, None, None]
     rows = queries[:, None]
     return ((first <= torch.minimum(rows, keys)) & (torch.maximum(rows, keys) <= last)).any(0)

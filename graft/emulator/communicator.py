@@ -1,4 +1,4 @@
-"""Lets a MoE's data-parallel ranks exchange tokens on the CPU, over gloo."""
+"""A MoE's data-parallel ranks exchange tokens on the CPU, over gloo."""
 
 from typing import Any
 

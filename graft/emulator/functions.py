@@ -1,4 +1,4 @@
-"""Short cuts to numpy for the commonest functions of Triton's language. See short_cuts.py."""
+"""Triton's commonest functions get short cuts to numpy, as short_cuts.py explains."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Torch stand-ins for the kernels of sparse attention's indexer."""
+"""Torch stands in for the kernels of sparse attention's indexer."""
 
 import functools
 from itertools import pairwise
@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _read(cache: Tensor, blocks: Tensor, length: int) -> list[Tensor]:
-    """A request's keys, and their scales."""
+    """A request's keys and their scales are gathered from its blocks."""
     positions, tokens = torch.arange(length), cache.shape[1]
     keys, scales = cache.flatten(1).tensor_split([-4 * tokens], 1)
     regions = (

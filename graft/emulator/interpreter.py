@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter run vLLM's kernels, and run them faster."""
+"""Triton's interpreter is patched to run vLLM's kernels, and to run them faster."""
 
 import ast
 import dataclasses

@@ -1,4 +1,4 @@
-"""Torch stand-ins for vLLM's own MLA kernels."""
+"""Torch stands in for vLLM's own MLA kernels."""
 
 import functools
 from typing import Any
@@ -60,8 +60,8 @@ def attend(query: Tensor, keys: Tensor, scale: float, width: int) -> Tensor:
 
 
 def _decode(
-    query: Tensor,  # [rows, heads, latent and tail]
-    cache: Tensor,  # [blocks, block size, 1, latent and tail]
+    query: Tensor,  # [rows, heads, latent and k_pe]
+    cache: Tensor,  # [blocks, block size, 1, latent and k_pe]
     latents: Tensor,
     out: Tensor,
     log_totals: Tensor,

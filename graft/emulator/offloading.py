@@ -1,4 +1,4 @@
-"""Stand-ins for the copies with which vLLM offloads its KV cache. Each is done at once.
+"""Plain copies stand in for those with which vLLM offloads its KV cache. Each is done at once.
 
 Mirrors vllm.v1.simple_kv_offload.copy_backend.DmaCopyBackend
 """

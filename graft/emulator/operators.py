@@ -1,4 +1,4 @@
-"""Torch stand-ins for the compiled CUDA operators that vLLM calls with no fallback."""
+"""Torch stands in for the compiled CUDA operators that vLLM calls with no fallback."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""The vLLM platform of the emulator."""
+"""vLLM loads the emulator as an out-of-tree platform."""
 
 from __future__ import annotations
 

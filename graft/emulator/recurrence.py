@@ -1,4 +1,4 @@
-"""Torch stand-ins for vLLM's recurrent prefill kernels, which the interpreter cannot run.
+"""Torch stands in for vLLM's recurrent prefill kernels, which the interpreter cannot run.
 
 vLLM's decode kernels and the trees' kernels run as they are.
 """
@@ -107,7 +107,7 @@ def _selective_scan(
     final_state_indices: Tensor | None,
     **unused: Any,
 ) -> Tensor:
-    """Returns the state after each chunk."""
+    """The state after each chunk is returned."""
     heads, steps = len(rates), functional.softplus(times + dt_bias)[:, :, None, None]
     queries, keys = (each.repeat_interleave(heads // keys.shape[1], 1) for each in (queries, keys))
     states = values.new_zeros(len(last_chunk_indices), *values.shape[1:], keys.shape[2])

@@ -1,4 +1,4 @@
-"""Lets an operation of Triton's interpreter go straight to numpy, from its second call on.
+"""An operation of Triton's interpreter can go straight to numpy, from its second call on.
 
 The interpreter checks, converts and broadcasts the operands anew each time, at ten times the cost
 of the work itself. Here it does so once for each combination of operand types. That result then
@@ -75,7 +75,7 @@ def _model(result: Any, short_cut: ShortCut | None) -> Any:
 
 
 def kind_of(operand: Any) -> str:
-    """A tensor's element type by name. For a plain number: int, float, or wide if over 32 bits."""
+    """A tensor's kind is its dtype's name. A number's is int, float, or wide if over 32 bits."""
     operand = operand.value if type(operand) is tl.constexpr else operand
     if type(operand) is tl.tensor:
         return operand.dtype.name

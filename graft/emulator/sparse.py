@@ -1,4 +1,4 @@
-"""A backend for sparse MLA with attention in torch. All else is what vLLM's own ones share."""
+"""Sparse MLA attends in torch here. All else is what vLLM's own backends share."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, with its stock model runner, on the CPU."""
+"""vLLM's GPU worker runs on the CPU, with its stock model runner."""
 
 # vLLM's own stand-ins for streams, events and pinned memory must precede its GPU modules.
 import vllm.v1.worker.cpu.shm  # noqa: F401

@@ -1,1 +1,1 @@
-"""What runs inside vLLM."""
+"""These modules run inside vLLM."""

@@ -1,4 +1,4 @@
-"""Asks for the API key on every route but four. vLLM itself guards only a few prefixes.
+"""Every route but four asks for the API key. vLLM itself guards only a few prefixes.
 
 `graft serve` names `Guard` in vLLM's --middleware, so this works on an unpatched vLLM too.
 """
@@ -16,7 +16,7 @@ OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
 
 
 class Guard:
-    """This middleware puts the check just before the router, on the server's first event.
+    """The guard puts its check just before the router, on the server's first event.
 
     vLLM wraps each --middleware around those of the config file and around CORS. A check in that
     place would refuse preflights, and miss the path or the header that an inner middleware sets.

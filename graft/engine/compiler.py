@@ -1,4 +1,4 @@
-"""Compiles a CUDA C++ file at run time, and launches its kernel in clusters."""
+"""A CUDA C++ file is compiled at run time, and its kernel is launched in clusters."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -42,14 +42,14 @@ class Kernel:
         self.kernel = self.code.get_kernel(name)
 
     def reserve_shared(self, size: int, device: torch.device) -> None:
-        """Gives each block that many bytes of dynamic shared memory."""
+        """Each block gets `size` bytes of dynamic shared memory."""
         # cuda.core can read a kernel's attributes, but not set them.
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _check(*driver.cuKernelSetAttribute(limit, size, self.kernel.handle, device.index))
         self.shared_bytes = size
 
     def launch(self, clusters: int, blocks: int, threads: int, *arguments: float) -> None:
-        """On torch's current device and stream. `blocks` are those of one cluster."""
+        """The kernel runs on torch's current device and stream. A cluster has `blocks` blocks."""
         config = driver.CUlaunchConfig()
         config.gridDimX, config.blockDimX = clusters * blocks, threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
@@ -63,7 +63,7 @@ class Kernel:
 
 @functools.cache
 def _attributes(blocks: int, overlaps: bool) -> list[driver.CUlaunchAttribute]:
-    """cuda.core has the first only from version 1.2, and a base image may hold an older one."""
+    """cuda.core can overlap launches only from version 1.2, and a base image may be older."""
     overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = int(overlaps)

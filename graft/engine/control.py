@@ -1,4 +1,4 @@
-"""--control: joins the watcher to the engine."""
+"""--control joins the watcher to the engine."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Control(Experiment):
 
 
 def _api_process() -> int | None:
-    """The process that started this engine. None for one in its caller's process, or in Ray's."""
+    """The API server is the engine's parent, unless the engine runs in its caller or under Ray."""
     # By id: a data-parallel sibling, forked later, holds open the pipe that is_alive() reads.
     parent = multiprocessing.parent_process()
     is_engine = multiprocessing.current_process().name.startswith("EngineCore")

@@ -1,4 +1,4 @@
-"""Puts the status file on /metrics, which another process than the watcher's serves.
+"""The status file goes on /metrics, which is not served by the watcher's process.
 
 /metrics needs no API key, so no label holds the control file's text or its path.
 """
@@ -70,7 +70,7 @@ def collector() -> ControlCollector:
 
 @functools.cache
 def share() -> None:
-    """Several API servers serve only what is in Prometheus's shared files, so copy ours there."""
+    """Several API servers serve only Prometheus's shared files, so a thread copies ours there."""
     threading.Thread(target=_keep_copying, name="graft-control-metrics", daemon=True).start()
 
 

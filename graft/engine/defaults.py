@@ -1,4 +1,4 @@
-"""Where the user left a choice to vLLM, makes one with which the server can start.
+"""Where the user left a choice to vLLM, graft makes one with which the server can start.
 
 Uses vllm.platforms.cuda.CudaPlatformBase
 """
@@ -22,7 +22,7 @@ logger = logging.getLogger("vllm.graft.defaults")
 def attention_backend(
     experiments: list[Experiment], layer: AttentionSelectorConfig, heads: int | None
 ) -> AttentionBackendEnum | None:
-    """vLLM's favourite among those that the experiments run on. None leaves the choice to it."""
+    """vLLM's favourite among the experiments' backends wins. None leaves the choice to vLLM."""
     from vllm.platforms import current_platform
 
     choosy = [each for each in experiments if each.attention_backends]
@@ -59,5 +59,5 @@ def fit_context(config: VllmConfig) -> None:
 
 @functools.cache
 def _say(choice: str) -> None:
-    """Once, although every layer comes to the same choice."""
+    """A choice is logged once, although every layer comes to it."""
     logger.info("graft: %s.", choice)

@@ -1,4 +1,4 @@
-"""Corrects vLLM's counts of accepted drafts for a step that ran past its request's end."""
+"""vLLM's counts of accepted drafts are corrected for a step that ran past its request's end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running totals that are kept on the GPU, and read without waiting for it."""
+"""Running totals are kept on the GPU, and read without waiting for it."""
 
 from typing import Any
 
@@ -14,5 +14,5 @@ class DeviceCounts:
         self._copy.copy_(self.totals, non_blocking=True)
 
     def read(self) -> list[Any]:
-        """May be a few steps old."""
+        """The totals may be a few steps old."""
         return self._copy.tolist()

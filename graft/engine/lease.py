@@ -1,4 +1,4 @@
-"""Follows the trial file, and ends a trial whose client has stopped renewing it."""
+"""A lease follows the trial file, and ends a trial whose client has stopped renewing it."""
 
 import contextlib
 import logging
@@ -42,7 +42,7 @@ class Lease:
             self._delete_ended()
 
     def _delete_ended(self) -> None:
-        """This tells the client, and the other engines of a data-parallel server."""
+        """The deletion tells the client, and the other engines of a data-parallel server."""
         for path in files_of(self.control):
             if (found := Trial.read(path)) and found.run in self._ended:
                 with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The settings of vLLM under which a step does not pass through graft's hooks as they expect."""
+"""Under some of vLLM's settings, a step does not pass through graft's hooks as they expect."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CPU_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
 def bypasses(config: VllmConfig) -> dict[str, object]:
-    """By name, whether each holds. Experiments that change a step refuse them all."""
+    """A true value marks a setting that is on. Experiments that change a step refuse them all."""
     from vllm import envs
     from vllm.platforms import current_platform
 
@@ -42,7 +42,7 @@ def bypasses(config: VllmConfig) -> dict[str, object]:
 
 
 def _connectors(config: VllmConfig) -> dict[str, object]:
-    """Only vLLM's own two for offloading to the CPU are allowed.
+    """Only vLLM's own two connectors for offloading to the CPU are allowed.
 
     They copy only blocks of accepted tokens, and only once the step and its drafter have run.
     Others may read a layer's KV in the forward pass, before the accepted path has moved into place.
@@ -69,7 +69,7 @@ def _connectors(config: VllmConfig) -> dict[str, object]:
 
 
 def uses_monokernel(config: VllmConfig) -> bool:
-    """One kernel then runs the whole model. vLLM has two switches for it."""
+    """A monokernel runs the whole model. vLLM has two switches for it."""
     extra = config.additional_config
     backend = extra.get("decode_backend") if isinstance(extra, dict) else None
     return bool(config.kernel_config.monokernel) or backend == "latency_specialized"

@@ -1,4 +1,4 @@
-"""graft's figures on vLLM's /metrics. Imported in the process that serves it."""
+"""graft's figures go on vLLM's /metrics. The process that serves it imports this module."""
 
 import functools
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Refuses a drafter that was made for another model. vLLM would fail at the first request."""
+"""A drafter made for another model is refused at boot. vLLM would fail at the first request."""
 
 from __future__ import annotations
 

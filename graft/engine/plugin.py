@@ -1,4 +1,4 @@
-"""The general plugin, which vLLM loads in each of its processes, patched or not."""
+"""vLLM loads this general plugin in each of its processes, patched or not."""
 
 from graft import experiments
 from graft.settings import Settings

@@ -1,4 +1,4 @@
-"""Says whose answers may be kept for later requests, from the API server to the scheduler.
+"""The API server tells the scheduler whose answers may be kept for later requests.
 
 Requests with no cache salt share what is kept. A user who could not have sent a salt has not
 chosen that, so such a request is marked.

@@ -1,4 +1,4 @@
-"""A step's output with room for what experiments tell the scheduler."""
+"""A step's output gets room for what experiments tell the scheduler."""
 
 from typing import Any
 

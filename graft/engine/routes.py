@@ -1,4 +1,4 @@
-"""Tells the engine's hooks which HTTP route a request came by, which vLLM does not pass on."""
+"""The engine's hooks need to know a request's HTTP route, which vLLM does not pass on."""
 
 from contextvars import ContextVar
 
@@ -28,7 +28,7 @@ _CHATS = frozenset(
 
 
 class RouteRecorder:
-    """This middleware shows a request's scope to its task, and to the tasks that it starts."""
+    """The middleware shows a request's scope to its task, and to the tasks that it starts."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -42,12 +42,12 @@ class RouteRecorder:
 
 
 def takes_salt() -> bool:
-    """Whether the current request could have had a cache salt. An unknown route could not."""
+    """Only some routes let a request have a cache salt. An unknown route counts as having none."""
     return _path() in _WITH_SALT
 
 
 def may_parse() -> bool:
-    """Whether a parser may read the current request's stream. An unknown route may have one."""
+    """A parser may read a chat's stream if the server has one. An unknown route may have one."""
     scope, path = _SCOPE.get(), _path()
     if scope and path in _CHATS:
         return scope["app"].state.openai_serving_chat.parser_cls is not None

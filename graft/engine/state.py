@@ -1,4 +1,4 @@
-"""What graft keeps on vLLM's objects: one typed object on each, in its attribute `graft`.
+"""graft keeps one typed state object on each of vLLM's objects, in its attribute `graft`.
 
 `SchedulerState.of(scheduler)` gives the scheduler's, and so on.
 """
@@ -27,7 +27,7 @@ class _State:
 
     @classmethod
     def find(cls, owner: object) -> Self | None:
-        """Leaves an object that has none as it is."""
+        """An object that has no state is left as it is."""
         return vars(owner).get("graft")
 
 
@@ -48,7 +48,7 @@ class SchedulerState(_State):
 
 @dataclass
 class StepState(_State):
-    """Of a `SchedulerOutput`, with which it travels to every rank."""
+    """A step's state travels to every rank on its `SchedulerOutput`."""
 
     settings: Settings | None = None
     notes: dict[str, Any] = field(default_factory=dict)  # from `SchedulerState.stampers`
@@ -91,7 +91,7 @@ class SpeculatorState(_State):
 
 @dataclass
 class SelectorState(_State):
-    """Of the object that picks the keys for sparse attention.
+    """The selector is the object that picks the keys for sparse attention.
 
     All the engines of a process share that object. So this is kept on the first layer of the engine
     that is being built or run, and the owner that `of` and `find` get makes no difference.

@@ -1,4 +1,4 @@
-"""Hands a request its output in the chunks that one token a step would give.
+"""A request gets its output in the chunks that one token a step would give.
 
 Many of vLLM's tool and reasoning parsers miss a marker that shares its chunk with other tokens.
 Every API reads a request's `RequestOutputCollector`, which also merges steps when the reader lags.
@@ -21,7 +21,7 @@ from graft.engine import routes
 
 
 def needs_splitting(params: SamplingParams) -> bool:
-    """Whether the response to the current request depends on where its chunks end."""
+    """An output is split if the response to its request depends on where the chunks end."""
     if params.output_kind != RequestOutputKind.DELTA:
         return False
     # Text that may start a stop string is held back, and logprobs are placed by the text so far.
@@ -30,7 +30,7 @@ def needs_splitting(params: SamplingParams) -> bool:
 
 @dataclass
 class _Choice:
-    """One of a request's n sequences. It decodes the tokens again, to learn each one's text."""
+    """A choice is one of a request's n sequences. It decodes each token again, for its text."""
 
     detokenizer: IncrementalDetokenizer
     interval: int  # vLLM sends the first token alone, and then this many at a time
@@ -38,9 +38,9 @@ class _Choice:
     held: RequestOutput | None = None  # the tokens of an interval that is not full yet
 
     def take(self, merged: CompletionOutput, position: int) -> CompletionOutput:
-        """Return one token's part of `merged`, which itself becomes the last part.
+        """One token's part is cut from `merged`, which itself becomes the last part.
 
-        So that one keeps the finish reason. After an abort it may have no token.
+        So that part keeps the finish reason. After an abort it may have no token.
         """
         span = slice(position, position + 1)
         token_ids, part = list(merged.token_ids[span]), merged
@@ -60,7 +60,7 @@ class _Choice:
         return part
 
     def release(self, output: RequestOutput) -> RequestOutput | None:
-        """Add the token that was taken last, and return the chunk if that completes one."""
+        """The last token taken joins the chunk, which is returned once it is complete."""
         if self.held is not None:
             self.held.add(output, aggregate=True)
             output, self.held = self.held, None
@@ -72,7 +72,7 @@ class _Choice:
 
 
 def _split(merged: RequestOutput, choices: list[_Choice]) -> Iterator[RequestOutput]:
-    """Yield the chunks that `merged` completes. It becomes the last token's output itself."""
+    """`merged` is split into the chunks that it completes, and becomes its last token's output."""
     completions = merged.outputs
     for completion in completions:
         choice = choices[completion.index]
@@ -90,7 +90,7 @@ def _split(merged: RequestOutput, choices: list[_Choice]) -> Iterator[RequestOut
 
 
 class TokenCollector(RequestOutputCollector):
-    """This collector gives each token its own output, or each stream interval if one is set."""
+    """Each token gets its own output, or each stream interval does if one is set."""
 
     def __init__(
         self, request: EngineCoreRequest, tokenizer: TokenizerLike | None, stream_interval: int

@@ -1,4 +1,4 @@
-"""Follows the control file, in a thread, so that a step never waits for the disk."""
+"""A thread follows the control file, so that a step never waits for the disk."""
 
 import contextlib
 import hashlib
@@ -95,7 +95,7 @@ class Watcher:
         self._turn = turn
 
     def _try(self, text: str | None) -> str | None:
-        """Gives the reason if they are refused."""
+        """If the trial's settings are refused, the reason is returned."""
         try:
             values = {} if text is None else parse(text.encode(errors="replace"))
             self._use(override(self.boot, values))
@@ -138,6 +138,6 @@ class Watcher:
 
 
 def _identity(path: Path) -> str:
-    """New at each start, and the same in every engine, since children inherit this random key."""
+    """The id is new at each start, and the same in every engine, since children inherit the key."""
     key = bytes(multiprocessing.current_process().authkey)
     return hashlib.sha256(key + os.fsencode(path)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""A top-k that always gives the same ids, in the same order, for the same scores."""
+"""The stable top-k always gives the same ids, in the same order, for the same scores."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_COLUMNS = 1 << 24
 
 
 def stable_topk(scores: Tensor, starts: Tensor | None, ends: Tensor, out: Tensor) -> None:
-    """Write to out[r] the ids of the k highest of scores[r, starts[r]:ends[r]].
+    """out[r] gets the ids of the k highest of scores[r, starts[r]:ends[r]].
 
     The ids are relative to the start, ascending, and padded with -1. The lowest id wins a tie, -0.0
     ties with 0.0, and NaN ranks below everything. Starts and ends are clamped to the row.

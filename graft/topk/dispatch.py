@@ -1,4 +1,4 @@
-"""Checks the arguments of stable_topk, and picks its kernel."""
+"""`stable_topk` checks its arguments here, and picks its kernel."""
 
 import torch
 import triton

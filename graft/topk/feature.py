@@ -1,4 +1,4 @@
-"""--stable-topk: routes the indexers of sparse attention through stable_topk.
+"""--stable-topk routes the indexers of sparse attention through `stable_topk`.
 
 Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward
 Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward_prefill
@@ -73,7 +73,7 @@ class StableTopk(Experiment):
 
 
 def _has_indexer(model: nn.Module) -> bool:
-    """Whether the model has sparse attention. Configs name it in different ways, so ask layers."""
+    """The layers tell whether a model has sparse attention, since configs name it in many ways."""
     return any("Indexer" in type(module).__name__ for module in model.modules())
 
 
@@ -97,7 +97,7 @@ def _check_sparse_model(config: VllmConfig) -> None:
 
 
 def _compile_kernels(runner: GPUModelRunner) -> None:
-    """Compile the kernels at boot, since warm-up's prompts may be too short to use them."""
+    """The kernels compile at boot, since warm-up's prompts may be too short to use them."""
     import torch
 
     ends = torch.zeros(1, dtype=torch.int32, device=runner.device)

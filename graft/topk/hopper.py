@@ -1,4 +1,4 @@
-"""Launches select.cu, for GPUs with thread block clusters: Hopper and later."""
+"""select.cu runs on GPUs with thread block clusters: Hopper and later."""
 
 import functools
 from ctypes import c_int, c_longlong, c_void_p
@@ -33,7 +33,7 @@ def build(
 def _kernels(
     dtype: torch.dtype, id_dtype: torch.dtype, capability: tuple[int, int]
 ) -> dict[int, Kernel]:
-    """Compile both block sizes at once, so that no later shape has to wait for the compiler."""
+    """Both block sizes compile at once, so that no later shape has to wait for the compiler."""
     return {
         threads: Kernel(
             build(dtype, id_dtype, threads, capability), "stable_topk", _PARAMETERS, overlaps=True

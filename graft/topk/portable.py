@@ -1,4 +1,4 @@
-"""Stable top-k in Triton, for the interpreter and for GPUs without thread block clusters.
+"""The Triton kernel serves the interpreter, and GPUs without thread block clusters.
 
 One program takes a row: a radix select of a byte a pass, then one pass that writes in order.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @triton.jit
 def _load_keys(scores_ptr: tl.tensor, ids: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Unsigned keys that order as the scores do, with one key for both zeros and 0 for NaN."""
+    """The unsigned keys order as the scores do, with one key for both zeros and 0 for NaN."""
     scores = tl.load(scores_ptr + ids, ids < length, 0.0)
     if scores.dtype == tl.bfloat16:  # by its bits, since the interpreter has no bfloat16
         bits = scores.to(tl.uint16, bitcast=True).to(tl.uint32) << 16

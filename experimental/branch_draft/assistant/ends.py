@@ -1,4 +1,4 @@
-"""The parts of the assistant before and after its layers: the input projection, and the head."""
+"""The input projection runs before the assistant's layers, and the head after them."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def enter(
     group: tl.tuple,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The first layer's input, projected from the token's embedding and the previous state."""
+    """The token's embedding and the previous state are projected to the first layer's input."""
     counter_ptr, block, blocks = group
     ROWS: tl.constexpr = share_of(model.HIDDEN, TILES)
     column = tl.arange(0, share_of(model.BACKBONE, 1))[None, :]
@@ -50,7 +50,7 @@ def score_tokens(
     USE_FP64: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Write the candidates' noised logits to the scratch.
+    """The candidates' noised logits go to the scratch.
 
     The head groups the vocabulary under centroids, and scores only the best centroids' tokens.
     """

@@ -1,4 +1,4 @@
-"""Helpers for a group of thread blocks that compute one branch together: a barrier, and matmuls.
+"""A group of thread blocks computes one branch together, with this barrier and these matmuls.
 
 The work between two barriers, a phase, is cut into about TILES tiles, and a block takes every
 `blocks`-th one. So the result is the same for any number of blocks. Each block keeps its own copy
@@ -13,7 +13,7 @@ _TOP_BIT = tl.constexpr(-(2**31))
 
 @triton.jit
 def barrier(counter_ptr: tl.tensor, block: tl.tensor, blocks: tl.tensor) -> None:
-    """Wait until every block of the group has arrived.
+    """Each block waits until every block of its group has arrived.
 
     The arrivals add up to 2**31, so the last one flips the counter's top bit, which the others
     watch, and leaves the lower bits at 0 for the next use.
@@ -46,7 +46,7 @@ def normalize(vector: tl.tensor, weight_ptr: tl.tensor, EPSILON: tl.constexpr) -
 
 @triton.jit
 def times(matrix_ptr: tl.tensor, row: tl.tensor, exists: tl.tensor, vector: tl.tensor) -> tl.tensor:
-    """Some rows of a matrix, times the vector."""
+    """The given rows of the matrix are multiplied by the vector."""
     SIZE: tl.constexpr = vector.shape[0]
     rows = read(matrix_ptr + row[:, None] * SIZE + tl.arange(0, SIZE)[None, :], exists[:, None])
     return tl.sum(rows * vector[None, :], 1)

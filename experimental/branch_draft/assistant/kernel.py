@@ -1,4 +1,4 @@
-"""The persistent kernel that runs all of the assistant's drafting steps.
+"""One persistent kernel runs all of the assistant's drafting steps.
 
 Each lane (one branch of one request) has its own group of thread blocks, and its own barrier. Every
 lane computes the first step for itself, so fixed branches never wait for each other. With
@@ -119,7 +119,7 @@ def _assistant_kernel(
 
 
 class SingleLaunch:
-    """Fills a speculator's `choices` and `follows`, as its loop of K passes would."""
+    """One launch fills a speculator's `choices` and `follows`, as its K passes would."""
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class SingleLaunch:
 
     @staticmethod
     def room(device: torch.device, width: int, requests: int) -> int:
-        """How many of the requests one launch can take."""
+        """The number of SMs limits how many of the requests one launch can take."""
         if device.type != "cuda":
             return requests
         return min(requests, num_sms_of(device) // (_FEWEST_BLOCKS * width))
@@ -200,7 +200,7 @@ def _power_of_2_under(number: int) -> int:
 
 
 def _scratch_sizes(model: Model, tiles: int) -> list[int]:
-    """In the order of `Scratch`."""
+    """The sizes are in the order of the fields of `Scratch`."""
     hidden, heads = model.HIDDEN.value, model.HEADS.value
     head = max(layer.HEAD.value for layer in model.layers)
     parts, scored = heads * share_of(tiles, heads), model.OPENED.value * model.MEMBERS.value

@@ -1,4 +1,4 @@
-"""One of the assistant's decoder layers, in four phases: queries, attention, output and MLP."""
+"""A decoder layer of the assistant has four phases: queries, attention, output and MLP."""
 
 import triton
 import triton.language as tl
@@ -33,7 +33,7 @@ def _attend(
     low: tl.tensor,
     high: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Attention over keys `low` to `high`, and the log of its softmax total, for merging.
+    """The query attends to keys `low` to `high`. The lse is returned too, for the merge.
 
     Gemma-4 does not scale its scores.
     """

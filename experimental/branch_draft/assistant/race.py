@@ -1,4 +1,4 @@
-"""`--draft-path auto`: times the kernel and vLLM's loop on real steps, and keeps the faster.
+"""`--draft-path auto` times the kernel and vLLM's loop on real steps, and keeps the faster.
 
 It never waits for the GPU.
 """
@@ -31,7 +31,7 @@ class Load(NamedTuple):
 
 @dataclass
 class _Heat:
-    """The timings for one batch size and context length."""
+    """A heat holds the timings for one batch size and context length."""
 
     trials: list[tuple[Any, Any]] = field(default_factory=list)  # events; the paths take turns
     winner: str | None = None
@@ -50,7 +50,7 @@ class Race:
 
     @contextmanager
     def run(self, load: Load, is_typical: bool) -> Iterator[str]:
-        """Gives the path to take inside the block. Only typical steps are timed."""
+        """The `with` block must take the path that is yielded. Only typical steps are timed."""
         heat = self.heats[load]
         is_full = len(heat.trials) == _TRIALS * len(PATHS)
         if is_full and heat.winner is None and heat.trials[-1][1].query():

@@ -1,4 +1,4 @@
-"""Gemma-4's speculator, which drafts in one launch where that is faster than vLLM's loop.
+"""Gemma-4's speculator drafts in one launch where that is faster than vLLM's loop.
 
 Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTP
 """
@@ -71,7 +71,7 @@ class AssistantSpeculator(Gemma4BranchSpeculator):
         return why_not(self.model, self.choices.tokens.shape[2])
 
     def _compile(self) -> None:
-        """Compile the kernel by running it on one token, so that no request waits for that."""
+        """A run on one token compiles the kernel, so that no request waits for that."""
         starts = torch.arange(2, dtype=torch.int32, device=self.device)
         zero = self.last_token_indices.new_zeros(1)
         self._launch(self.hidden_states, starts, starts[1:].clone(), starts[:1], zero, zero)

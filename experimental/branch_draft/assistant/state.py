@@ -1,4 +1,4 @@
-"""The kernel's arguments. Fields in capitals are `tl.constexpr`."""
+"""The assistant's kernel takes these tuples. Fields in capitals are `tl.constexpr`."""
 
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ class Model(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The target's step, with each accepted path at the front of its request's rows."""
+    """The target's step has each accepted path at the front of its request's rows."""
 
     hidden_states: Tensor  # [rows, BACKBONE]
     query_start_loc: Tensor  # [requests + 1]
@@ -62,7 +62,7 @@ class Batch(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """What one phase of a lane leaves for the next, in float32."""
+    """One phase of a lane leaves these float32 buffers for the next."""
 
     entry: Tensor  # [HIDDEN]
     queries: Tensor  # [heads, HEAD]

@@ -1,4 +1,4 @@
-"""Hands vLLM's own weights and KV cache to the kernel, if it can run them.
+"""The kernel reads vLLM's own weights and KV cache, if it can run the model.
 
 Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTP
 Uses vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer
@@ -17,7 +17,7 @@ _LARGEST = {"hidden size": 512, "head size": 512, "centroids": 4096, "scored tok
 
 
 def why_not(assistant: Any, choices: int) -> str | None:
-    """Why the kernel cannot run this Gemma4MTP module, or None if it can."""
+    """A reason is returned if the kernel cannot run this Gemma4MTP module, and None if it can."""
     head, body = assistant.masked_embedding, assistant.model
     if head is None:
         return "it has no centroid head"

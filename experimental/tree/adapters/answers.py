@@ -21,7 +21,7 @@ MAX_OWNERS = 65536
 
 
 class Owners:
-    """Gives each pair of a cache salt and a LoRA a number of 43 bits, which no other pair gets."""
+    """Each pair of a cache salt and a LoRA gets a number of 43 bits, which no other pair gets."""
 
     def __init__(self) -> None:
         self.numbers: OrderedDict[bytes, int] = OrderedDict()

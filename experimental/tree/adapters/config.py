@@ -1,4 +1,4 @@
-"""Turns vLLM's configuration for a chain into one for a tree.
+"""vLLM's configuration for a chain becomes one for a tree.
 
 vLLM has one number, num_speculative_tokens, for both the tokens drafted and the tokens verified.
 The engine gets the nodes N there. The drafter gets a copy that still holds its depth K.
@@ -53,7 +53,7 @@ def shape_of(spec: SpeculativeConfig) -> Shape:
 
 class _TreeConfig:
     builders: tuple[str, ...] = ("best-first", "star")
-    is_cut_to_fit = True  # a step, by the scheduler. The hook `fits_lora` reads this.
+    is_cut_to_fit = True  # the scheduler cuts a tree to fit a step; `fits_lora` reads this
     spec_config: SpeculativeConfig
 
 
@@ -178,7 +178,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
 
 
 def add_lookup_drafter(config: VllmConfig) -> None:
-    """With no draft model, configure drafting from the request's own text."""
+    """With no draft model, the drafts come from the request's own text."""
     from vllm.config import SpeculativeConfig  # which imports the speculators' configurations
 
     config.speculative_config = SpeculativeConfig(
@@ -190,9 +190,9 @@ def add_lookup_drafter(config: VllmConfig) -> None:
 
 
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
-    """Which CUDA graphs to capture, so that every size of --nodes auto has its own.
+    """Every size of --nodes auto gets CUDA graphs of its own.
 
-    Maps rows per request to the largest batch. `widest` is the rows per request at N nodes.
+    The dict maps rows per request to the largest batch. `widest` is those rows at N nodes.
     """
     spec = config.speculative_config
     if not spec.speculator_options or not (shape := shape_of(spec)).is_auto:
@@ -212,7 +212,7 @@ def _why_not_auto(config: VllmConfig) -> str | None:
 
 
 def drafter_config(config: VllmConfig) -> VllmConfig:
-    """The configuration as the drafter sees it: a stock chain of depth K."""
+    """The drafter sees the configuration of a stock chain of depth K."""
     spec = copy.copy(config.speculative_config)
     spec.num_speculative_tokens = shape_of(spec).depth
     spec.custom_method = spec.speculator_options = None
@@ -223,7 +223,7 @@ def drafter_config(config: VllmConfig) -> VllmConfig:
 
 
 def layers_config(config: VllmConfig) -> VllmConfig:
-    """The configuration from which the drafter's layers are built.
+    """The drafter's layers are built from this configuration.
 
     A block drafter's layers take their block's size from the number of drafts, which must be K.
     The layers of any other drafter get all N + 1 rows of a tree in its first pass.

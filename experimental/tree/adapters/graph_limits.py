@@ -1,4 +1,4 @@
-"""How large a step may be and still get a CUDA graph, unless the user has said so."""
+"""Unless the user has set limits, these say how large a step can be and still get a CUDA graph."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def ranks_step_together(config: VllmConfig) -> bool:
 
 
 def has_only_plain_attention(model: ModelConfig) -> bool:
-    """Only such layers can find the trees of a batch inside a graph that also takes prefills."""
+    """Only plain attention can find a batch's trees inside a graph that also takes prefills."""
     return not (model.use_mla or model.is_hybrid or model.is_attention_free)
 
 

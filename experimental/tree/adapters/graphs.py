@@ -47,7 +47,7 @@ _Forward = Callable[[CUDAGraphMode], None]
 
 
 def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode:
-    """The result is FULL where the user left the mode open and every backend allows it."""
+    """The mode becomes FULL where the user left it open and every backend allows it."""
     is_default = resolved == CUDAGraphMode.FULL_AND_PIECEWISE
     # A model that takes images may decide in Python what a prefill needs, which a graph would fix.
     is_text = not runner.model_config.supports_multimodal_inputs
@@ -63,7 +63,7 @@ def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode
 
 
 class _TreeGraphs(CudaGraphManager):
-    """List it after one of vLLM's managers, whose `capture` then ends in this one."""
+    """A subclass lists it after one of vLLM's managers, whose `capture` then calls this one's."""
 
     trees: TreeRunner
     added_rows: int  # that a request has beside its nodes
@@ -183,9 +183,10 @@ class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
 
 
 def fewer(graphs: Mapping[int, int]) -> dict[int, int]:
-    """This thins out the sizes of `--nodes auto`, given as the most requests by the rows of each.
+    """Only the smallest and largest size of `--nodes auto` keep graphs for several requests.
 
-    Between the smallest and the largest size, the trees of several requests share their rows.
+    Between those, the trees of several requests share their rows. `graphs` maps rows per request to
+    the largest batch.
     """
     if len(graphs) == 1:
         return dict(graphs)

@@ -28,7 +28,7 @@ from ..verify.thinking import Thinking, force_thinking_ends
 
 
 def with_tree_processors(sampler: Sampler, trees: Trees) -> Sampler:
-    """The result is a shallow copy of the sampler, which shares its requests' state."""
+    """The returned sampler is a shallow copy, which shares the requests' state."""
     view, requests = copy.copy(sampler), sampler.req_states
 
     def for_trees(processor: object) -> object:
@@ -107,7 +107,7 @@ class TreeThinking:
         force_thinking_ends(logits, *nodes, thinking, text, self.trees)
 
     def _find_markers(self, idx_mapping: Tensor, thinking: Thinking, text: Text) -> None:
-        """This is vLLM's own search of the text, whose results its steps without drafts use too."""
+        """vLLM's own kernel searches the text, since steps without drafts use its results too."""
         start, end = len(thinking.start), len(thinking.end)
         _update_committed_marker_cache_kernel[(len(idx_mapping),)](
             idx_mapping,

@@ -16,7 +16,7 @@ def from_first_rank(
     idx_mapping: Tensor,  # [requests]
     tables: Sequence[Tensor],  # each [max_num_reqs, N + 1] in words of four bytes, written
 ) -> Tensor:
-    """The result is the first rank's drafts. One broadcast carries everything."""
+    """One broadcast carries the first rank's drafts and tables. The drafts are returned."""
     group = get_tp_group()
     if group.world_size == 1:
         return drafts

@@ -58,7 +58,7 @@ class TreeRunner(StepHooks):
 
     @classmethod
     def of(cls, runner: GPUModelRunner) -> "TreeRunner":
-        """The first call makes it, while vLLM makes the model runner."""
+        """The first call makes the `TreeRunner`, while vLLM makes the model runner."""
         kept = RunnerState.of(runner).kept
         if cls not in kept:
             kept[cls] = cls(runner)
@@ -88,7 +88,7 @@ class TreeRunner(StepHooks):
             self.drafter.use_graphs(functools.partial(FirstPassGraphs, self))
 
     def take_layers(self, groups: list[list[AttentionGroup]]) -> list[list[AttentionGroup]]:
-        """The result is those groups, with the metadata builders that trees need."""
+        """The groups come back with the metadata builders that trees need."""
         self.layers = TargetLayers(self.runner, groups, self.step.trees, lambda: self.layout)
         return self.layers.groups
 
@@ -106,7 +106,7 @@ class TreeRunner(StepHooks):
 
     @contextmanager
     def capturing(self, layout: Layout) -> Iterator[None]:
-        """Inside, the layers take the forward pass for that of a CUDA graph with this layout."""
+        """While a CUDA graph is captured, the layers see its layout."""
         before, self.layout = self.layout, layout
         try:
             yield

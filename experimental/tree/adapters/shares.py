@@ -43,6 +43,6 @@ class RowShares:
         return cu_num_logits, self.query_start_loc, self.layout.num_nodes, None
 
     def warm_up(self, idx_mapping: Tensor) -> None:
-        """This compiles the kernels, on one tree of one node."""
+        """One tree of one node compiles the kernels."""
         self.counts = np.array([[1, 1, 0]], np.int32)
         self.reallocate_drafts(idx_mapping)

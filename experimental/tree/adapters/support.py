@@ -1,4 +1,4 @@
-"""Refuses, at boot, the models and settings that a tree cannot serve exactly."""
+"""Models and settings that a tree cannot serve exactly are refused at boot."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
 def check_config(config: VllmConfig) -> None:
-    """Refuse what the configuration alone rules out. Runs before the weights load.
+    """The configuration is checked before the weights load.
 
     What no flag can mend comes first, so that a remedy does not lead to it.
     """
@@ -123,7 +123,7 @@ def _is_before(capability: int) -> bool:
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:
-    """Refuse a target whose layers cannot run a tree, or prepare them. They have no weights yet."""
+    """Each of the target's layers is refused or prepared for trees. It has no weights yet."""
     for name, layer in model.named_modules():
         if isinstance(layer, AttentionLayerBase):
             check_layer(name, layer).prepare(layer, config)
@@ -133,7 +133,7 @@ def check_model(config: VllmConfig, model: nn.Module) -> None:
 
 
 def check_runner(runner: GPUModelRunner) -> None:
-    """Refuse what can be seen only once the model runner has loaded."""
+    """Some conflicts show only once the model runner has loaded."""
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
     _check_graphs(runner.vllm_config)

@@ -45,7 +45,7 @@ class StepTimer:
         self.last = TimedStep(ran, now - start, _generated(decoding), len(prefills)), decoding
 
     def take(self) -> TimedStep | None:
-        """The scheduler gives a step's tokens to its requests after `stop`, so this comes later."""
+        """A step is taken some time after `stop`, once its requests have got their tokens."""
         if self.last is None:
             return None
         (timed, decoding), self.last = self.last, None

@@ -1,4 +1,4 @@
-"""Builds the tree of the N most probable prefixes (DDTree, arXiv 2604.12989)."""
+"""A best-first tree holds the N most probable prefixes (DDTree, arXiv 2604.12989)."""
 
 import torch
 import triton
@@ -71,7 +71,7 @@ def _best_first_kernel(
 def build_best_first(
     choices: Choices, trees: Trees, idx_mapping: Tensor, follows: Tensor | None = None
 ) -> Tensor:
-    """Write the parents, and return [requests, N] tokens in falling order of probability."""
+    """The parents go to `trees`. The tokens are returned as [requests, N], likeliest first."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
     drafts = idx_mapping.new_empty(len(idx_mapping), trees.size - 1, dtype=torch.int64)
     _best_first_kernel[(len(idx_mapping),)](

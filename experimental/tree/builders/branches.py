@@ -1,4 +1,4 @@
-"""This builder lays out one whole branch after the other, so a prefix starts with the chain."""
+"""Whole branches are laid out one after the other, so any prefix starts with the chain."""
 
 import torch
 from torch import Tensor

@@ -34,13 +34,13 @@ class Builder(ABC):
     def build(
         self, batch: TreeBatch, candidates: Candidates, num_sampled: Tensor, clues: GrammarClues
     ) -> Tensor:
-        """The result is [requests, N] tokens, with -1 for a dead node."""
+        """The tokens are returned as [requests, N], with -1 for a dead node."""
 
     def add_request(self, slot: int, owner: int) -> None:  # noqa: B027
         """A new request has this slot, and its first tree is about to be built."""
 
     def remember(self, answers: Sequence[Answer]) -> None:  # noqa: B027
-        """With --memory, these requests have finished."""
+        """With --memory, the builder gets the answers of the requests that have finished."""
 
     def see_masks(
         self, batch: TreeBatch, masks: DeviceMasks, cu_num_logits: Tensor

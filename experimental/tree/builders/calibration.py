@@ -1,4 +1,4 @@
-"""Learns, while serving, how likely the target is to accept each candidate token.
+"""Calibration learns, while serving, how likely the target is to accept each candidate token.
 
 Tuned scores rank nodes by these chances. A node's possible children fill a vector of 32 entries,
 called lanes: the drafter's candidates, one lane for "any other token", and the tokens that
@@ -37,7 +37,7 @@ _DAMPING = tl.constexpr(4.0)  # the features are correlated, and a diagonal step
 
 
 class Evidence(NamedTuple):
-    """What the builder knew about each node's children, kept until the outcome is known.
+    """What the builder knew about each node's children is kept until the outcome is known.
 
     Each field is [max_num_reqs, size, LANES], except `kinds`, which is [max_num_reqs, size].
     """
@@ -56,7 +56,7 @@ class Evidence(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """The learned weights, and how much evidence backs each. Both are [KINDS, STRIDE]."""
+    """Each learned weight has a precision: the evidence behind it. Both are [KINDS, STRIDE]."""
 
     weights: Tensor
     precisions: Tensor
@@ -92,7 +92,7 @@ def _features(drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor) -> tl.tu
 def features_of(
     drafted: tl.tensor, matches: tl.tensor, depth: tl.tensor, HAS_MEMORY: tl.constexpr = False
 ) -> tl.tuple:
-    """The features of each possible child, [nodes, LANES] each. `depth` is the children's.
+    """Each feature of the possible children is [nodes, LANES]. `depth` is the children's.
 
     The memory's matches get the same features as the text's, with weights of their own.
     """
@@ -121,7 +121,7 @@ def _grade_kernel(
     ROWS: tl.constexpr,
     HAS_MEMORY: tl.constexpr,
 ) -> None:
-    """Sums the log-likelihood's slope and curvature over some (request, depth) rows."""
+    """A program sums the log-likelihood's slope and curvature over some (request, depth) rows."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     request, depth = row // PATH, row % PATH
     slot = tl.load(idx_mapping_ptr + request, request < requests, 0)
@@ -160,7 +160,7 @@ def _grade_kernel(
 def _update_kernel(
     weights_ptr: tl.tensor, precisions_ptr: tl.tensor, grades_ptr: tl.tensor, parts: tl.tensor
 ) -> None:
-    """One Newton step for each weight. One program, so that every rank sums in the same order."""
+    """Each weight takes a Newton step. One program does it, so all ranks sum in the same order."""
     WIDTH: tl.constexpr = KINDS * STRIDE
     column = tl.arange(0, WIDTH)
     slope, curvature = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
@@ -188,7 +188,7 @@ def learn(
     trees: Trees,  # after `walk`
     has_memory: bool = False,
 ) -> None:
-    """Update the weights from what the target sampled along this step's accepted paths."""
+    """The weights learn from what the target sampled along this step's accepted paths."""
     path, tile_rows = trees.max_depth + 1, 16 if idx_mapping.is_cuda else 512
     parts = triton.cdiv(len(idx_mapping) * path, tile_rows)
     grades = calibration.weights.new_empty(parts, 2, KINDS.value, STRIDE.value)

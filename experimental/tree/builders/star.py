@@ -1,4 +1,4 @@
-"""Builds a star: the drafter's chain, then its second choices as leaves, then its third, ..."""
+"""A star is the drafter's chain, with its second choices as leaves, then its third, and so on."""
 
 import torch
 import triton
@@ -40,7 +40,7 @@ def _star_kernel(
 
 
 def build_star(choices: Choices, trees: Trees, idx_mapping: Tensor) -> Tensor:
-    """Write the parents, and return [requests, N] tokens."""
+    """The parents go to `trees`, and the tokens are returned as [requests, N]."""
     assert choices.tokens[0].is_contiguous()
     nodes = trees.size - 1
     drafts = idx_mapping.new_empty(len(idx_mapping), nodes, dtype=torch.int64)

@@ -1,7 +1,7 @@
-"""Predicts each node's survival, the chance that its whole path is accepted, for truncation.
+"""A node's survival is the chance that its whole path is accepted. Truncation cuts by it.
 
-vLLM's acceptance estimator predicts only the drafter's chain of first choices. This extends its
-predictions to the other nodes, and turns a tree's outcome into a chain's for it to learn from.
+vLLM's acceptance estimator predicts only the drafter's chain of first choices. Its predictions are
+extended to the other nodes here, and a tree's outcome becomes a chain's for it to learn from.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ..trees import Trees
 
 
 class Odds(NamedTuple):
-    """The predictions for each node. Both fields are [max_num_reqs, size]."""
+    """Each node has its own predictions, so both fields are [max_num_reqs, size]."""
 
     survival: Tensor  # the chance that a node's whole path is accepted
     is_first: Tensor  # the node holds the drafter's first choice at its depth
@@ -109,7 +109,7 @@ def predict_survival(
 def grade_chain(
     idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor, trees: Trees, odds: Odds
 ) -> tuple[Tensor, Tensor]:
-    """num_sampled and num_rejected as if only the chain of first choices had been verified."""
+    """`num_sampled` and `num_rejected` are recounted as if only first choices had been verified."""
     is_first, paths = odds.is_first[idx_mapping], trees.paths[idx_mapping].long()
     depths = torch.arange(1, trees.max_depth + 1, device=idx_mapping.device)
     on_chain = is_first.gather(1, paths[:, 1:]) & (depths < num_sampled[:, None])

@@ -1,4 +1,4 @@
-"""This builder makes best-first trees with `--scores tuned`, and holds what it has learned.
+"""`TunedBuilder` makes best-first trees with `--scores tuned`, and holds what it has learned.
 
 Each call learns from the last step's outcome, adds the new tokens to the n-gram tables, and then
 builds the next trees.

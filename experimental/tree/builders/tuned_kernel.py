@@ -1,4 +1,4 @@
-"""The kernel that builds a best-first tree from the drafter's candidates and the request's text.
+"""One kernel builds a best-first tree from the drafter's candidates and the request's text.
 
 With --memory, earlier answers give candidates too, and earlier masks rule some out. Code that a
 step does not need is not compiled.
@@ -50,10 +50,10 @@ class Scratch(NamedTuple):
 
 @triton.jit
 def _with_lookup(token: tl.tensor, found: tl.tensor, DRAFTED: tl.constexpr) -> tl.tuple:
-    """Add the n-gram tables' tokens to a node's candidates, leaving out duplicates.
+    """The n-gram tables' tokens join a node's candidates, without duplicates.
 
-    They take the lanes from DRAFTED on, but for OTHER. Also returns, for each candidate, a bitmask
-    of the lookups that predict it, as in `Evidence.matches`.
+    They take the lanes from DRAFTED on, but for OTHER. Each candidate also gets a bitmask of the
+    lookups that predict it, as in `Evidence.matches`.
     """
     lane = tl.arange(0, LANES)[None, :]
     is_found = (lane >= DRAFTED) & (lane != OTHER)
@@ -231,7 +231,7 @@ def build_tuned(
     grammar_sketches: GrammarSketches | None = None,  # needs `memory`
     vocabulary: int = MAX_VOCABULARY,  # the target's. No node gets a token past it.
 ) -> Tensor:
-    """Write the parents, and return [requests, N] tokens in falling order of their chance."""
+    """The parents go to `trees`. The tokens are returned as [requests, N], likeliest first."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
     drafts = idx_mapping.new_empty(len(idx_mapping), trees.size - 1, dtype=torch.int64)
     tile = 1 if idx_mapping.is_cuda else triton.next_power_of_2(len(idx_mapping))

@@ -25,7 +25,7 @@ class Arrivals:
         self.waiting[arrival.slot] = arrival
 
     def take(self, is_chain: bool) -> list[Arrival]:
-        """This brings the temperatures up to date. A chain is drafted greedily, as vLLM does it."""
+        """The temperatures are updated too. A chain is drafted greedily, as vLLM does it."""
         arrivals, self.waiting = list(self.waiting.values()), {}
         changed = {each.slot: each.temperature for each in arrivals}
         self.own_temperatures |= changed

@@ -1,4 +1,4 @@
-"""Adds the text that a request's grammar will force to its n-gram table, as if it had just come.
+"""Text that a grammar will force enters the request's n-gram table, as if it had just come.
 
 Several keys follow the same punctuation, and the first one that is still to come wins.
 """
@@ -16,7 +16,7 @@ _RECENT = 32  # tokens: the most that a step gains
 
 
 class Hints(NamedTuple):
-    """They were read before the step, so they may start with what it has since generated."""
+    """Hints are read before the step, so they may start with what it has since generated."""
 
     requests: Tensor  # [hinted requests]: each one's index in the batch
     tokens: Tensor  # [hinted requests, HINT_TOKENS]; -1 between two stretches, and after the last

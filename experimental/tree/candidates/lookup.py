@@ -1,4 +1,4 @@
-"""N-gram tables of each request's own text, which propose tokens where the text repeats.
+"""N-gram tables of each request's own text propose tokens where the text repeats.
 
 A table holds the token that last followed each run of 1, 2, 4 and 8 tokens. Runs are found by a
 rolling hash, from which the oldest token is shifted out. So a child's hashes can be computed from
@@ -62,7 +62,7 @@ def look_up(
     mask: tl.tensor,
     ENTRIES: tl.constexpr,
 ) -> tl.tensor:
-    """The token that followed, or -1."""
+    """A lookup finds the token that last followed the run, or -1."""
     index, fingerprint = entry_of(hashes, order, ENTRIES)
     entry = tl.load(table_ptr + index, mask, 0)
     is_found = (entry != 0) & ((entry >> 20) & FIELD == fingerprint)
@@ -114,7 +114,7 @@ def remember(
     idx_mapping: Tensor,  # [requests]
     num_sampled: Tensor,  # [requests]; a request with none is still in its prefill, and waits
 ) -> None:
-    """Add the tokens that are new since the last call to the tables."""
+    """The tables take in the tokens that are new since the last call."""
     _remember_kernel[(len(idx_mapping),)](
         *lookup,
         text,

@@ -1,4 +1,4 @@
-"""One n-gram table of earlier answers, which proposes tokens where a request repeats one of them.
+"""One n-gram table of earlier answers proposes tokens where a request repeats one of them.
 
 It has the runs and hashes of lookup.py. Each entry also holds its owner's whole number, and is
 found only by a request with that number. So no collision of hashes can cross between owners.
@@ -56,7 +56,7 @@ def recall(
     mask: tl.tensor,
     ENTRIES: tl.constexpr,
 ) -> tl.tensor:
-    """The token that followed in one of this owner's answers, or -1."""
+    """The memory gives the token that followed the run in one of this owner's answers, or -1."""
     index, fingerprint = entry_for(hashes, order, owner, ENTRIES)
     claim = tl.load(table_ptr + 2 * index, mask, 0)
     content = tl.load(table_ptr + 2 * index + 1, mask, 0)
@@ -92,7 +92,7 @@ def _memorize_kernel(
 
 
 def memorize(memory: Memory, answers: Sequence[Answer]) -> None:
-    """Add these answers, in order. As many of the oldest tokens are forgotten as have to be."""
+    """The answers are added in order, and the oldest tokens are forgotten to make room."""
     device = memory.table.device
     texts = [answer.tokens[-CONTEXT - memory.capacity :] for answer in answers]
     staged = torch.zeros(
@@ -115,5 +115,5 @@ def memorize(memory: Memory, answers: Sequence[Answer]) -> None:
 
 
 def warm_up(memory: Memory) -> None:
-    """Compile the kernels, with an answer that has no tokens."""
+    """An answer that has no tokens compiles the kernels."""
     memorize(memory, [Answer(NOBODY, [-1] * CONTEXT)])

@@ -1,4 +1,4 @@
-"""Picks the drafter's best candidate tokens, under the sampling noise that the target will use.
+"""The drafter's tokens are ranked under the sampling noise that the target will use.
 
 Ranking with that noise favours the token that the target will in fact sample. For speed, the
 vocabulary is cut into groups. The best C tokens all lie in the C groups with the best maxima, so
@@ -40,7 +40,7 @@ def _noised(
     logits: tl.tensor,  # [rows, tokens]
     token: tl.tensor,
     row: tl.tensor,  # [rows, 1]
-    draws: tl.tuple,  # pointers: slots and positions by row, temperatures and seeds by slot
+    draws: tl.tuple,  # pointers: idx_mapping and positions by row, temperatures and seeds by slot
     NOISED_ARGMAX: tl.constexpr,
     USE_FP64: tl.constexpr,
 ) -> tl.tensor:
@@ -146,7 +146,7 @@ def _draws(idx_mapping: Tensor, positions: Tensor, noise: Noise) -> tuple[Any, .
 
 
 def noise_of(tokens: Tensor, idx_mapping: Tensor, positions: Tensor, noise: Noise) -> Tensor:
-    """[rows, width]: what `shortlist` would add to these tokens' logits."""
+    """`shortlist` would add this noise, [rows, width], to these tokens' logits."""
     (rows, width), result = tokens.shape, torch.empty_like(tokens, dtype=torch.float32)
     block = min(triton.next_power_of_2(width), 256 if tokens.is_cuda else 16384)
     _add_noise_kernel[(triton.cdiv(rows, 4), triton.cdiv(width, block))](
@@ -168,7 +168,7 @@ def shortlist(
     positions: Tensor,  # [rows]: of the token before the one drafted
     noise: Noise,
 ) -> Choices:
-    """The best tokens of each row, [rows, count], scored by the noised logits' log-softmax."""
+    """Each row's best `count` tokens are scored by the log-softmax of the noised logits."""
     assert logits.stride(1) == 1
     rows, vocabulary = logits.shape
     if count > MAX_CHOICES:  # only a very wide star asks for that

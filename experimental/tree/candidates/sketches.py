@@ -1,4 +1,4 @@
-"""Remembers which tokens a grammar allowed after each run of tokens, so that trees avoid the rest.
+"""Sketches record what a grammar allowed after each run of tokens, so trees avoid the rest.
 
 A tree is built before its masks are. But a grammar is in much the same state whenever the same few
 tokens have just come, so an earlier node's mask is a good guess. It is kept as a sketch, in which
@@ -41,7 +41,7 @@ class Sketches:
 
 
 class GrammarSketches(NamedTuple):
-    """What the builder needs in a step that has grammars."""
+    """The builder needs these in a step that has grammars."""
 
     sketches: Sketches
     grammars: Tensor  # [requests]: a number for each one's grammar, or 0 for none
@@ -65,7 +65,7 @@ def was_forbidden(
     mask: tl.tensor,  # the lanes that hold a hash
     token: tl.tensor,  # [requests, lanes]; -1 for none
 ) -> tl.tensor:
-    """Goes by the longest of the runs that has a sketch."""
+    """The longest run that has a sketch decides."""
     index, fingerprint = _entry_for(hashes, order, owner, grammar)
     entry = tl.load(sketches[0] + index, mask & (grammar != 0), 0)
     serial = entry >> 20
@@ -130,7 +130,7 @@ def sketch(
     idx_mapping: Tensor,
     trees: Trees,
 ) -> None:
-    """Keep the masks of the nodes that this step verifies, in place of the oldest."""
+    """The masks of the nodes that this step verifies replace the oldest sketches."""
     assert masks.is_contiguous() and of_node.is_contiguous()
     kept, words = grammar_sketches.sketches, masks.shape[1]
     _sketch_kernel[of_node.shape](

@@ -1,4 +1,4 @@
-"""Triton helpers that select the few smallest of some thousand values, inside another kernel."""
+"""These Triton helpers select the few smallest of some thousand values, inside another kernel."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ _IS_EMULATED = tl.constexpr(triton.knobs.runtime.interpret)  # where `tl.topk` i
 
 @triton.jit
 def one_by_one(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """The COUNT smallest, in order, of [rows, width] keys that all differ and are not negative."""
+    """Each row's COUNT smallest keys come out in order. Keys must differ, and not be negative."""
     best = tl.zeros([keys.shape[0], COUNT], tl.int32)
     floor = tl.zeros([keys.shape[0]], tl.uint32)
     for rank in range(COUNT):
@@ -23,7 +23,7 @@ def one_by_one(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def smallest(
     gaps: tl.tensor, exists: tl.tensor, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The COUNT smallest of [rows, width] gaps, in order: their columns, and the gaps to 1e-4."""
+    """Each row's COUNT smallest gaps come out in order: their columns, and the gaps to 1e-4."""
     WIDTH: tl.constexpr = gaps.shape[1]
     STEPS: tl.constexpr = 2**25 // WIDTH  # in one nat, up to a gap of 63
     steps = tl.where(exists, (tl.minimum(gaps, 63.0) * STEPS).to(tl.int32), 64 * STEPS - 1)

@@ -24,7 +24,7 @@ class Allowance:
         self.ends.append(self.clock())
 
     def seconds(self) -> float:
-        """Until some steps have been seen, this is the most. The median passes over idle spells."""
+        """The first steps get `most`. Later ones go by the median step, to ignore idle spells."""
         if len(self.ends) <= _STEPS:
             return self.most
         return min(self.most, _SHARE * statistics.median(b - a for a, b in pairwise(self.ends)))

@@ -1,4 +1,4 @@
-"""What passes between the worker and the scheduler: trees one way, and masks the other."""
+"""Trees pass from the worker to the scheduler, and masks pass back."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _TOKEN_BITS = 32
 
 
 def pack(tokens: Tensor, parents: Tensor) -> Tensor:
-    """Drafts that carry their parents in their high bits. A dead node stays -1.
+    """Each draft carries its parent in its high bits. A dead node stays -1.
 
     vLLM's scheduler only counts a request's drafts, cuts them to a prefix, pads them with -1 and
     hands them to the grammar. So a packed tree arrives whole, in the step that verifies it.
@@ -19,7 +19,7 @@ def pack(tokens: Tensor, parents: Tensor) -> Tensor:
 
 
 class Tree(NamedTuple):
-    """By node, the root included. Dead nodes are nobody's children."""
+    """The lists are indexed by node, the root included. Dead nodes are nobody's children."""
 
     tokens: list[int]
     first_child: list[int]  # or -1
@@ -36,7 +36,7 @@ class Tree(NamedTuple):
         return tree
 
     def children(self, node: int) -> list[int]:
-        """Best first."""
+        """The best child comes first."""
         found, child = [], self.first_child[node]
         while child >= 0:
             found.append(child)
@@ -45,7 +45,7 @@ class Tree(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """A step's masks. Takes the place of the array in vLLM's `GrammarOutput`."""
+    """A step's masks take the place of the array in vLLM's `GrammarOutput`."""
 
     bits: np.ndarray  # [masks, words] of int32: a set bit allows its token
     of_node: np.ndarray  # [requests, nodes] of int32: each node's row of `bits`, or NO_MASK

@@ -1,4 +1,4 @@
-"""Reads ahead in a grammar, for the text that it will force: keys, brackets and fixed values.
+"""`Outlook` reads ahead for the text that a grammar will force: keys, brackets, fixed values.
 
 A tree is built before the CPU knows the last step's tokens, so the grammar cannot write its nodes.
 It gives hints instead. A JSON grammar allows any spacing, and so forces little by itself. Reading
@@ -37,7 +37,7 @@ class Outlook:
         self.agreed = functools.lru_cache(_MASKS_KEPT)(self._agreed)
 
     def stretches(self, matcher: Any, deadline: float) -> list[str]:
-        """The texts between the next free values. The xgrammar matcher is left as it was."""
+        """A stretch is the text between free values. The xgrammar matcher is left as it was."""
         texts, moves, is_in_word = [b""], 0, False
         while max(moves, sum(map(len, texts))) < _BYTES and time.perf_counter() < deadline:
             # Inside a word the mask is quick and nearly always decides. Elsewhere it is slow.
@@ -73,7 +73,7 @@ class Outlook:
         return text if text and matcher.accept_string(text) else None
 
     def _agreed(self, *words: int, bits: bytes) -> bytes:
-        """The text on which all of a mask's tokens agree, as far as each of them goes."""
+        """All of a mask's tokens agree on the returned text, as far as each of them goes."""
         (places,) = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").nonzero()
         texts = sorted(self.vocabulary[32 * words[place // 32] + place % 32] for place in places)
         longest = [text for text, after in pairwise([*texts, b""]) if not after.startswith(text)]

@@ -1,4 +1,4 @@
-"""Shares a step's masks and their time among its requests, and among threads if that pays."""
+"""A step's time for masks is shared among its requests, and the work among threads if it pays."""
 
 import os
 import time
@@ -16,7 +16,7 @@ class Workload:
         self.helpers = ThreadPoolExecutor(self.threads, "graft-masks")
 
     def run(self, fill: Callable[[int, float], None], requests: int, seconds: float) -> None:
-        """Calls `fill` with each request's index, and its part of the seconds.
+        """`fill` is called with each request's index, and its part of the seconds.
 
         This thread starts alone, and so finds out how long a request takes.
         """

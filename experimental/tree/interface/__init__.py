@@ -1,4 +1,4 @@
-"""What another experiment may import in order to draft trees in a new way.
+"""Another experiment may import this package in order to draft trees in a new way.
 
 Such an experiment supplies a speculator that fills `choices` with lists of candidate tokens, and
 `follows` with the list that continues each candidate. The tree experiment does the rest.

@@ -1,4 +1,4 @@
-"""Config classes for drafters that run once per token. Subclass one, and set `speculator_class`."""
+"""A drafter that runs once per token extends one of these, and sets `speculator_class`."""
 
 from ..adapters.config import (
     EagleTreeConfig,

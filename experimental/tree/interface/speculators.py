@@ -1,4 +1,4 @@
-"""These are the speculators to extend, and tree attention for a drafter's own layers."""
+"""A new drafter extends one of these speculators, and may run tree attention in its own layers."""
 
 from ..adapters.drafters.chain import (
     ChainTreeSpeculator,

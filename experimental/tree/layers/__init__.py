@@ -20,7 +20,7 @@ class LayerKind(ABC):
     """One instance runs trees through all of a model's layers of one kind, for one KV cache."""
 
     def __init__(self, trees: Trees, layout: Callable[[], Layout]) -> None:
-        """`layout` gives that of the forward pass that is being prepared, run or captured."""
+        """`layout` describes the forward pass that is being prepared, run or captured."""
         self.trees, self.layout = trees, layout
 
     @staticmethod
@@ -29,27 +29,27 @@ class LayerKind(ABC):
 
     @staticmethod  # noqa: B027
     def check(layer: Any) -> None:
-        """This raises GraftError if the layer cannot run a tree. It may have no weights yet."""
+        """A layer that cannot run a tree raises GraftError. It may have no weights yet."""
 
     @staticmethod  # noqa: B027
     def prepare(layer: Any, config: Any) -> None:
-        """This runs after `check`, before vLLM compiles the model and sizes its cache."""
+        """A layer is prepared after `check`, before vLLM compiles it and sizes its cache."""
 
     def metadata_builder(self, group: Any) -> Any:
-        """The result builds the metadata for one of vLLM's `AttentionGroup`s of these layers."""
+        """A kind may replace the metadata builder of an `AttentionGroup` of its layers."""
         return group.get_metadata_builder()
 
     def attach(self, runner: Any) -> None:  # noqa: B027
-        """This takes what the kind needs from vLLM's model runner, just before `join`."""
+        """The kind takes what it needs from vLLM's model runner, just before `join`."""
 
     @abstractmethod
     def join(self, layers: list[tuple[Any, int]]) -> None:
-        """This has the layers call `forward`. Each comes with its KV group, and has its cache."""
+        """From here on the layers call `forward`. Each has its cache, and names its KV group."""
 
     @abstractmethod
     def forward(self, layer: Any, *inputs: Any) -> bool:
-        """This computes the layer so that a node sees only its path. False leaves it to vLLM."""
+        """The layer runs so that a node sees only its own path. False leaves it to vLLM."""
 
     @abstractmethod
     def commit(self, batch: TreeBatch, num_sampled: Tensor) -> None:
-        """This leaves the caches as if only the paths in `Trees.paths` had run."""
+        """The caches end up as if only the paths in `Trees.paths` had run."""

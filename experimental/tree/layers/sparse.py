@@ -1,4 +1,4 @@
-"""Lets any top-k select for a node as it would for that token without speculation.
+"""Any top-k can select for a node as it would for that token without speculation.
 
 A row's scores for its ancestors move to the columns that follow the context, in order of depth. The
 top-k then sees the very row that it would see on a plain sequence, so ties fall the same way. The

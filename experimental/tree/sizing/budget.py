@@ -1,4 +1,4 @@
-"""`--nodes auto`: picks the tree size that gives the highest throughput at the current load.
+"""`--nodes auto` picks the tree size that gives the highest throughput at the current load.
 
 Throughput is acceptance length, from `Gains`, over step time, from `Costs`. Both learn only from
 steps that run, so `Trials` gives a few steps to sizes that do not look best.
@@ -42,7 +42,7 @@ class Budget:
         self.plan = _Plan(0, 0, 0, 0)
 
     def choose(self, batch: int, cap: int) -> int:
-        """The nodes for the next step."""
+        """Each tree of the next step gets this many nodes, at most `cap`."""
         sizes = [n for n in self.sizes if n == 0 or (n <= cap and batch * (n + 1) <= self.max_rows)]
         self.trials.count_step()
         if self.trials.steps < self.trials.plain_until:
@@ -54,13 +54,13 @@ class Budget:
         return self._plan(batch, sizes)
 
     def observe(self, step: Step, seconds: float, tokens: float, prefills: int = 0) -> None:
-        """Record a step, and the tokens that its decoding requests gained."""
+        """`tokens` counts what the step's decoding requests gained."""
         self.costs.observe(step, seconds)
         self.payoff.observe(step, seconds, tokens)
         self.recent = (1 - 1 / _RECENT_STEPS) * self.recent + (tokens, prefills, step.prefill)
 
     def _plan(self, batch: int, sizes: list[int]) -> int:
-        """Finds the best size, and returns the one to run now, which may be a trial."""
+        """The plan keeps the best size. The size that is returned may be a trial instead."""
         tokens = self.gains.tokens()[: len(sizes)]
         terms = self._mean_steps(batch, sizes, tokens)
         # Fewer nodes never cost more, whatever a stall in one of their few steps suggests.
@@ -73,7 +73,7 @@ class Budget:
         return sizes[best]
 
     def _mean_steps(self, batch: int, sizes: list[int], tokens: list[float]) -> np.ndarray:
-        """The terms of an average step at each size.
+        """Each size gets the terms of its average step.
 
         A size that generates more tokens ends requests sooner, so more of its steps hold a prefill.
         """
@@ -89,5 +89,5 @@ class Budget:
 
 
 def _rounded(rows: float) -> int:
-    """To one of eight values in each doubling, so that the same steps recur in the cache."""
+    """Rows are rounded to eight values in each doubling, so that steps recur in the cache."""
     return round(2 ** (round(8 * math.log2(max(rows, 1))) / 8))

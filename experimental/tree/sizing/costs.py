@@ -1,4 +1,4 @@
-"""Predicts how long a step takes, and corrects that with the time of every step.
+"""`Costs` predicts how long a step takes, and corrects that with the time of every step.
 
 The time is a weighted sum of terms, such as the rows, the drafter's pass and the loss of the CUDA
 graph. A Kalman filter fits the weights, so steps at one size and load also tell about the others,
@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 
 class Graphs(NamedTuple):
-    """The most rows that a CUDA graph takes, in a step without a prefill and in one with."""
+    """A CUDA graph takes at most this many rows, in a step without a prefill and in one with."""
 
     decode: int
     mixed: int
@@ -52,7 +52,7 @@ class Graphs(NamedTuple):
 
 
 def _terms(step: Step, has_graph: bool) -> list[tuple[float, float, float]]:
-    """Each term's value, and the guess at its weight with that guess's spread.
+    """Each term has a value, a guess at its weight, and that guess's spread.
 
     A weight of 1 is the time of the smallest step.
     """
@@ -110,21 +110,21 @@ class Costs:
         return len(self.units) == _FIRST_WINDOWS
 
     def terms(self, steps: Sequence[Step]) -> np.ndarray:
-        """[steps, terms]. A sum of such rows stands for those steps together."""
+        """Each step gets a row of terms. A sum of rows stands for those steps together."""
         return np.array([_values(step, self.graphs) for step in steps])
 
     def times(self, terms: np.ndarray) -> np.ndarray:
-        """Only their ratios have a meaning."""
+        """Only the ratios of these times have a meaning."""
         return np.maximum(terms @ self.weights, 0.05)
 
     def doubts(self, terms: np.ndarray, index: int) -> np.ndarray:
-        """The standard deviation of the logarithm of each time's ratio to the one at `index`."""
+        """A doubt is the standard deviation of the log of a time's ratio to that at `index`."""
         shares = terms / self.times(terms)[:, None]
         shares = shares - shares[index]
         return np.sqrt(np.maximum(((shares @ self.covariance) * shares).sum(1), 0))
 
     def observe(self, step: Step, seconds: float) -> None:
-        """Takes consecutive steps, each with the time from the last one's result to its own.
+        """Steps must come in order, each with the time from the last one's result to its own.
 
         Steps overlap, so part of one's time may show in its neighbour's. They are therefore summed
         in windows, which end between steps that are alike.
@@ -172,7 +172,7 @@ class Costs:
         self.covariance -= np.outer(leverage, leverage) / variance
 
     def _miss(self, each: np.ndarray, took: float, is_mixed: bool) -> tuple[float, float]:
-        """How much longer than predicted the steps took, and the variance of that."""
+        """The miss is the time taken less the time predicted. Its variance comes with it."""
         terms, predicted = each.sum(0), self.times(each)
         noise = (self.noise[is_mixed] + _LEAST_NOISE**2) * float(predicted @ predicted)
         return took - float(terms @ self.weights), float(terms @ self.covariance @ terms) + noise
@@ -188,11 +188,11 @@ class Costs:
         return deviations < -_SURPRISE and self.since_stall > _AFTER_A_STALL
 
     def _pace(self, terms: np.ndarray) -> float:
-        """Those steps' time against the first guess, whose unit may stem from a slow start."""
+        """The pace is the steps' time over the first guess, whose unit may be from a slow start."""
         return float(self.times(terms) / (terms @ self.first_weights))
 
     def _forget(self, terms: np.ndarray) -> None:
-        """Moves toward the first guess, at the pace of those steps.
+        """The fit moves toward the first guess, at the pace of those steps.
 
         So what no recent step bears on stays plausible, and never gets less sure than at first.
         """

@@ -29,7 +29,7 @@ class Counts:
             self.by_node.publish()
 
     def read(self) -> tuple[list[list[int]] | None, dict[str, int]]:
-        """These are a `StepResult`'s `by_node` and `counters`. They may be a few steps old."""
+        """The totals are a `StepResult`'s `by_node` and `counters`, and may be some steps old."""
         counters = dict(zip(OUTCOMES, self.outcomes.read(), strict=True))
         counters["verified_steps"] = self.verified_steps
         return self.by_node.read() if self.by_node else None, counters

@@ -1,4 +1,4 @@
-"""Estimates the acceptance length at each size of tree, from the nodes that were accepted.
+"""`Gains` estimates the acceptance length at each size of tree, from the accepted nodes.
 
 A band is the nodes that one size adds to the size below it. A band's gain is the number of those
 that a request accepts in a step.
@@ -31,7 +31,7 @@ class _Band:
         return self.totals[0] - old[0], self.totals[1] - old[1]
 
     def gain(self, below: float) -> float:
-        """With few recent counts, it leans on the band below, and so follows the traffic."""
+        """With few recent counts, a band leans on the one below, and so follows the traffic."""
         ratio = (self.old_wins + _GUESS_WEIGHT * self.ratio) / (self.old_wins_below + _GUESS_WEIGHT)
         return max(0.0, self.wins + _GUESS_WEIGHT * ratio * below) / (self.trees + _GUESS_WEIGHT)
 
@@ -44,7 +44,7 @@ class Gains:
         ]
 
     def observe(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
-        """Takes the totals since boot, by node number. Ignores the first, from warm-up."""
+        """The counts are totals since boot, by node. The first, from warm-up, are ignored."""
         counts = [band.counts(verified, accepted) for band in self.bands]
         fading = 1 / (1 + 1 / _RECENT_STEPS + max(counts)[0] / _RECENT_TREES) if counts else 1
         below = 1.0  # every root is accepted
@@ -57,6 +57,6 @@ class Gains:
                 below = wins / trees
 
     def tokens(self) -> list[float]:
-        """The acceptance length at each size."""
+        """The list has each size's acceptance length."""
         gains = accumulate(self.bands, lambda below, band: band.gain(below), initial=1.0)
         return list(accumulate(gains))

@@ -36,7 +36,7 @@ def lay_out(
 
 
 def fill_graph(wanted: int, others: int, graphs: Sequence[int]) -> int:
-    """The result is the number of nodes near `wanted` that, with the other rows, fills a graph."""
+    """The wanted nodes are rounded so that they and the other rows fill a graph."""
     if not graphs or wanted + others > graphs[-1]:
         return wanted
     fits = [size - others for size in graphs if size - others >= _LEAST_SHARE * wanted]

@@ -1,4 +1,4 @@
-"""Estimates how long the tokens that were delivered would have taken with no speculation.
+"""`Payoff` estimates how long the delivered tokens would have taken with no speculation.
 
 It rests on steps without speculation that were timed at about the same load. `Costs` only scales
 those to other numbers of requests and to prefills, since it knows little of steps that seldom run.

@@ -1,4 +1,4 @@
-"""Shares a step's draft rows among its requests: the nodes with the best chances get them.
+"""A step's draft rows are shared among its requests: the nodes with the best chances get them.
 
 A best-first tree lists its nodes in falling order of their chance, so each request gets a prefix of
 its nodes, which is a tree.
@@ -23,7 +23,7 @@ def _rank_kernel(
     NODES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Counts the nodes that beat each of NODES others. A tie goes to the earlier entry."""
+    """A node's rank is the number of nodes that beat it. A tie goes to the earlier entry."""
     own = tl.program_id(0) * NODES + tl.arange(0, NODES)
     request, node = own % requests, own // requests + 1
     exists = node <= tl.load(counts_ptr + 3 * request)

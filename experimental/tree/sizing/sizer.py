@@ -23,7 +23,7 @@ class Sizer:
         self.can_share_rows = False  # until the worker says so
 
     def choose(self, num_reqs: int, settings: Settings) -> tuple[int, int | None]:
-        """The result is each tree's nodes, and their mean if the trees are to share their rows."""
+        """Each tree gets a number of nodes, and a mean if the trees are to share their rows."""
         if isinstance(settings.nodes, int):
             return settings.nodes, None
         assert settings.max_nodes is not None

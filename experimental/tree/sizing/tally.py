@@ -1,4 +1,4 @@
-"""Counts verified and accepted nodes: by node for `Budget`, and in total for /metrics."""
+"""Verified and accepted nodes are counted by node for `Budget`, and in total for /metrics."""
 
 import triton
 import triton.language as tl

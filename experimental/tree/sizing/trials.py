@@ -1,4 +1,4 @@
-"""Decides when a step tries a size that does not look best, in order to learn about it."""
+"""Now and then a step tries a size that does not look best, in order to learn about it."""
 
 import math
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Trials:
     def pick(
         self, speeds: np.ndarray, doubts: np.ndarray, best: int, wants_plain: bool = False
     ) -> int:
-        """The size to run, as an index. `speeds` are logarithms, with 0 for the best."""
+        """The size to run is returned as an index. `speeds` are logarithms, with 0 for the best."""
         upper_bounds = (speeds + _OPTIMISM_SIGMAS * doubts)[: best + _REACH + 1 if best else None]
         doubtful = [int(upper_bounds.argmax())] if upper_bounds.max() > _WORTH_A_TRIAL else []
         # From 0 nodes, the most promising tree, since the smallest pays for the whole drafter too.

@@ -1,1 +1,1 @@
-"""Runs a tree through the target, and finds the path that the target would have sampled."""
+"""Verification runs a tree through the target, and finds the path that it would have sampled."""

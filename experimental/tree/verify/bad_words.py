@@ -1,4 +1,4 @@
-"""Bans the token that would complete a bad word, with each node's own path as its history.
+"""A token is banned if it would complete a bad word, with the node's own path as its history.
 
 Mirrors vllm.v1.worker.gpu.sample.bad_words._bad_words_kernel
 """
@@ -14,7 +14,7 @@ from .history import Text, ends_with
 
 
 class BadWords(NamedTuple):
-    """vLLM's lists of bad words, by request slot."""
+    """vLLM keeps these lists of bad words by request slot."""
 
     tokens: Tensor  # [max_num_reqs, most tokens]: word after word
     starts: Tensor  # [max_num_reqs, most words + 1]

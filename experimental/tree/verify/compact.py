@@ -1,4 +1,4 @@
-"""Moves each accepted path to the front of its request's rows, so that it reads as a chain.
+"""Each accepted path moves to the front of its request's rows, so that it reads as a chain.
 
 The node at depth d has a number of at least d. Moving in ascending depth therefore never
 overwrites a node that is still to move. Moving the same memory twice would corrupt it.

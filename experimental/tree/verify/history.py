@@ -1,4 +1,4 @@
-"""Reads a node's history backwards: up its own path, and on into the request's text."""
+"""A node's history is read backwards: up its own path, and on into the request's text."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Text(NamedTuple):
-    """vLLM's record of each request's tokens, by slot. It runs up to and including the root."""
+    """vLLM keeps each request's tokens by slot, up to and including the root."""
 
     tokens: Tensor  # [max_num_reqs, longest]
     lengths: Tensor
@@ -25,7 +25,7 @@ def ends_with(
     text_ptr: tl.tensor,  # the first token of the text that may take part
     text_length: tl.tensor,  # from there
 ) -> tl.tensor:
-    """Whether the history that ends with the node's own token ends with the word."""
+    """The word matches if the node's history, with its own token, ends with it."""
     is_match = length >= 0
     unread = tl.zeros_like(length) + text_length
     while tl.max(tl.where(is_match, length, 0)) > 0:

@@ -1,4 +1,4 @@
-"""Applies each node's mask to its logits, and puts the nodes that have none out of reach."""
+"""Each node's mask is applied to its logits. The walk cannot reach a node that has none."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ UNREACHABLE = tl.constexpr(2**30)
 
 
 class DeviceMasks(NamedTuple):
-    """These are a step's masks, once they have reached the GPU."""
+    """A step's masks have this form on the GPU."""
 
     bits: Tensor  # [masks, words]
     of_node: Tensor  # [masked requests, nodes]: each node's row of `bits`; negative for none

@@ -1,4 +1,4 @@
-"""Repetition, frequency and presence penalties, with each node's own path as its history.
+"""Repetition, frequency and presence penalties take each node's own path as its history.
 
 Mirrors vllm.v1.worker.gpu.sample.penalties._penalties_kernel
 Mirrors vllm.v1.worker.gpu.sample.penalties._bincount_kernel
@@ -14,7 +14,7 @@ from ..trees import Trees
 
 
 class Penalties(NamedTuple):
-    """vLLM's penalty state, by request slot. Its history runs up to and including the root."""
+    """vLLM keeps this state by request slot. Its history runs up to and including the root."""
 
     repetition: Tensor
     frequency: Tensor

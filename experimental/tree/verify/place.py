@@ -1,4 +1,4 @@
-"""Readies the batch's trees for the forward pass: positions by depth, and ancestor masks."""
+"""Before the forward pass, each node gets a position by its depth, and a mask of its ancestors."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Forces the end of the reasoning at each node whose own path has spent the thinking budget.
+"""The reasoning is forced to end at each node whose own path has spent the thinking budget.
 
 Mirrors vllm.v1.worker.gpu.sample.thinking_budget._thinking_budget_kernel
 """
@@ -16,7 +16,7 @@ FORCED = tl.constexpr(1e9)  # the logit that vLLM gives a forced token
 
 
 class Thinking(NamedTuple):
-    """vLLM's state of thinking budgets."""
+    """vLLM keeps this state for thinking budgets."""
 
     # By request slot:
     budgets: Tensor  # negative for none

@@ -1,4 +1,4 @@
-"""Finds each tree's accepted path, which is what the target would have sampled without drafts.
+"""The walk finds each tree's accepted path: what the target would have sampled without drafts.
 
 The target samples a token at every node. From the root, the walk moves to the child that holds the
 sampled token, and stops where no child does.
@@ -36,7 +36,7 @@ def _sample_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The best token in one block of the vocabulary, for some of a request's rows.
+    """A program finds the best token in one block of the vocabulary, for some rows of a request.
 
     The noise is the costly part, and rows of the same depth share it, so rows are sorted by depth.
     """
@@ -131,7 +131,7 @@ def walk(
     trees: Trees,
     noise: Noise,
 ) -> tuple[Tensor, Tensor]:
-    """Write the paths. Return the sampled tokens, padded with -1, and their count per request."""
+    """The paths go to `trees`. The samples are returned, padded with -1, with their counts."""
     assert logits.stride(1) == 1
     requests, (rows, vocabulary), path = len(idx_mapping), logits.shape, trees.max_depth + 1
     tile_rows, block = (1, 512) if logits.is_cuda else (32, 16384)

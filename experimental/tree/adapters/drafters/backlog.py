@@ -20,7 +20,7 @@ _MOST_STEPS, MOST_ROWS = 64, 512
 
 
 class Backlog:
-    """This holds the target's hidden states for the tokens that the drafter has yet to process."""
+    """The backlog holds the target's hidden states that the drafter has yet to process."""
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.states = torch.zeros(MOST_ROWS, width, dtype=dtype, device=device)

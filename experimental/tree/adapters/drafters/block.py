@@ -48,7 +48,7 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
         self.backlog.rows = 0
 
     def begin_step(self, step: SchedulerOutput) -> None:
-        """If a request joins or leaves, this catches up before a freed block gets a new owner.
+        """If a request joins or leaves, the drafter catches up before a freed block is reused.
 
         So a late write spares other KV groups, and no two rows of the backlog share a KV slot.
         """

@@ -1,4 +1,4 @@
-"""These drafters run once for each token: EAGLE, MTP heads and standalone models."""
+"""EAGLE, MTP heads and standalone drafters run once for each token."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ MakeGraphs = Callable[[VllmConfig, torch.device, CUDAGraphMode, int], Speculator
 
 
 class ChainTreeSpeculator(TreeSpeculator):
-    """Such a drafter's scores hold only along its own chain."""
+    """An autoregressive drafter's scores hold only along its own chain."""
 
     first_pass_rows = 1  # beyond the N nodes
 
@@ -51,7 +51,7 @@ class MTPTreeSpeculator(ChainTreeSpeculator, MTPSpeculator): ...
 
 
 class MultiModuleMTPTreeSpeculator(ChainTreeSpeculator, MultiModuleMTPSpeculator):
-    """This MTP head has a layer for each depth. Every pass takes in all of the target's rows."""
+    """A multi-module MTP head has a layer for each depth. Each pass takes all the target's rows."""
 
     takes_unequal_trees = False  # its attention takes the longest request's rows from the CPU
 

@@ -1,4 +1,4 @@
-"""Trees from DFlash2, which scores each depth's candidates anew under each possible parent.
+"""DFlash2 scores each depth's candidates anew under each possible parent, which suits trees.
 
 DSpine does the same.
 
@@ -18,7 +18,7 @@ from .block import BlockTreeSpeculator
 
 
 class DFlash2TreeSpeculator(BlockTreeSpeculator, DFlash2Speculator):
-    """Keeps the K candidate lists along its chain, then one for each depth and possible parent."""
+    """The K lists along the chain come first, then one for each depth and possible parent."""
 
     def allocate_choices(self) -> tuple[Choices, Tensor]:
         lists = self.shape.depth * (1 + self.top_k)

@@ -1,4 +1,4 @@
-"""Trees from DSpark, whose Markov head adds to each depth's logits a bias for the token before.
+"""DSpark's Markov head adds to each depth's logits a bias for the token before.
 
 Mirrors vllm.v1.worker.gpu.spec_decode.dspark.speculator.DSparkSpeculator._sample_markov_chain
 Mirrors vllm.v1.worker.gpu.spec_decode.dspark.speculator.DSparkSpeculator._sample_sequential_topk
@@ -17,7 +17,7 @@ _PARENTS = 4
 
 
 class DSparkTreeSpeculator(BlockTreeSpeculator, DSparkSpeculator):
-    """At each depth, keeps a list for each of the best few tokens of the chain's list above.
+    """Each depth has a list for each of the best few tokens of the chain's list above it.
 
     List `parent * K + depth` follows the token of rank `parent`, so the chain's lists come first.
     A list depends only on its depth and that token, so it continues any node that holds the token.
@@ -34,7 +34,7 @@ class DSparkTreeSpeculator(BlockTreeSpeculator, DSparkSpeculator):
         return Choices.allocate(size, self.device), follows
 
     def _sample_sequential(self, num_reqs: int, head_hidden: Tensor) -> None:
-        """Drafts the first choices, and keeps the rest. Runs inside the drafter's CUDA graph."""
+        """The first choices are drafted and the rest kept, inside the drafter's CUDA graph."""
         depth, rows = self.shape.depth, num_reqs * self.shape.depth
         states = head_hidden[self.sample_indices[:rows]]
         unbiased = self.model.compute_draft_logits(states).view(num_reqs, depth, -1)
@@ -59,7 +59,7 @@ class DSparkTreeSpeculator(BlockTreeSpeculator, DSparkSpeculator):
         self._link(tokens)
 
     def _logits_after(self, parents: Tensor, unbiased: Tensor) -> Tensor:
-        """[requests * parents, the drafter's vocabulary], from one row for each request."""
+        """A request's one row of logits becomes one for each parent, in the draft vocabulary."""
         embeddings = self.model.markov_embed(parents.flatten())
         if self._draft_topk is None:
             biases = self.model.markov_bias(embeddings).unflatten(0, parents.shape)
@@ -78,7 +78,7 @@ class DSparkTreeSpeculator(BlockTreeSpeculator, DSparkSpeculator):
         )
 
     def _link(self, tokens: Tensor) -> None:
-        """Fill `follows`, from [requests, parents, depth, choices] tokens."""
+        """`follows` is filled from the tokens, which are [requests, parents, depth, choices]."""
         assert self.follows is not None
         depth = self.shape.depth
         continued = tokens[:, :1, :-1, None, : self.parents]

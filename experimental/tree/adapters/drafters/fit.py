@@ -1,4 +1,4 @@
-"""What DSpark and DSpine need of their configs, beyond their kind. Runs before the weights load."""
+"""DSpark and DSpine give trees only with some configs, which are checked before weights load."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ _DSPARK_MODELS = ("Qwen3DSparkModel", "Gemma4DSparkModel")
 
 
 def check_drafter(spec: SpeculativeConfig, depth: int) -> None:
-    """Refuse a drafter that cannot give a tree of this depth."""
     if spec.method == "dspark" and spec.draft_model_config.architecture not in _DSPARK_MODELS:
         raise GraftError(
             f"Trees take DSpark drafters of the architectures {' and '.join(_DSPARK_MODELS)}, and "

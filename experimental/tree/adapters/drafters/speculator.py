@@ -17,7 +17,7 @@ from ..config import drafter_config, shape_of
 
 
 class TreeSpeculator(DraftModelSpeculator):
-    """List this before vLLM's speculator in the bases. `propose` fills `choices` and `follows`."""
+    """A subclass lists it before vLLM's speculator. `propose` fills `choices` and `follows`."""
 
     vllm_config: VllmConfig  # the drafter's view, with K drafts
     takes_unequal_trees = True  # whose sizes only the device knows
@@ -44,7 +44,7 @@ class TreeSpeculator(DraftModelSpeculator):
         return model
 
     def begin_step(self, step: SchedulerOutput) -> None:
-        """This runs before the step reuses any KV block."""
+        """The runner calls this before the step reuses any KV block."""
 
     def propose(
         self,
@@ -62,7 +62,7 @@ class TreeSpeculator(DraftModelSpeculator):
         return super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
 
     def candidates(self, num_reqs: int, max_depth: int) -> Candidates:
-        """These are of the last `propose`. The caller has little use for any past `max_depth`."""
+        """The last `propose` drafted these. The caller has little use for any past `max_depth`."""
         estimator = self.acceptance_estimator
         predictions = None if estimator is None else estimator.predictions
         return Candidates(self.choices, self.follows, self.temperatures, predictions=predictions)
@@ -70,7 +70,7 @@ class TreeSpeculator(DraftModelSpeculator):
     def observe_verification(
         self, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor
     ) -> None:
-        """These counts are a tree's. The estimator gets those of the chain from `TreeRunner`."""
+        """A tree's counts are ignored. `TreeRunner` gives the estimator those of the chain."""
 
     def _has_room_for(self, batch: InputBatch) -> bool:
         added = batch.num_reqs * self.vllm_config.speculative_config.max_num_new_slots_for_drafting
@@ -89,7 +89,7 @@ class TreeSpeculator(DraftModelSpeculator):
         spec_step_idx: int = 0,
         num_steps: int = 1,
     ) -> Tensor:
-        """This drafts the first choice and keeps the rest, inside the drafter's CUDA graph."""
+        """The first choice is drafted and the rest kept, inside the drafter's CUDA graph."""
         logits = self.compute_draft_logits(hidden_states, spec_step_idx)
         self._maybe_predict_acceptance(logits, idx_mapping, draft_step)
         tokens, scores = self.rank(logits, idx_mapping, positions)
@@ -101,7 +101,7 @@ class TreeSpeculator(DraftModelSpeculator):
         return tokens[:, 0].contiguous()  # vLLM's kernels take no stride
 
     def rank(self, logits: Tensor, idx_mapping: Tensor, positions: Tensor) -> Choices:
-        """The result is each row's best tokens, with their log-probabilities."""
+        """Each row's best tokens are returned with their log-probabilities."""
         count = self.choices.tokens.shape[-1]
         if self.shape.is_tuned:
             return shortlist(logits, count, idx_mapping, positions, self.noise)

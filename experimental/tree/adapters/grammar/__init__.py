@@ -1,1 +1,1 @@
-"""These modules carry trees from the worker to the scheduler's grammars, and masks back."""
+"""Trees travel from the worker to the scheduler's grammars, and masks travel back."""

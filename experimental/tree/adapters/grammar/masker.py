@@ -32,7 +32,7 @@ _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
 
 class _Source(NamedTuple):
-    """These facts follow from a grammar's text, which is read only once since it may be long."""
+    """A grammar's text may be long, so these facts are read from it only once."""
 
     number: int  # the same in every process, and never 0
     must_copy: bool
@@ -76,7 +76,7 @@ class TreeMasker(StructuredOutputManager):
             self.allowance.count_step()
 
     def trim_spec_tokens(self, request: Request, spec_tokens: list[int]) -> list[int]:
-        """Nodes that follow a forbidden one may be allowed, and a whole tree has a CUDA graph."""
+        """No draft is trimmed: later nodes may be allowed, and a whole tree has a CUDA graph."""
         return spec_tokens
 
     def grammar_bitmask(

@@ -1,4 +1,4 @@
-"""Runs one request's grammar through its tree, depth first, and leaves the grammar as it was."""
+"""A traversal takes a request's grammar through its tree, depth first, and leaves it as it was."""
 
 import math
 import time
@@ -16,7 +16,7 @@ from ...grammar.messages import NO_MASK, Tree
 
 
 class Traversal:
-    """Call one of the `from_` methods. Where `seconds` run out, the best path has had its turn."""
+    """A `from_` method starts the traversal. The best path comes first, in case time runs out."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Traversal:
         self.of_node = np.full(len(bits), NO_MASK, np.int32)  # the result: each node's row of bits
 
     def from_grammar(self) -> None:
-        """For a request that its grammar binds already."""
+        """The grammar already constrains the request at the root."""
         if self.grammar.is_terminated():  # and the request goes on, as with ignore_eos
             self.bits[0], self.of_node[:] = -1, 0
         elif isinstance(self.grammar, XgrammarGrammar) and self.tree.first_child[0] >= 0:
@@ -44,7 +44,7 @@ class Traversal:
         bounds_of: Callable[[list[int]], ConstraintBounds],  # of a path's tokens
         banned: Sequence[int],  # while the request reasons
     ) -> None:
-        """For a request whose grammar starts where its reasoning ends."""
+        """The request is still reasoning, and its grammar starts where that ends."""
         self.bits[0] = -1
         for token in banned:
             self.bits[0].view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
@@ -88,7 +88,7 @@ class Traversal:
             self.grammar.rollback(1)
 
     def _advance(self, node: int) -> bool:
-        """Take the node's token, and mask its subtree. False if the grammar refuses the token."""
+        """The grammar takes the node's token and masks its subtree. False means it refused."""
         is_taken = self.grammar.accept_tokens("", [self.tree.tokens[node]])
         # The token that ends the grammar needs no node: the target samples it at the parent.
         if is_taken and not self.grammar.is_terminated():
@@ -96,7 +96,7 @@ class Traversal:
         return is_taken
 
     def _open_children(self, node: int) -> list[int]:
-        """Those that the node's mask allows."""
+        """A child is open if the node's mask allows its token."""
         mask, tokens = self.bits[self.of_node[node]], self.tree.tokens
         return [
             child
@@ -106,13 +106,13 @@ class Traversal:
 
 
 class CopyingTraversal(Traversal):
-    """For the grammars that llguidance cannot roll back. Trying to would break them for good."""
+    """Some llguidance grammars are copied at each node, since a rollback would break them."""
 
     grammar: GuidanceGrammar
 
     @staticmethod
     def is_needed(grammar: StructuredOutputGrammar, source: str | None) -> bool:
-        """Those have a rule with one of two options. The same word elsewhere costs only time."""
+        """A rule with `stop` or `max_tokens` needs copies. A false match costs only time."""
         has_option = source is not None and ("stop" in source or "max_tokens" in source)
         return has_option and isinstance(grammar, GuidanceGrammar)
 

@@ -22,7 +22,7 @@ from ...verify.masks import DeviceMasks
 
 
 class TreeSender(DraftTokensHandler):
-    """The parents go in the copy that vLLM makes of the drafts, on its stream and its event."""
+    """The parents travel in vLLM's own copy of the drafts, on its stream and its event."""
 
     def __init__(self, device: torch.device, trees: Trees) -> None:
         super().__init__(device)
@@ -60,7 +60,7 @@ class MaskReceiver(StructuredOutputsWorker):
         device: torch.device,
         has_memory: bool,
     ) -> None:
-        """vLLM's kernel reads the host's memory, and its pools go unused: a tree has more masks."""
+        """vLLM's setup is skipped: its kernel reads host memory, and a tree outgrows its pools."""
         self.apply, self.device, self.has_memory = apply, device, has_memory
         self.copy_stream = torch.cuda.Stream(device)
         self.bits = torch.empty(0, dtype=torch.int32, device=device)

@@ -28,7 +28,7 @@ def kinds() -> list[type[LayerKind]]:
 
 
 def check_layer(name: str, layer: Any) -> type[LayerKind]:
-    """The result is the layer's kind, if it can run a tree."""
+    """A layer's kind is returned if it can run a tree. Any other layer is refused."""
     for kind in kinds():
         if kind.handles(layer):
             kind.check(layer)
@@ -40,7 +40,7 @@ def check_layer(name: str, layer: Any) -> type[LayerKind]:
 
 
 class TargetLayers:
-    """This sorts the target's layers by kind. The drafter's layers only ever see a chain."""
+    """The target's layers are sorted by kind. The drafter's layers only ever see a chain."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from .mla.kind import attend_latent, describe_latent
 def tree_attention_for(
     layer: Attention | MLAAttention, trees: Trees, dtype: torch.dtype
 ) -> Callable[[Tensor, Tensor, TreeRows], None]:
-    """The result takes a query, an output and their rows. The layer must have its cache."""
+    """The returned function takes a query, an output and their rows. The layer needs its cache."""
     if isinstance(layer, MLAAttention):
         backend = TritonBackend(describe_latent(layer, dtype), trees)
         return functools.partial(attend_latent, layer, backend, plan=None)

@@ -50,7 +50,7 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         return TreeMetadata(TreeRows(*places, *sizes), tokens, rest)
 
     def plain_from(self, request: int) -> AttentionMetadataBuilder:
-        """The result is vLLM's builder, ready for the batch's requests from that one on."""
+        """vLLM's builder is made ready for the batch's requests from `request` on."""
         return self.plain
 
 

@@ -38,7 +38,7 @@ class LayerSpec:
 
     @property
     def group(self) -> int:
-        """This many query heads share a KV head."""
+        """A group is the query heads that share a KV head."""
         return self.num_heads // self.num_kv_heads
 
     @property
@@ -69,8 +69,8 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, rows: TreeRows) -> Any:
-        """This runs once in a forward pass, for all the layers that share these rows."""
+        """A plan is made once in a forward pass, for all the layers that share these rows."""
 
     @abstractmethod
     def run(self, inputs: Inputs, rows: TreeRows, plan: Any) -> None:
-        """This fills the trees' rows of the output, and leaves the other rows alone."""
+        """The backend fills the trees' rows of the output, and leaves the other rows alone."""

@@ -1,4 +1,4 @@
-"""Moves each accepted path's KV to the slots that a chain would have written.
+"""Each accepted path's KV moves to the slots that a chain would have written.
 
 The node at depth d has a number of at least d. Moving in ascending depth therefore never
 overwrites a node that is still to move.
@@ -18,14 +18,14 @@ from ...trees import Trees
 
 @dataclass(frozen=True)
 class CacheTable:
-    """Describes the layers' KV caches to one kernel launch, in words of four bytes."""
+    """The table describes the layers' KV caches to one kernel launch, in words of four bytes."""
 
     entries: Tensor  # [caches, 8], in the order that the kernel loads them
     max_words: int  # of one token, over all heads
 
     @classmethod
     def of(cls, caches: Sequence[tuple[Tensor, int]]) -> "CacheTable":
-        """From each layer's [blocks, heads, block size, K and V] view and its KV group."""
+        """Each cache is a [blocks, heads, block size, K and V] view, with its KV group."""
         entries = {}
         for cache, group in caches:
             words = cache.view(torch.int32)

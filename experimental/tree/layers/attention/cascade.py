@@ -58,11 +58,11 @@ class CascadeBackend(TritonBackend):
 
     @abstractmethod
     def plan_context(self, rows: TreeRows) -> Any:
-        """The result goes to `attend_to_context`, in every layer of the pass."""
+        """The plan goes to `attend_to_context`, in every layer of the pass."""
 
     @abstractmethod
     def attend_to_context(self, inputs: Inputs, rows: TreeRows, plan: Any) -> Tensor:
-        """This fills the output from the context and the root, and returns [heads, rows] lse."""
+        """The context and the root fill the output. Their lse is returned as [heads, rows]."""
 
     def plan(self, rows: TreeRows) -> Any:
         return self.plan_context(rows) if _can_cascade(rows) else super().plan(rows)

@@ -46,7 +46,7 @@ def is_half_on_hopper(spec: LayerSpec) -> bool:
 
 
 def batch_tensors(rows: TreeRows, trees: Trees) -> tuple[Tensor, ...]:
-    """hopper.cu and nodes.cu take them in this order."""
+    """hopper.cu and nodes.cu take the tensors in this order."""
     places = (rows.block_table, rows.query_start_loc, rows.seq_lens)
     assert all(each.dtype == torch.int32 for each in places)
     return *places, trees.idx_mapping, trees.ancestors

@@ -1,4 +1,4 @@
-"""This Triton kernel lets a node attend to the context, its ancestors and itself.
+"""The Triton kernel lets a node attend to the context, its ancestors and itself.
 
 A program takes a tile of one request's queries, with the heads that share a KV head packed
 together, and one split of the keys.
@@ -15,7 +15,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _attend_tile(
-    queries: tl.tuple,  # [BLOCK_Q, PADDED_HEAD], and for a latent cache [BLOCK_Q, TAIL]
+    queries: tl.tuple,  # [BLOCK_Q, PADDED_HEAD], and for a latent cache [BLOCK_Q, ROPE_DIM]
     paged: tl.tuple,
     key: tl.tensor,  # [BLOCK_K]
     exists: tl.tensor,  # [BLOCK_K], or None for all
@@ -26,7 +26,7 @@ def _attend_tile(
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> tl.tuple:
-    """One step of the online softmax, in base 2."""
+    """The online softmax takes in one tile of keys, in base 2."""
     maximum, total, weighted = state
     head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride = paged
     block = tl.load(table_ptr + key // PAGE, exists, None if exists is None else 0).to(tl.int64)

@@ -1,4 +1,4 @@
-"""Shares tree attention out among a fixed number of programs, from counts on the device.
+"""A plan shares tree attention out among a fixed number of programs, by counts on the device.
 
 A CUDA graph that serves any batch of so many tokens cannot know how many trees there will be, nor
 their sizes. So one small kernel lists each program's work, and every layer reads that list.

@@ -82,15 +82,15 @@ class TritonBackend(Backend):
         merge(partials, inputs.output, splits)
 
     def add_nodes(self, inputs: Inputs, rows: TreeRows, lse: Tensor) -> None:
-        """The output holds a plain layer's result for the context and the root.
+        """Each node's own path is added to a plain layer's output for the context and the root.
 
-        `lse` is [heads, rows], that result's log-sum-exp. This adds each node's own path.
+        `lse` is [heads, rows], that output's log-sum-exp.
         """
         assert self.spec.is_plain
         self._launch(inputs, rows, _FOR_NODES_ALONE, Partials.allocate(inputs.query, 1), 1, lse=lse)
 
     def busy_programs(self, rows: TreeRows, tile: int) -> int:
-        """This many programs have work in each split, if each takes `tile` queries."""
+        """The count is of the programs that have work in one split, at `tile` queries each."""
         tiles = -(-rows.mean_query_len * self.spec.group // tile)
         return tiles * self.spec.num_kv_heads * len(rows.seq_lens)
 
@@ -101,7 +101,7 @@ class TritonBackend(Backend):
         return Tiling(min(512, max(16, queries)), 128, 1)  # the interpreter is slow for each tile
 
     def _places(self, rows: TreeRows) -> int:
-        """This many programs for each KV head fill the GPU."""
+        """The GPU is full with this many programs for each KV head."""
         if self.num_splits:
             return self.num_splits * len(rows.seq_lens)
         return 2 * self.num_sms // self.spec.num_kv_heads

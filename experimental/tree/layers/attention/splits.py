@@ -1,4 +1,4 @@
-"""Split-KV attention: the keys are divided among programs to fill the GPU, then merged here."""
+"""Split-KV attention divides the keys among programs to fill the GPU. Their results merge here."""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +12,7 @@ MAX_SPLITS = 16
 
 
 class Partials(NamedTuple):
-    """Each split's result, before the merge. Unused if there is only one split."""
+    """Each split leaves its result here for the merge. A single split writes the output itself."""
 
     results: Tensor  # [rows * heads * splits, head size]
     lse_parts: Tensor  # [rows * heads * splits], in base 2; -inf for a split with no keys
@@ -73,7 +73,7 @@ def _merge_kernel(
 
 @functools.cache
 def _compile_merges(dtype: torch.dtype, head_size: int, padded_head: int, block: int) -> None:
-    """Compile the merge for every number of splits now, so that no request waits for it."""
+    """The merge compiles for every number of splits at once, so that no request waits for it."""
     for power in range(1, MAX_SPLITS.bit_length()):
         constants = (head_size, padded_head, 2**power, block)
         _merge_kernel.warmup(dtype, torch.float32, torch.float32, 2, 2, *constants, grid=(1,))

@@ -1,4 +1,4 @@
-"""Replays each accepted path into its request's states and windows, for many layers at once.
+"""The commit replays each accepted path into the states and windows of many layers at once.
 
 The replay goes token by token in float32, so rounding in the forward pass never reaches a state. If
 the path reaches the end of a block, that block gets the state at its end, for the prefix cache.
@@ -22,7 +22,7 @@ Layer = tuple[Convolution, Recurrence | None, Tensor]  # the last is its group's
 
 @dataclass(frozen=True)
 class Stack:
-    """Layers that differ only in their addresses."""
+    """The layers of a stack differ only in their addresses."""
 
     first: Layer
     addresses: Tensor  # [layers, 7], in the order of `_tensors`
@@ -55,7 +55,7 @@ def _tensors(layer: Layer) -> tuple[Tensor | None, ...]:
 def _own(
     addresses_ptr: tl.tensor, INDEX: tl.constexpr, like_ptr: tl.tensor, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
-    """One of the tensors of this program's layer."""
+    """A program finds each tensor of its own layer in the table of addresses."""
     address = tl.load(addresses_ptr + tl.program_id(1) * 7 + INDEX)
     return tl.multiple_of(address.to(like_ptr.dtype), ALIGNMENT)
 
@@ -90,7 +90,7 @@ def _inputs(
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """[taps, channels]: the convolution's inputs at those depths of the path."""
+    """The convolution's inputs at those depths of the path are loaded as [taps, channels]."""
     after_window, spare, path_ptr, has_context = recorded
     node = tl.where(depth > 0, tl.load(path_ptr + depth, is_tap & (depth > 0), 0), depth)
     row = tl.where(node == SIZE - 1, spare, after_window + node * CHANNELS)

@@ -1,4 +1,4 @@
-"""A causal convolution in which each node's window holds its ancestors, and then the context."""
+"""In a tree's causal convolution, a node's window holds its ancestors, and then the context."""
 
 import triton
 import triton.language as tl
@@ -74,7 +74,7 @@ def _convolve_kernel(
 
 
 def convolve(inputs: Tensor, layer: Convolution, rows: TreeRows, trees: Trees) -> Tensor:
-    """[rows, channels] to the same. Records the inputs, and leaves the windows as they are."""
+    """Input and output are [rows, channels]. The inputs are recorded, and no window moves."""
     channels, width = layer.weight.shape
     assert inputs.stride(1) == 1 and layer.windows.stride()[1:] == (channels, 1)
     out = inputs.new_empty(inputs.shape)

@@ -1,4 +1,4 @@
-"""Gives each node the output that its own path would produce, from the request's one state.
+"""The scan gives each node the output of its own path, from the request's one state.
 
 Unrolled, a node's state is the request's state, decayed along the node's path, plus each ancestor's
 update times that ancestor's key, decayed from there on. So the outputs are a masked product, like
@@ -27,7 +27,7 @@ def inverse_length(vectors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _sees(tree: tl.tuple, node: tl.tensor, other: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """[nodes, others]: whether the other is on the node's path."""
+    """An entry of the [nodes, others] mask is true if the other is on the node's path."""
     ancestors_ptr, _, rows = tree
     exists = (node < rows)[:, None] & (other < rows)[None, :]
     word = tl.load(ancestors_ptr + node[:, None] * WORDS + other[None, :] // 32, exists, 0)
@@ -196,13 +196,13 @@ def _scan_kernel(
 
 
 def kernel_sizes(trees: Trees) -> list[int]:
-    """The numbers of rows that the kernel is compiled for."""
+    """The kernel is compiled for these numbers of rows."""
     most = max(16, triton.next_power_of_2(trees.size))
     return [*(size for size in (16, 32, _MOST_TILE) if size < most), most]
 
 
 def kernel_shapes(trees: Trees) -> list[tuple[int, int]]:
-    """Each kernel's rows of a tile, and of a tree. Few trees of a step are larger than its mean."""
+    """A shape is the rows of a tile and of a tree. Few trees of a step are larger than its mean."""
     sizes = kernel_sizes(trees)
     tiles = [size for size in sizes if size <= _MOST_TILE]
     return [
@@ -222,7 +222,7 @@ def scan(
     rows: TreeRows,
     trees: Trees,
 ) -> None:
-    """Records the gates, and leaves the states as they are."""
+    """The scan records the gates, and leaves the states as they are."""
     heads, value_size, key_size = layer.states.shape[1:]
     assert out.is_contiguous() and layer.states[0].is_contiguous() and times.stride(1) == 1
     usual = min(rows.mean_query_len, _MOST_TILE)

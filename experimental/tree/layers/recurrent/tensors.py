@@ -1,4 +1,4 @@
-"""What the recurrent kernels need to know of a layer.
+"""The recurrent kernels know a layer by these tuples.
 
 Throughout, W is the width of the layer's convolution, and a channel is one column of its input.
 """
@@ -19,7 +19,7 @@ class Convolution(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How a head's state S takes in a token, with a decay and a step size from the gates.
+    """A head's state S takes in a token by this rule, with a decay and a step from the gates.
 
     S = decay * S + update * key, and the output is S * query. The update is step * value. Under the
     delta rule the keys and queries have unit length, and the value is first reduced by what the

@@ -1,4 +1,4 @@
-"""This sends a batch's trees to a tree backend, and its other requests to vLLM's backend.
+"""A batch's trees go to a tree backend, and its other requests to vLLM's attention backend.
 
 Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
 Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
@@ -102,7 +102,7 @@ class TreeAttention(LayerKind):
         self.caches.commit(batch, num_sampled, self.trees)
 
     def _plan(self, backend: Backend, metadata: Any) -> tuple[TreeRows, Any, Any]:
-        """This runs in the pass, not in a metadata builder, so that a CUDA graph includes it."""
+        """Planning runs in the pass, not in a metadata builder, so that a CUDA graph holds it."""
         layout, rest = self.layout(), None
         if layout.is_on_device:
             rest = metadata_beside(self.trees, metadata)
@@ -125,7 +125,7 @@ def backend_for(spec: LayerSpec, trees: Trees) -> Backend:
 
 
 def describe(layer: Attention) -> LayerSpec:
-    """The layer must have its cache."""
+    """The spec is read from the layer's KV cache, which must exist by now."""
     scales = None
     if layer.kv_cache_dtype.startswith("fp8"):
         own = (layer._v_scale, layer._k_scale, layer._q_scale)

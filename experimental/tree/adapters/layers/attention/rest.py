@@ -17,7 +17,7 @@ _MOST_SPLIT_ROWS = 8192
 
 
 def metadata_after(layout: Layout, metadata: Any) -> Any:
-    """The result describes the rows that follow the trees'."""
+    """The metadata is cut down to the rows that follow the trees' rows."""
     rest = dataclasses.replace(
         metadata,
         num_actual_tokens=metadata.num_actual_tokens - layout.num_tokens,
@@ -37,7 +37,7 @@ def metadata_after(layout: Layout, metadata: Any) -> Any:
 
 
 def metadata_beside(trees: Trees, metadata: Any) -> Any:
-    """The result describes all of the rows, where only the device knows `trees.num_trees`.
+    """The metadata keeps all of the rows, since only the device knows `trees.num_trees`.
 
     The first request takes all the trees' rows, with one key, which leaves almost nothing to do.
     """

@@ -1,1 +1,1 @@
-"""Trees on multi-head latent attention (MLA), where all heads share one short vector a token."""
+"""In multi-head latent attention (MLA), all heads share one short vector for each token."""

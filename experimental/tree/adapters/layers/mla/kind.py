@@ -1,4 +1,4 @@
-"""This sends a batch's trees to a tree backend, and its other requests to vLLM's MLA backend.
+"""A batch's trees go to a tree backend, and its other requests to vLLM's MLA backend.
 
 Uses vllm.model_executor.layers.attention.Attention
 Mirrors vllm.model_executor.layers.attention.mla_attention.MLAAttention.forward_impl
@@ -99,7 +99,7 @@ class TreeLatentAttention(LayerKind):
 
 
 def describe_latent(layer: MLAAttention, dtype: torch.dtype) -> LayerSpec:
-    """The layer must have its cache."""
+    """The spec is read from the layer's KV cache, which must exist by now."""
     scales = None
     if layer.kv_cache_dtype.startswith("fp8"):
         own = (layer._k_scale, layer._k_scale, layer._q_scale)

@@ -1,4 +1,4 @@
-"""The settings that trees need on a model with recurrent layers."""
+"""A model with recurrent layers needs more of its settings before it can run trees."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def is_recurrent(model: ModelConfig) -> bool:
 
 
 def conflicts(config: VllmConfig) -> dict[str, object]:
-    """By name, whether each setting that trees refuse on such a model holds."""
+    """Trees refuse these settings on a recurrent model. A true value marks one that is set."""
     offload, spec = config.offload_config, config.speculative_config
     state_dtype = config.cache_config.mamba_ssm_cache_dtype
     return {
@@ -56,7 +56,9 @@ def fit_blocks(config: VllmConfig) -> None:
 
 
 def _tokens_of_a_window(config: VllmConfig) -> int:
-    """Whose KV takes the room of a short convolution's window, which vLLM sizes without drafts.
+    """The KV of this many tokens is as large as a short convolution's window with its drafts.
+
+    vLLM sizes that window without them.
 
     Mirrors vllm.model_executor.models.lfm2.Lfm2ForCausalLM.get_mamba_state_shape_from_config
     """

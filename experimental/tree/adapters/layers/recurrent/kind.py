@@ -1,4 +1,4 @@
-"""This sends a batch's trees to the recurrent tree kernels, and its other requests to vLLM's.
+"""A batch's trees go to the recurrent tree kernels, and its other requests to vLLM's.
 
 Uses vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState.recoverssm
 Mirrors vllm.v1.worker.mamba_utils.preprocess_mamba_align_fused_kernel
@@ -33,7 +33,7 @@ from .mixers import MIXERS, Mixer, ShortConvolution
 
 
 class AlreadyCommitted(RecoverSSMState):
-    """This tells vLLM that a request's state is its first, and not that of an accepted draft."""
+    """vLLM is told to read a request's first state, and not that of an accepted draft."""
 
     def record_step(
         self, attn_metadata: dict[str, Any], attn_groups: list[Any], *, for_capture: bool
@@ -121,7 +121,7 @@ class TreeRecurrence(LayerKind):
 
 
 def _of_rest(context: ForwardContext) -> ForwardContext:
-    """In the result, vLLM's layers find the metadata of the requests that have no tree."""
+    """The new context gives vLLM's layers the metadata of the requests that have no tree."""
     by_layer = {
         name: each.rest if isinstance(each, TreeMetadata) else each
         for name, each in context.attn_metadata.items()

@@ -14,7 +14,7 @@ class RecurrentMetadataBuilder(TreeMetadataBuilder):
     mamba_aligned_state_indices: Tensor | None = None
 
     def update_block_table(self, metadata: Any, blk_table: Tensor, slot_mapping: Tensor) -> Any:
-        """This takes the metadata of another group of such layers, and fits it to this group."""
+        """The metadata of another group of recurrent layers is fitted to this group."""
         if not isinstance(metadata, TreeMetadata):
             return self.plain_from(0).update_block_table(metadata, blk_table, slot_mapping)
         rows, tokens, rest = metadata

@@ -1,4 +1,4 @@
-"""Each of vLLM's recurrent layers, in the terms of the tree kernels.
+"""A mixer describes one of vLLM's recurrent layers in the terms of the tree kernels.
 
 Mirrors vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention._forward_core
 Mirrors vllm.model_executor.layers.mamba.mamba_mixer2.MambaMixer2.conv_ssm_forward
@@ -29,7 +29,7 @@ _SILU = ("silu", "swish")
 
 
 class Mixer(ABC):
-    """Made with its layer, so that vLLM counts its buffers before it sizes the cache."""
+    """A mixer is made with its layer, so that vLLM counts its buffers before it sizes the cache."""
 
     convolution: Convolution
     recurrence: Recurrence | None = None
@@ -45,11 +45,11 @@ class Mixer(ABC):
 
     @abstractmethod
     def bind(self) -> None:
-        """Take the layer's weights and its cache."""
+        """The mixer takes the layer's weights and its cache."""
 
     @abstractmethod
     def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Any) -> None:
-        """Takes the trees' part of the tensors that `run_stock` takes."""
+        """The tensors are the trees' rows of those that `run_stock` takes."""
 
     @abstractmethod
     def run_stock(self, *tensors: Tensor) -> None:

@@ -95,7 +95,7 @@ def _regions(cache: Tensor) -> list[Tensor]:
 
 
 def _with_sizes_on_the_device(config: VllmConfig) -> VllmConfig:
-    """With this, a builder does not take trees to be equal just because the CPU's counts are."""
+    """A builder with this config does not take trees to be equal because the CPU's counts are."""
     config = copy.copy(config)
     config.speculative_config = copy.copy(config.speculative_config)
     config.speculative_config.enable_adaptive_verification = True
