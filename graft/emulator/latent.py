@@ -30,11 +30,11 @@ def _places(cache: Tensor, blocks: Tensor, positions: Tensor) -> tuple[Tensor, T
 
 
 def concat_and_cache_mla(
-    latent: Tensor, tail: Tensor, cache: Tensor, slots: Tensor, *, scale: Tensor, **unused: Any
+    latent: Tensor, k_pe: Tensor, cache: Tensor, slots: Tensor, *, scale: Tensor, **unused: Any
 ) -> None:
     (rows,) = torch.where(slots >= 0)
     cache, block_size = _typed(cache), cache.shape[1]
-    entries = torch.cat([latent[rows], tail[rows]], 1) / scale
+    entries = torch.cat([latent[rows], k_pe[rows]], 1) / scale
     cache[slots[rows] // block_size, slots[rows] % block_size] = entries.to(cache.dtype)
 
 
@@ -64,7 +64,7 @@ def _decode(
     cache: Tensor,  # [blocks, block size, 1, latent and k_pe]
     latents: Tensor,
     out: Tensor,
-    log_totals: Tensor,
+    lse: Tensor,
     block_table: Tensor,
     lengths: Tensor,
     scratch: Tensor,

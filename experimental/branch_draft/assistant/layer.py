@@ -85,7 +85,7 @@ def _attention(
         high = tl.minimum(low + share, length)
         mean, log_total = _attend(query, cache_ptr, table_ptr, layer, low, high)
         tl.store(scratch.attended + tile * layer.HEAD + column, mean)
-        tl.store(scratch.log_totals + tile, log_total)
+        tl.store(scratch.lse + tile, log_total)
     barrier(counter_ptr, block, blocks)
 
     # A tile merges one head's splits, and takes it through some rows of the output projection.
@@ -96,8 +96,8 @@ def _attention(
         matrix = read(matrix_at, (row < model.HIDDEN)[:, None])
         split = head * SPLITS + tl.arange(0, SPLITS)
         means = tl.load(scratch.attended + split[:, None] * layer.HEAD + column[None, :])
-        log_totals = tl.load(scratch.log_totals + split)
-        weights = tl.exp(log_totals - tl.max(log_totals))
+        lse = tl.load(scratch.lse + split)
+        weights = tl.exp(lse - tl.max(lse))
         merged = tl.sum(means * weights[:, None], 0)
         output = tl.sum(matrix * merged[None, :], 1) / tl.sum(weights)
         tl.store(scratch.outputs + head * model.HIDDEN + row, output, row < model.HIDDEN)

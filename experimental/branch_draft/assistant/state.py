@@ -67,7 +67,7 @@ class Scratch(NamedTuple):
     entry: Tensor  # [HIDDEN]
     queries: Tensor  # [heads, HEAD]
     attended: Tensor  # [heads, splits, HEAD]
-    log_totals: Tensor  # [heads, splits]
+    lse: Tensor  # [heads, splits]
     outputs: Tensor  # [heads, HIDDEN], to be added up
     downs: Tensor  # [TILES, HIDDEN], to be added up
     centroid_scores: Tensor  # [CENTROIDS]

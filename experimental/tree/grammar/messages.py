@@ -50,6 +50,4 @@ class Masks(NamedTuple):
     bits: np.ndarray  # [masks, words] of int32: a set bit allows its token
     of_node: np.ndarray  # [requests, nodes] of int32: each node's row of `bits`, or NO_MASK
     hints: np.ndarray | None = None  # [requests, tokens] of int32, as in `Hints`
-    grammars: list[int] | None = (
-        None  # a number for each request's grammar, as in `GrammarSketches`
-    )
+    grammars: list[int] | None = None  # a number for each request's grammar

@@ -23,7 +23,7 @@ def _straighten_kernel(
     ends_ptr: tl.tensor,
     new_ends_ptr: tl.tensor,
     paths_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
     requests: tl.tensor,
     first_node: tl.tensor,
     idx_mapping_ptr: tl.tensor,
@@ -37,12 +37,12 @@ def _straighten_kernel(
 ) -> None:
     row, each = tl.program_id(0), tl.arange(0, REQUESTS)
     request = tl.sum(
-        (tl.load(starts_ptr + 1 + each, each < requests, _NO_TREE) <= row).to(tl.int32)
+        (tl.load(query_start_loc_ptr + 1 + each, each < requests, _NO_TREE) <= row).to(tl.int32)
     )
     end, paths_ptr = tl.load(ends_ptr + row), paths_ptr + row * PATH
     tl.store(paths_ptr, _NO_TREE)
     if request < requests:
-        node = first_node + row - tl.load(starts_ptr + request)
+        node = first_node + row - tl.load(query_start_loc_ptr + request)
         tree = tl.load(idx_mapping_ptr + request) * SIZE
         context, other = end - node - 1, tl.arange(0, NODES)
         # A dead row's scores may be anything, so it selects nothing. Dummy runs can be too short.
@@ -81,7 +81,7 @@ def select_on_paths(
     ends: Tensor,  # [rows, 1]: the columns that hold scores
     ids: Tensor,  # [rows, k], written; -1 for none
     longest: int,  # a bound on the ends
-    starts: Tensor,  # [requests + 1], of those with trees, which come first
+    query_start_loc: Tensor,  # [requests + 1], of those with trees, which come first
     trees: Trees,
     first_node: int = 0,  # of each request's first row. A drafter's earlier nodes are in the cache.
 ) -> None:
@@ -93,8 +93,8 @@ def select_on_paths(
         ends,
         new_ends,
         paths,
-        starts,
-        len(starts) - 1,
+        query_start_loc,
+        len(query_start_loc) - 1,
         first_node,
         trees.idx_mapping,
         trees.tokens,

@@ -16,10 +16,10 @@ from .payoff import Payoff
 from .trials import Trials
 
 _RECENT_STEPS = 200  # from which the rate and length of prefills are taken
-_PLAN_STEPS = 4  # for which a choice stands, which saves the scheduler's time
+_CHOICE_STEPS = 4  # for which a choice stands, which saves the scheduler's time
 
 
-class _Plan(NamedTuple):
+class _Choice(NamedTuple):
     batch: int
     most: int  # nodes that were allowed
     nodes: int
@@ -39,7 +39,7 @@ class Budget:
         self.costs = Costs(graphs or Graphs(max_rows, max_rows), has_drafter)
         self.recent = np.zeros(3)  # tokens generated, prefills, and the rows of those
         self.trials, self.payoff = Trials(), Payoff(self.costs)
-        self.plan = _Plan(0, 0, 0, 0)
+        self.choice = _Choice(0, 0, 0, 0)
 
     def choose(self, batch: int, cap: int) -> int:
         """Each tree of the next step gets this many nodes, at most `cap`."""
@@ -47,11 +47,11 @@ class Budget:
         self.trials.count_step()
         if self.trials.steps < self.trials.plain_until:
             return 0
-        plan = self.plan
-        is_like = plan.most == sizes[-1] and abs(batch - plan.batch) <= batch / 16
-        if is_like and self.trials.steps - plan.step < _PLAN_STEPS:
-            return plan.nodes
-        return self._plan(batch, sizes)
+        choice = self.choice
+        is_like = choice.most == sizes[-1] and abs(batch - choice.batch) <= batch / 16
+        if is_like and self.trials.steps - choice.step < _CHOICE_STEPS:
+            return choice.nodes
+        return self._choose_anew(batch, sizes)
 
     def observe(self, step: Step, seconds: float, tokens: float, prefills: int = 0) -> None:
         """`tokens` counts what the step's decoding requests gained."""
@@ -59,14 +59,14 @@ class Budget:
         self.payoff.observe(step, seconds, tokens)
         self.recent = (1 - 1 / _RECENT_STEPS) * self.recent + (tokens, prefills, step.prefill)
 
-    def _plan(self, batch: int, sizes: list[int]) -> int:
-        """The plan keeps the best size. The size that is returned may be a trial instead."""
+    def _choose_anew(self, batch: int, sizes: list[int]) -> int:
+        """The choice keeps the best size. The size that is returned may be a trial instead."""
         tokens = self.gains.tokens()[: len(sizes)]
         terms = self._mean_steps(batch, sizes, tokens)
         # Fewer nodes never cost more, whatever a stall in one of their few steps suggests.
         speeds = np.log(tokens / np.minimum.accumulate(self.costs.times(terms)[::-1])[::-1])
         best = int(speeds.argmax())
-        self.plan = _Plan(batch, sizes[-1], sizes[best], self.trials.steps)
+        self.choice = _Choice(batch, sizes[-1], sizes[best], self.trials.steps)
         if self.trials.are_due() and len(sizes) > 1 and self.costs.is_ready:
             doubts, wants_plain = self.costs.doubts(terms, best), self.payoff.wants_timing(batch)
             best = self.trials.pick(speeds - speeds[best], doubts, best, wants_plain)

@@ -13,7 +13,7 @@ from graft.engine.compiler import Kernel, compile_cubin
 from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Inputs, LayerSpec
-from .plan import Plan
+from .plan import WorkList
 from .portable import TritonBackend
 from .splits import Partials, merge, splits_to_fill
 
@@ -70,7 +70,7 @@ class HopperBackend(TritonBackend):
         fits = spec.head_size == _HEAD and not spec.rope_dim and spec.block_size % _PAGE_STEP == 0
         return fits and spec.is_plain and is_half_on_hopper(spec)
 
-    def run(self, inputs: Inputs, rows: TreeRows, plan: Plan | None) -> None:
+    def run(self, inputs: Inputs, rows: TreeRows, plan: WorkList | None) -> None:
         # With one tile of queries or less, memory bandwidth is the limit, and hopper.cu gains
         # nothing.
         is_large = rows.mean_query_len * self.spec.group > _TILE

@@ -14,7 +14,7 @@ from ...trees import Trees
 from .splits import MAX_SPLITS
 
 
-class Plan(NamedTuple):
+class WorkList(NamedTuple):
     work: Tensor  # [programs, 4]: a request, its tile, a split, and the splits. Request -1 idles.
     totals: Tensor  # [2]: the splits, and the rows of all trees
 
@@ -58,9 +58,9 @@ def make_plan(
     group: int,  # query heads for each KV head
     tile: int,  # queries
     places: int,  # programs for each KV head that fill the GPU
-) -> Plan:
+) -> WorkList:
     programs = max(places, min(len(query_start_loc) - 1, tokens // 2) + tokens * group // tile)
-    plan = Plan(query_start_loc.new_empty(programs, 4), query_start_loc.new_empty(2))
+    plan = WorkList(query_start_loc.new_empty(programs, 4), query_start_loc.new_empty(2))
     requests = max(32, triton.next_power_of_2(len(trees.idx_mapping)))
     _plan_kernel[(1,)](
         *plan, trees.num_trees, query_start_loc, programs, places, group, tile, MAX_SPLITS, requests

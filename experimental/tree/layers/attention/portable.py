@@ -10,7 +10,7 @@ from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Backend, Inputs, LayerSpec
 from .kernel import attention_kernel
-from .plan import Plan, make_plan
+from .plan import WorkList, make_plan
 from .splits import Partials, merge, merge_planned, num_sms_of, pad_head, splits_to_fill
 
 
@@ -66,7 +66,7 @@ class TritonBackend(Backend):
         sizes = (self.spec.group, self._tiling(rows).queries, self._places(rows))
         return make_plan(rows.query_start_loc, rows.num_tokens, self.trees, *sizes)
 
-    def run(self, inputs: Inputs, rows: TreeRows, plan: Plan | None) -> None:
+    def run(self, inputs: Inputs, rows: TreeRows, plan: WorkList | None) -> None:
         tiling, kv_heads = self._tiling(rows), self.spec.num_kv_heads
         if plan:
             parts = max(1, self._places(rows) * tiling.queries * kv_heads)

@@ -91,7 +91,7 @@ def merge(partials: Partials, output: Tensor, splits: int) -> None:
 
 
 def merge_planned(partials: Partials, output: Tensor, totals: Tensor) -> None:
-    """`totals` holds the splits and the rows, as in a `Plan`."""
+    """`totals` holds the splits and the rows, as in a `WorkList`."""
     (rows, heads, head_size), block = output.shape, 4 if output.is_cuda else 256
     programs = triton.cdiv(min(rows * heads, max(1, len(partials.results) // 2)), block)
     constants = (head_size, pad_head(head_size), MAX_SPLITS, block)

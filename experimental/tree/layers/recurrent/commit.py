@@ -62,12 +62,18 @@ def _own(
 
 @triton.jit
 def _locate(batch: tl.tuple, table_ptr: tl.tensor, PATH: tl.constexpr) -> tl.tuple:
-    starts_ptr, lengths_ptr, accepted_ptr, idx_mapping_ptr, paths_ptr, table_stride, block_size = (
-        batch
-    )
+    (
+        query_start_loc_ptr,
+        seq_lens_ptr,
+        accepted_ptr,
+        idx_mapping_ptr,
+        paths_ptr,
+        table_stride,
+        block_size,
+    ) = batch
     request = tl.program_id(0)
-    start, length = tl.load(starts_ptr + request), tl.load(lengths_ptr + request)
-    context = length - (tl.load(starts_ptr + request + 1) - start)
+    start, length = tl.load(query_start_loc_ptr + request), tl.load(seq_lens_ptr + request)
+    context = length - (tl.load(query_start_loc_ptr + request + 1) - start)
     table_ptr += request * table_stride
     return (
         start.to(tl.int64),
@@ -116,8 +122,8 @@ def _commit_states_kernel(
     bias_ptr: tl.tensor,
     states_ptr: tl.tensor,
     gates_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
     accepted_ptr: tl.tensor,
     idx_mapping_ptr: tl.tensor,
     paths_ptr: tl.tensor,
@@ -143,8 +149,8 @@ def _commit_states_kernel(
     ALIGNMENT: tl.constexpr,
 ) -> None:
     batch = (
-        starts_ptr,
-        lengths_ptr,
+        query_start_loc_ptr,
+        seq_lens_ptr,
         accepted_ptr,
         idx_mapping_ptr,
         paths_ptr,
@@ -201,8 +207,8 @@ def _commit_windows_kernel(
     addresses_ptr: tl.tensor,
     table_ptr: tl.tensor,
     windows_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
     accepted_ptr: tl.tensor,
     idx_mapping_ptr: tl.tensor,
     paths_ptr: tl.tensor,
@@ -218,8 +224,8 @@ def _commit_windows_kernel(
     ALIGNMENT: tl.constexpr,
 ) -> None:
     batch = (
-        starts_ptr,
-        lengths_ptr,
+        query_start_loc_ptr,
+        seq_lens_ptr,
         accepted_ptr,
         idx_mapping_ptr,
         paths_ptr,
@@ -247,16 +253,24 @@ def _commit_windows_kernel(
 
 def commit(
     stack: Stack,
-    starts: Tensor,  # [requests + 1]
-    lengths: Tensor,  # [requests]: of the context and the tree together
+    query_start_loc: Tensor,  # [requests + 1]
+    seq_lens: Tensor,  # [requests]: of the context and the tree together
     accepted: Tensor,  # [at least requests]: nodes on the path, the root included
     block_size: int,
     trees: Trees,
 ) -> None:
     convolution, recurrence, table = stack.first
     channels, width = convolution.weight.shape
-    requests, layers, windows = len(lengths), len(stack.addresses), convolution.windows
-    batch = (starts, lengths, accepted, trees.idx_mapping, trees.paths, table.stride(0), block_size)
+    requests, layers, windows = len(seq_lens), len(stack.addresses), convolution.windows
+    batch = (
+        query_start_loc,
+        seq_lens,
+        accepted,
+        trees.idx_mapping,
+        trees.paths,
+        table.stride(0),
+        block_size,
+    )
     taps = triton.next_power_of_2(width)
     constants = (channels, width, taps, trees.size, trees.max_depth + 1, stack.alignment)
     if recurrence:  # first, since it reads the old windows

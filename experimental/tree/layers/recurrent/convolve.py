@@ -19,8 +19,8 @@ def _convolve_kernel(
     windows_ptr: tl.tensor,
     windows_stride: tl.tensor,
     spare_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
@@ -35,11 +35,11 @@ def _convolve_kernel(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    start = tl.load(starts_ptr + request).to(tl.int64)
-    rows = tl.load(starts_ptr + request + 1) - start
+    start = tl.load(query_start_loc_ptr + request).to(tl.int64)
+    rows = tl.load(query_start_loc_ptr + request + 1) - start
     if tl.program_id(1) * BLOCK_NODES >= rows:
         return
-    length, tree = tl.load(lengths_ptr + request), tl.load(idx_mapping_ptr + request) * SIZE
+    length, tree = tl.load(seq_lens_ptr + request), tl.load(idx_mapping_ptr + request) * SIZE
     block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(tl.int64)
     node = (tl.program_id(1) * BLOCK_NODES + tl.arange(0, BLOCK_NODES))[:, None]
     channel = (tl.program_id(2) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[None, :]

@@ -81,8 +81,8 @@ def _scan_kernel(
     time_bias_ptr: tl.tensor,
     skip_ptr: tl.tensor,
     gates_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
@@ -109,12 +109,12 @@ def _scan_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     request, head = tl.program_id(0), tl.program_id(1)
-    start = tl.load(starts_ptr + request)
-    rows = tl.load(starts_ptr + request + 1) - start
+    start = tl.load(query_start_loc_ptr + request)
+    rows = tl.load(query_start_loc_ptr + request + 1) - start
     if rows == 0:
         return
     start = start.to(tl.int64)
-    length, slot = tl.load(lengths_ptr + request), tl.load(idx_mapping_ptr + request)
+    length, slot = tl.load(seq_lens_ptr + request), tl.load(idx_mapping_ptr + request)
     block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(tl.int64)
     tree = (ancestors_ptr + slot * SIZE * WORDS, tokens_ptr + slot * SIZE, rows)
     time_bias = tl.load(time_bias_ptr + head).to(tl.float32)

@@ -38,9 +38,8 @@ class Rule(NamedTuple):
 class Recurrence(NamedTuple):
     rule: Rule
     states: Tensor  # [blocks, heads, value size, key size]
-    rates: (
-        Tensor  # [heads], of decay: their logarithms under the delta rule, or else their negatives
-    )
+    # [heads], of decay: their logarithms under the delta rule, or else their negatives
+    rates: Tensor
     time_bias: Tensor  # [heads]
     skip: Tensor | None  # [heads]: the share of the value that goes straight to the output
     gates: Tensor  # [rows, heads, 2]: each node's log-decay and step size, for the commit
