@@ -148,11 +148,15 @@ class _TreeGraphs(CudaGraphManager):
 
     def layout_of(self, graph: BatchExecutionDescriptor) -> Layout:
         """Every batch that replays this graph has this layout, but for padding."""
-        if graph.cg_mode != CUDAGraphMode.FULL:  # attention runs between the pieces
-            return NO_TREES
-        requests, tokens, rows = graph.num_reqs, graph.num_tokens, graph.uniform_token_count
+        requests, tokens = graph.dummy_num_reqs(self.max_num_reqs), graph.num_tokens
+        rows, size = graph.uniform_token_count, self.trees.step.trees.size
+        if graph.cg_mode != CUDAGraphMode.FULL:
+            # Attention runs between the pieces, so any layout would do. As prefills, a thousand
+            # short requests would take gigabytes for their states, which no profile has counted.
+            rows = -(-tokens // requests)
+            return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
         if rows is None and tokens > 1:
-            return Layout(requests, requests, tokens, self.trees.step.trees.size, is_on_device=True)
+            return Layout(requests, requests, tokens, size, is_on_device=True)
         if rows is None or rows <= self.added_rows:
             return NO_TREES
         return Layout(requests, requests, tokens, graph.max_query_len or rows)
