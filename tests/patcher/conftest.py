@@ -1,5 +1,7 @@
 import functools
 import gc
+import json
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +26,8 @@ def free_stopped_engines():
 @pytest.fixture(scope="session")
 def stock_texts():
     installed = Package.find()
-    files = {*FILES, *read_record(), "_version.py"}
+    first_release = json.loads(Path(__file__).with_name("first_release.json").read_text())
+    files = {*FILES, *read_record(), "_version.py", *(file for file, _, _ in first_release)}
     return {file: unpatched(installed.read(file)) for file in files}
 
 

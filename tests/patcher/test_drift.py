@@ -147,10 +147,10 @@ def test_every_patchs_anchor_is_recorded():
             "patches.recur_mamba has other code around its anchor",
         ),
         (
-            "v1/worker/gpu/spec_decode/adaptive_verification.py",
-            "    def compact_batch(",
-            "    def brand_new(self): ...\n    def compact_batch(",
-            "AdaptiveVerificationManager has new methods, and graft stands in for it",
+            "v1/worker/gpu/structured_outputs.py",
+            "    def apply_grammar_bitmask(",
+            "    def brand_new(self): ...\n    def apply_grammar_bitmask(",
+            "StructuredOutputsWorker has new methods, and graft stands in for it",
         ),
         (
             "config/compilation.py",

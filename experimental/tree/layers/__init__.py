@@ -36,8 +36,8 @@ class LayerKind(ABC):
         """A layer is prepared after `check`, before vLLM compiles it and sizes its cache."""
 
     def metadata_builder(self, group: Any) -> Any:
-        """A kind may replace the metadata builder of an `AttentionGroup` of its layers."""
-        return group.get_metadata_builder()
+        """A kind may give vLLM's `AttentionGroup` of such layers another builder. None keeps it."""
+        return None
 
     def attach(self, runner: Any) -> None:  # noqa: B027
         """The kind takes what it needs from vLLM's model runner, just before `join`."""

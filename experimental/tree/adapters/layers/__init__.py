@@ -61,9 +61,10 @@ class TargetLayers:
 
     def _with_builder(self, group: AttentionGroup) -> AttentionGroup:
         """A group may hold a drafter's layers too, whose first pass takes the same metadata."""
+        layer = self.by_name[group.layer_names[0]]
         for kind in self.kinds:
-            if kind.handles(self.by_name[group.layer_names[0]]):
-                return dataclasses.replace(group, metadata_builders=[kind.metadata_builder(group)])
+            if kind.handles(layer) and (builder := kind.metadata_builder(group)):
+                return dataclasses.replace(group, metadata_builders=[builder])
         return group
 
     def join(self, runner: GPUModelRunner) -> None:
