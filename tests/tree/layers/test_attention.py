@@ -102,7 +102,7 @@ def test_fp8_is_scaled_by_head(device, dtype, fp8):
         (15, 6, 2, 64, 3, {"sliding_window": 4}),
         (255, 3, 1, 64, 1, {}),
         (255, 3, 1, 64, 30, {"sinks": True, "fp8": 2}),
-        (7, 20, 1, 256, 3, {"rope_dim": 64}),
+        (7, 20, 1, 256, 30, {"rope_dim": 64}),
     ],
 )
 def test_the_device_can_tell_which_requests_have_trees(
