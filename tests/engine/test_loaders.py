@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
+from vllm.preload import protocol
 
 from graft.errors import GraftError
 from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy
@@ -22,6 +24,15 @@ from tests.tree.unchanged import BEST_FIRST, PROMPTS, run_unchanged
 @pytest.mark.emulated
 def test_trees_run_on_a_hybrid_that_skipped_the_usual_loader(models):
     run_unchanged(models.lfm2, None, BEST_FIRST, 24, load_format="graft_own_way")
+
+
+@pytest.mark.emulated
+def test_with_no_drafter_the_daemons_loader_still_takes_the_model_for_the_target(models):
+    with engine(models.dense, settings=BEST_FIRST) as tree:
+        config = tree.llm.llm_engine.model_executor.driver_worker.vllm_config
+    assert config.speculative_config.custom_method == "graft_tree_lookup"
+    with mock.patch.object(protocol, "check_ipc_platform_support"):
+        protocol.check_weight_cache_loader_support(config, config.model_config, is_draft=False)
 
 
 @pytest.mark.emulated

@@ -187,6 +187,8 @@ def add_lookup_drafter(config: VllmConfig) -> None:
         target_model_config=config.model_config,
         target_parallel_config=config.parallel_config,
     )
+    # vLLM gives the lookup the target's own object, and takes whatever has it for a draft model.
+    config.speculative_config.draft_model_config = copy.copy(config.model_config)
 
 
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
