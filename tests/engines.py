@@ -95,6 +95,7 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         graphs = "FULL" if "tree" in (settings or {}) else "FULL_DECODE_ONLY"
         defaults |= {
             "dtype": "bfloat16",
+            "max_model_len": 768,  # vLLM's warm-up needs 515 tokens at 127 nodes
             "gpu_memory_utilization": 0.02,
             "compilation_config": {"mode": 0, "cudagraph_mode": graphs},
         }

@@ -59,6 +59,7 @@ REFUSED = {
 WRONG = {
     "dense --drafter moe-dflash": "was not made for",
     "dense --max-model-le x": "vllm serve: argument --max-model-len",
+    "dense --tree best-first --max-model-len 258": "63 nodes need a context of 259 tokens",
     "dense --enable-auto-tool-choice": "requires --tool-call-parser",
     "dense --gpu T4 --dtype bfloat16": "Bfloat16 is only supported",
     "sparse --tree best-first -pp 2 --gpu A100": "No valid attention backend",
@@ -94,6 +95,7 @@ OTHERS = [
     f"{SIXTEEN_BLOCKS} 240",
 ]
 ALLOWED = [
+    "dense --tree best-first --max-model-len 259",
     "dense --tree best-first --enable-lora",
     "dense --tree best-first --kv-offloading-size 4",
     "dense --tree best-first --enable-sleep-mode",

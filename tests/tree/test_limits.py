@@ -1,5 +1,6 @@
 """What a tree cannot serve stops the boot, with the reason."""
 
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,10 +8,12 @@ import pytest
 import transformers
 from vllm import EngineArgs
 from vllm.config import CacheConfig, CompilationConfig
+from vllm.v1.worker.gpu import warmup
 
 from graft.errors import GraftError
 from graft.experimental.tree.adapters import graph_limits as graphs
 from graft.experimental.tree.adapters.graphs import fewer
+from graft.experimental.tree.adapters.support import warm_up_len
 from graft.experimental.tree.shape import Shape
 from graft.settings import Settings
 from tests.engines import engine, with_settings
@@ -46,6 +49,28 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
 def test_settings_are_refused_before_weights_load(models, arguments, reason):
     with pytest.raises(ValueError, match=reason):
         configure(models.dense, models.standalone, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({"max_num_seqs": 2}, 67),
+        ({"max_num_seqs": 1}, 34),
+        ({"max_num_seqs": 2, "max_num_batched_tokens": 35}, 34),
+        ({"max_num_seqs": 2, "max_num_batched_tokens": 36}, 67),
+    ],
+)
+def test_the_length_of_the_gpus_warm_up_is_known(models, limits, expected):
+    settings, computed = {"tree": "best-first", "nodes": 15}, Counter()
+    with engine(models.dense, models.standalone, None, settings, **limits) as tree:
+        worker = tree.llm.llm_engine.model_executor.driver_worker
+
+        def execute(scheduled):
+            computed.update(scheduled.num_scheduled_tokens)
+            return worker.execute_model(scheduled)
+
+        warmup._warmup_kernels(worker.model_runner, execute, worker.sample_tokens)
+        assert max(computed.values()) == warm_up_len(worker.vllm_config) == expected
 
 
 def test_auto_is_refused_or_dropped_beside_a_schedule_of_the_users(models):

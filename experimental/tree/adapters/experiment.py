@@ -80,13 +80,14 @@ class TreeExperiment(Experiment):
 
     def configure(self, config: VllmConfig, settings: Settings) -> Settings:
         from .config import add_lookup_drafter, shape_of, turn_chain_into_tree
-        from .support import check_config
+        from .support import check_config, check_context
 
         can_look_up = settings.tree == "best-first" and settings.scores != "drafter"
         if config.speculative_config is None and can_look_up:
             add_lookup_drafter(config)
         check_config(config)
         turn_chain_into_tree(config, settings)
+        check_context(config)
         shape = shape_of(config.speculative_config)
         size: dict[str, Any] = {"nodes": shape.nodes, "max_nodes": None}
         if shape.is_auto:

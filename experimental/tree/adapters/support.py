@@ -137,10 +137,32 @@ def check_runner(runner: GPUModelRunner) -> None:
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
     _check_graphs(runner.vllm_config)
+    check_context(runner.vllm_config)  # --max-model-len auto has its value only now
     # Only now has vLLM given up that mode for the backends that lack it.
     is_shared = runner.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
     is_plain = has_only_plain_attention(runner.model_config)
     _refuse({"cudagraph_mode=FULL on MLA or recurrent layers": is_shared and not is_plain})
+
+
+def check_context(config: VllmConfig) -> None:
+    """On a GPU, vLLM's warm-up would read past the block table of a context that is too short."""
+    needed = warm_up_len(config)
+    if current_platform.is_cuda() and needed > config.model_config.max_model_len:
+        raise GraftError(
+            f"Trees of {config.num_speculative_tokens} nodes need a context of {needed} tokens. "
+            "Raise --max-model-len, or lower --nodes or --max-nodes."
+        )
+
+
+def warm_up_len(config: VllmConfig) -> int:
+    """The longest request of vLLM's warm-up has this many tokens, whatever the context's length.
+
+    Mirrors vllm.v1.worker.gpu.warmup._warmup_kernels
+    """
+    nodes, limits = config.num_speculative_tokens, config.scheduler_config
+    first_step = nodes + 2 + config.speculative_config.max_num_new_slots_for_drafting
+    is_alone = min(limits.max_num_seqs, limits.max_num_batched_tokens // first_step) < 2
+    return 2 * nodes + 4 if is_alone else 4 * nodes + 7
 
 
 def _check_graphs(config: VllmConfig) -> None:

@@ -1,7 +1,5 @@
 """Trees on models with recurrent layers, against no speculation. Exact, in float32."""
 
-import contextlib
-import importlib
 from unittest import mock
 
 import pytest
@@ -9,7 +7,6 @@ from vllm import SamplingParams
 
 from graft.errors import GraftError
 from graft.experimental.tree.adapters.layers.recurrent import kind
-from graft.experimental.tree.adapters.layers.recurrent.config import check_warm_up
 from tests.engines import (
     assert_same_logprobs,
     engine,
@@ -119,19 +116,6 @@ def test_two_tensor_parallel_ranks(models, forked_ranks, family):
     target = getattr(models, family)
     run = run_unchanged(target, models.standalone, BEST_FIRST, tensor_parallel_size=2)
     assert all(rank["side_branches"] for rank in run.ranks)
-
-
-@pytest.mark.parametrize("nodes", [14, 15])
-def test_a_context_is_refused_just_where_the_gpus_warm_up_would_overflow_it(models, nodes):
-    settings, small = {"tree": "best-first", "nodes": nodes}, {"max_num_seqs": 2, "block_size": 16}
-    with engine_with(models, None, settings, target=models.lfm2, max_model_len=64, **small) as tree:
-        worker = tree.llm.llm_engine.model_executor.driver_worker
-        config, warmup = worker.vllm_config, importlib.import_module("vllm.v1.worker.gpu.warmup")
-        fits = contextlib.nullcontext()
-        with pytest.raises(GraftError, match="context of 67 tokens") if nodes == 15 else fits:
-            check_warm_up(config, config.cache_config.mamba_block_size)
-        with pytest.raises(RuntimeError, match="row capacity") if nodes == 15 else fits:
-            warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
 
 
 @pytest.mark.parametrize(

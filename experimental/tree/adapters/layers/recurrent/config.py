@@ -86,17 +86,3 @@ def check_chunks(config: VllmConfig, block_size: int) -> None:
             f"A KV block has {block_size} tokens, and a step has no room for one beside the "
             f"drafter's row. Raise --max-num-batched-tokens to at least {needed}."
         )
-
-
-def check_warm_up(config: VllmConfig, block_size: int) -> None:
-    """On a GPU, vLLM warms up with a request of four trees' length, whatever the context's.
-
-    Mirrors vllm.v1.worker.gpu.warmup._warmup_kernels
-    """
-    nodes, length = config.num_speculative_tokens, config.model_config.max_model_len
-    needed = 4 * nodes + 7
-    if config.cache_config.enable_prefix_caching and needed > length + -length % block_size:
-        raise GraftError(
-            f"On a model with recurrent layers, trees of {nodes} nodes need a context of {needed} "
-            "tokens. Raise --max-model-len, or lower --nodes or --max-nodes."
-        )

@@ -27,7 +27,7 @@ from ....layers.recurrent.scan import kernel_shapes
 from ....trees import Trees
 from ..metadata import TreeMetadata
 from ..per_pass import PerPass
-from .config import check_chunks, check_warm_up
+from .config import check_chunks
 from .metadata import RecurrentMetadataBuilder
 from .mixers import MIXERS, Mixer, ShortConvolution
 
@@ -78,8 +78,6 @@ class TreeRecurrence(LayerKind):
     def attach(self, runner: GPUModelRunner) -> None:
         self.block_tables = runner.block_tables.input_block_tables
         check_chunks(runner.vllm_config, self.block_size)
-        if runner.device.type == "cuda":
-            check_warm_up(runner.vllm_config, self.block_size)
 
     def join(self, layers: list[tuple[MambaBase, int]]) -> None:
         members = []
