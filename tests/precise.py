@@ -50,7 +50,7 @@ def assert_as_exact_as_stock(precise, cases):
         if output.logprobs:
             own += precise.errors(prompt, output)
             stock_alike += errors
-    usual = statistics.median(own), statistics.median(stock_alike)
-    print(f"FIGURE median errors {usual}, stock's worst {max(stock)}, gaps {sorted(gaps)[-3:]}")
+    means = statistics.mean(own), statistics.mean(stock_alike)
+    print(f"FIGURE mean errors {means}, stock's worst {max(stock)}, gaps {sorted(gaps)[-3:]}")
     assert max(gaps) <= max(stock)
-    assert usual[0] <= 1.5 * usual[1]
+    assert means[0] <= 1.25 * means[1]
