@@ -48,16 +48,16 @@ def test_a_dummy_run_may_have_more_requests_than_the_drafter_takes(models, monke
         manager, dispatch = runner.cudagraph_manager, runner.cudagraph_manager.dispatch
         passes = mock.Mock(wraps=runner.speculator._run_model)
         monkeypatch.setattr(runner.speculator, "_run_model", passes)
+        one_draft = 1 if drafter == "dflash" else runner.speculator.shape.depth
         runner._dummy_run(16)
-        assert passes.called
-        passes.reset_mock()
+        assert passes.call_count == one_draft
 
         def as_a_graph(*args, **kwargs):
             return dataclasses.replace(dispatch(*args, **kwargs), num_tokens=16, num_reqs=16)
 
         with mock.patch.object(manager, "dispatch", as_a_graph):
             _, last_rows = runner._dummy_run(15)  # vLLM would pad a run of equal requests
-        assert len(last_rows) == 16 and not passes.called
+        assert len(last_rows) == 16 and passes.call_count == one_draft
         assert tree.generate(random_prompts(5), greedy(6)).counts["tree_steps"] > 0
 
 
