@@ -120,6 +120,12 @@ class LookupTreeConfig(_TreeConfig, NgramGPUSpeculatorConfig):
     speculator_class = f"{__package__}.drafters.lookup.LookupSpeculator"
     prefer_dense_token_history = False
 
+    @classmethod
+    def configure(cls, spec: SpeculativeConfig) -> None:
+        super().configure(spec)
+        # That is the target's own object, so vLLM's loaders would take the target for a drafter.
+        spec.draft_model_config = copy.copy(spec.draft_model_config)
+
 
 _METHODS: dict[str, type] = {
     "graft_tree_lookup": LookupTreeConfig,
@@ -187,8 +193,6 @@ def add_lookup_drafter(config: VllmConfig) -> None:
         target_model_config=config.model_config,
         target_parallel_config=config.parallel_config,
     )
-    # vLLM gives the lookup the target's own object, and takes whatever has it for a draft model.
-    config.speculative_config.draft_model_config = copy.copy(config.model_config)
 
 
 def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
