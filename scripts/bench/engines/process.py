@@ -1,13 +1,13 @@
 """This module keeps an engine in a process of its own, and passes questions to its driver."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from graft.errors import GraftError
+from scripts.bench.environment import base_environment
 
 REPLY = "REPLY "
 
@@ -17,12 +17,10 @@ class EngineProcess:
 
     def __init__(self, arguments: dict[str, Any], variables: dict[str, str], log: Path) -> None:
         self.log = log
-        inherited = {name: value for name, value in os.environ.items() if "GRAFT_" not in name}
-        quiet = {"VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
         with log.open("w") as errors:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "scripts.bench.engines.driver", json.dumps(arguments)],
-                env=inherited | quiet | {"VLLM_HOST_IP": "127.0.0.1"} | variables,
+                env=base_environment() | {"VLLM_LOGGING_STREAM": "ext://sys.stderr"} | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

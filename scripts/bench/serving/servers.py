@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import shlex
 import socket
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from graft.errors import GraftError
 from graft.launch.drafter import speculative_config
+from scripts.bench.environment import base_environment
 from scripts.bench.serving.checkout import Install, find_install
 from scripts.lib.stock import stock_environment
 
@@ -54,15 +54,13 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         self.name, self.log, self.url = name, log, f"http://127.0.0.1:{port}"
-        inherited = {name: value for name, value in os.environ.items() if "GRAFT_" not in name}
-        local = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        local["VLLM_USE_RUST_FRONTEND"] = "0"  # every server gets the frontend that graft needs
+        frontend = {"VLLM_USE_RUST_FRONTEND": "0"}  # every server gets the one that graft needs
         address = ["--host", "127.0.0.1", "--port", str(port)]
         self.started = time.monotonic()
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*install.python, "-m", "graft", "serve", *flags, *address],
-                env={**inherited, **local, **install.variables},
+                env={**base_environment(), **frontend, **install.variables},
                 stdout=output,
                 stderr=output,
             )
