@@ -24,16 +24,19 @@ PAIR += ["--drafter", str(ROOT / "tests/pairs/dense/dflash")]
 CASES = inputs.read_cases(traffic.Case, parse_arguments(["serving", *PAIR]), every=True)
 
 
-def summarise(speeds):
+def runs_of(speeds):
     latencies = [f"{name}_p{rank}_ms" for name in ("token", "first_token") for rank in (50, 99)]
-    runs = [
+    return [
         {"server": server, "wave": wave, "case": "long", "users": 8, "tokens_a_second": each}
         | {"tokens_a_step": None, "estimated_speed_up": None}
         | dict.fromkeys(latencies, 1000 / each)
         for (server, wave), speed in speeds.items()
         for each in (speed / 2, speed, speed + 1)
     ]
-    return {table.name: table for table in tables.summarise(runs, "", "abc1234")}
+
+
+def summarise(speeds):
+    return {table.name: table for table in tables.summarise(runs_of(speeds), "", "abc1234")}
 
 
 @pytest.fixture
@@ -55,6 +58,12 @@ def test_each_stock_mode_is_compared_with_the_rounds_beside_it_and_the_best_one_
     assert "| long | 8 | chain | 160 | 200 (1.25) |" in markdown.section(found["rivals"])
     (latency,) = found["latency"].rows
     assert (latency["a token: stock"], latency["a token: graft"]) == ("8.0 / 8.0", "10.0 / 10.0")
+
+
+def test_only_a_mode_far_behind_another_stops_early():
+    first = {("graft", 0): 100, ("plain", 0): 100, ("full", 0): 90, ("checkout", 0): 10}
+    second = {("graft", 1): 200, ("chain", 1): 160}  # on a machine that is twice as fast
+    assert tables.beaten(runs_of(first | second), "long", 8) == {"chain"}
 
 
 def test_another_checkout_never_counts_as_stock():

@@ -70,14 +70,18 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Table]:
         return
     rivals = [OTHER] if args.against else []
     rivals += args.rivals or ([] if args.against else rivals_for(args.model))
-    runs = []
+    runs: list[tables.Run] = []
     with (
         (args.out / "serving.jsonl").open("a", buffering=1) as record,
         closing(_waves(args, launcher, rivals)) as waves,
     ):
         for wave, servers in enumerate(waves):
             for round, (name, users) in itertools.product(range(args.rounds), loads):
-                seed, order = f"{round} {name} {users}", servers[:: -1 if round % 2 else 1]
+                beaten = tables.beaten(runs, name, users) if round else set()
+                order = [each for each in servers if each.name not in beaten]
+                if len(order) == 1:
+                    continue
+                seed, order = f"{round} {name} {users}", order[:: -1 if round % 2 else 1]
                 for run in _take_turns(args, order, cases[name], own, users, seed):
                     runs.append(run | {"wave": wave, "round": round, "case": name, "users": users})
                     print(json.dumps(runs[-1]), file=record)

@@ -14,6 +14,7 @@ from scripts.bench.serving.traffic import Case
 SERVING, STOCK = "serving", "stock"
 Run = dict[str, Any]
 _COMMAND = "serving" + PAIR_FLAGS
+_BEATEN = 0.85  # of the best mode's speed. Rounds of one mode differ by less.
 
 
 class _Match(NamedTuple):
@@ -64,10 +65,18 @@ def summarise(runs: list[Run], method: str, commit: str | None) -> Iterator[Tabl
     )
 
 
+def beaten(runs: list[Run], case: str, users: int) -> set[str]:
+    """The result is the stock modes that are too far behind at this load to need more rounds."""
+    (load,) = _matches([run for run in runs if (run["case"], run["users"]) == (case, users)])
+    ratios = {each.rival: each.ratio() for each in load if each.rival != OTHER}
+    return {name for name, ratio in ratios.items() if _BEATEN * ratio > min(ratios.values())}
+
+
 def method(args: argparse.Namespace, cases: dict[str, Case], missing: set[str]) -> str:
     text = (
         f"Each user sends a request over HTTP, reads up to {args.tokens} tokens, and sends again. "
-        f"A figure is the median of {args.rounds} rounds of {args.seconds:g} seconds."
+        f"A figure is the median of {args.rounds} rounds of {args.seconds:g} seconds. "
+        f"A stock mode stops early at a load where it is {1 - _BEATEN:.0%} behind another."
     )
     text += "".join(f" `{name}` is {case.about}." for name, case in cases.items())
     return text + (f" These did not start: {', '.join(sorted(missing))}." if missing else "")
