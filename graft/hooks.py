@@ -153,6 +153,13 @@ def filter_rows(config: VllmConfig, rows: int) -> int:
     return rows
 
 
+def cap_warm_up(runner: GPUModelRunner) -> int:
+    """The result is the slots that the scheduler never fills at once, so nor may the warm-up."""
+    limits = runner.scheduler_config
+    most = _turned_on(runner.vllm_config) and limits.max_num_active_seqs
+    return int(limits.max_num_seqs - most) if most else 0
+
+
 def replace(owner: Any, name: str, stock: Any) -> Any:
     """The patches replace_* call this where vLLM makes one of its objects."""
     for experiment in _turned_on(owner.vllm_config):

@@ -108,3 +108,27 @@ def test_the_profile_the_captures_and_the_warm_up_leave_no_trace(models, monkeyp
     assert_same_logprobs(run, expected)
     assert run.counts["drafts"] > 0
     assert modes == ({"FULL"} if setup in ("dense", "truncated") else {"FULL", "PIECEWISE"})
+
+
+@pytest.mark.parametrize("settings", [{"tree": "best-first", "nodes": 1}, {"trunc": 0.01}], ids=str)
+def test_no_step_of_the_warm_up_has_more_requests_than_the_drafter_can_take(models, settings):
+    options = {"max_num_seqs": 12, "max_num_batched_tokens": 40, "max_model_len": 64}
+    with engine(models.moe, models.dflash, None, settings, **options) as started:
+        worker, seen = started.llm.llm_engine.model_executor.driver_worker.worker, []
+        warmup = importlib.import_module("vllm.v1.worker.gpu.warmup")
+        dflash = importlib.import_module("vllm.v1.worker.gpu.spec_decode.dflash.speculator")
+
+        def propose(drafter, batch, *args, stock=dflash.DFlashSpeculator.propose, **kwargs):
+            seen.append(batch.num_reqs)
+            assert batch.num_reqs * drafter.num_query_per_req <= drafter.max_num_tokens
+            return stock(drafter, batch, *args, **kwargs)
+
+        steps = (worker.model_runner, worker.execute_model, worker.sample_tokens)
+        with (
+            mock.patch.object(dflash.DFlashSpeculator, "propose", propose),
+            mock.patch.object(torch.accelerator, "synchronize"),
+            torch.inference_mode(),
+        ):
+            warmup.warmup_kernels(*steps)
+            warmup.run_mixed_prefill_decode_warmup(*steps, 40, spread_prefills=True)
+    assert seen[-1] == 8

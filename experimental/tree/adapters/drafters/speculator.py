@@ -56,7 +56,9 @@ class TreeSpeculator(DraftModelSpeculator):
         """vLLM asks for N drafts, or for none. The drafter runs to its own depth, or not at all."""
         # A dummy run has all the requests that its CUDA graph takes, unless ranks agree on fewer.
         is_unbounded = kwargs.get("dummy_run") and not kwargs.get("dp_sync_state")
-        if is_unbounded and not self._has_room_for(input_batch):
+        # vLLM's warm-up also ignores the scheduler's limit on the requests that a drafter can take.
+        is_too_many = input_batch.num_reqs * self.num_query_per_req > self.max_num_tokens
+        if is_too_many or (is_unbounded and not self._has_room_for(input_batch)):
             return self.draft_tokens[: input_batch.num_reqs]
         depth = 0 if num_speculative_tokens == 0 else self.shape.depth
         return super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
