@@ -109,8 +109,9 @@ def inflate(pair: Path, shape: Shape, out: Path) -> None:
 def _target_parts(small: _Small, config: Config, taps: list[int], mask: int) -> Iterator[Weights]:
     hidden = copies(small.config["hidden_size"], config["hidden_size"])
     table = small.weights["embed_tokens.weight"]
-    added = (_UNLIKELY * table[mask]).expand(config["vocab_size"] - len(table), -1)
-    table = torch.cat([table, added])
+    # Their logits differ, since vLLM's top-k takes a far slower path if thousands of them tie.
+    scales = torch.linspace(_UNLIKELY, 4 * _UNLIKELY, config["vocab_size"] - len(table))
+    table = torch.cat([table, scales[:, None].to(table) * table[mask]])
     yield {"model.embed_tokens.weight": table[:, hidden]}
     yield {"lm_head.weight": read(table, hidden)}
     yield {"model.norm.weight": small.weights["norm.weight"][hidden] - int(_is_hybrid(config))}
