@@ -35,7 +35,7 @@ def paragraph(*sentences: str) -> str:
 
 def differences(table: Table) -> str:
     listed = "; ".join(table.differences)
-    return listed and f"This differs from a run of default settings: {listed}."
+    return listed and f"The run differs from the benchmark's defaults: {listed}."
 
 
 def measured_on(machine: Machine) -> str:

@@ -135,7 +135,7 @@ def test_a_published_run_replaces_only_its_table_and_the_readmes_headline(serve,
 def test_the_headline_says_how_its_run_differed_from_the_defaults(serve, checkout):
     serve([301], "--memory", "4096", "--users", "1", "8", "--rounds", "3")
     main(["publish", str(checkout / "bench.json"), "--root", str(checkout), "--note", "N."])
-    assert "settings: `--users 1 8`; `--memory 4096`." in (checkout / "README.md").read_text()
+    assert "defaults: `--users 1 8`; `--memory 4096`." in (checkout / "README.md").read_text()
 
 
 def test_the_headline_says_that_its_versions_are_older_than_the_locked_ones(checkout):
