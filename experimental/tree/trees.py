@@ -8,8 +8,9 @@ requests. A row is one token of the batch. A dead node keeps its row, but can ne
 from dataclasses import dataclass
 
 import torch
-import triton
 from torch import Tensor
+
+from .rounding import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Trees:
             idx_mapping=zeros(),
             tokens=zeros(size),
             depths=zeros(size),
-            ancestors=zeros(size, triton.next_power_of_2(triton.cdiv(size, 32))),
+            ancestors=zeros(size, next_power_of_2(cdiv(size, 32))),
             paths=zeros(max_depth + 1),
             num_trees=torch.zeros(1, dtype=torch.int32, device=device),
         )

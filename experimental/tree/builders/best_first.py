@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..batch import TreeBatch
 from ..candidates.choices import Candidates, Choices
+from ..rounding import next_power_of_2
 from ..trees import Trees
 from .builder import Builder, GrammarClues
 
@@ -86,7 +87,7 @@ def build_best_first(
         SIZE=trees.size,
         LISTS=choices.tokens.shape[1],
         CHOICES=choices.tokens.shape[2],
-        BLOCK=triton.next_power_of_2(trees.size),
+        BLOCK=next_power_of_2(trees.size),
         num_warps=1,
     )
     return drafts

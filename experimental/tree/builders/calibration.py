@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..candidates.lookup import ORDERS, Lookup
+from ..rounding import cdiv
 from ..trees import Trees
 
 LANES = tl.constexpr(32)
@@ -190,7 +191,7 @@ def learn(
 ) -> None:
     """The weights learn from what the target sampled along this step's accepted paths."""
     path, tile_rows = trees.max_depth + 1, 16 if idx_mapping.is_cuda else 512
-    parts = triton.cdiv(len(idx_mapping) * path, tile_rows)
+    parts = cdiv(len(idx_mapping) * path, tile_rows)
     grades = calibration.weights.new_empty(parts, 2, KINDS.value, STRIDE.value)
     _grade_kernel[(parts,)](
         grades,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..batch import TreeBatch
 from ..candidates.choices import Candidates, Choices
+from ..rounding import next_power_of_2
 from ..trees import Trees
 from .builder import Builder, GrammarClues
 
@@ -54,7 +55,7 @@ def build_star(choices: Choices, trees: Trees, idx_mapping: Tensor) -> Tensor:
         NODES=nodes,
         DEPTH=choices.tokens.shape[1],
         CHOICES=choices.tokens.shape[2],
-        BLOCK=triton.next_power_of_2(nodes),
+        BLOCK=next_power_of_2(nodes),
         num_warps=1,
     )
     return drafts

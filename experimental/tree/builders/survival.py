@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..candidates.choices import Choices
+from ..rounding import next_power_of_2
 from ..trees import Trees
 
 
@@ -101,8 +102,8 @@ def predict_survival(
         SIZE=trees.size,
         DEPTH=depth,
         CHOICES=count,
-        BLOCK=max(32, triton.next_power_of_2(trees.size)),
-        BLOCK_CHOICES=min(32, triton.next_power_of_2(count)),
+        BLOCK=max(32, next_power_of_2(trees.size)),
+        BLOCK_CHOICES=min(32, next_power_of_2(count)),
     )
 
 

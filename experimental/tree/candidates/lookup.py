@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import next_power_of_2
+
 ORDERS = tl.constexpr(4)  # order o is the run of 2**o tokens
 MAX_VOCABULARY = 2**20
 FIELD = tl.constexpr(MAX_VOCABULARY - 1)
@@ -26,7 +28,7 @@ class Lookup(NamedTuple):
 
     @classmethod
     def allocate(cls, max_num_reqs: int, entries: int, device: torch.device) -> "Lookup":
-        assert entries == triton.next_power_of_2(entries)
+        assert entries == next_power_of_2(entries)
         sizes = ((max_num_reqs, entries), (max_num_reqs,), (max_num_reqs, ORDERS.value))
         return cls(*(torch.zeros(size, dtype=torch.int64, device=device) for size in sizes))
 

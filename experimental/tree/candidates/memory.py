@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv, next_power_of_2
 from .answers import CONTEXT, NOBODY, Answer
 from .lookup import FIELD, ORDERS, entry_of, extend
 
@@ -33,7 +34,7 @@ class Memory:
 
     @classmethod
     def allocate(cls, max_num_reqs: int, capacity: int, device: torch.device) -> "Memory":
-        sizes = ((triton.next_power_of_2(_ENTRIES_A_TOKEN * capacity), 2), (max_num_reqs,), (1,))
+        sizes = ((next_power_of_2(_ENTRIES_A_TOKEN * capacity), 2), (max_num_reqs,), (1,))
         table, owners, expired = (torch.zeros(n, dtype=torch.int64, device=device) for n in sizes)
         return cls(table, owners.fill_(NOBODY), expired, capacity)
 
@@ -108,7 +109,7 @@ def memorize(memory: Memory, answers: Sequence[Answer]) -> None:
     # First every token claims its entries, and then the winners alone fill them. So the table does
     # not depend on the order of the writes, and all ranks agree.
     for claims in (True, False):
-        _memorize_kernel[(triton.cdiv(len(rows), _BLOCK),)](
+        _memorize_kernel[(cdiv(len(rows), _BLOCK),)](
             memory.table, rows, len(rows), CLAIMS=claims, ENTRIES=len(memory.table), BLOCK=_BLOCK
         )
     memory.expired.fill_(max(0, memory.written - memory.capacity))

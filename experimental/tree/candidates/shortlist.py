@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..noise import Noise, gumbel_noise
+from ..rounding import cdiv, next_power_of_2
 from .choices import Choices
 from .smallest import smallest
 
@@ -148,8 +149,8 @@ def _draws(idx_mapping: Tensor, positions: Tensor, noise: Noise) -> tuple[Any, .
 def noise_of(tokens: Tensor, idx_mapping: Tensor, positions: Tensor, noise: Noise) -> Tensor:
     """`shortlist` would add this noise, [rows, width], to these tokens' logits."""
     (rows, width), result = tokens.shape, torch.empty_like(tokens, dtype=torch.float32)
-    block = min(triton.next_power_of_2(width), 256 if tokens.is_cuda else 16384)
-    _add_noise_kernel[(triton.cdiv(rows, 4), triton.cdiv(width, block))](
+    block = min(next_power_of_2(width), 256 if tokens.is_cuda else 16384)
+    _add_noise_kernel[(cdiv(rows, 4), cdiv(width, block))](
         result,
         tokens.contiguous(),
         rows,
@@ -176,10 +177,10 @@ def shortlist(
         best = (logits + noise_of(every, idx_mapping, positions, noise)).log_softmax(-1).topk(count)
         return Choices(best.indices, best.values)
 
-    groups, picks = triton.cdiv(vocabulary, _GROUP), max(2, triton.next_power_of_2(count))
-    padded = triton.next_power_of_2(groups)
-    tile_rows, block = (1, 16) if logits.is_cuda else (min(64, triton.next_power_of_2(rows)), 128)
-    block, programs = min(block, padded), triton.cdiv(rows, tile_rows)
+    groups, picks = cdiv(vocabulary, _GROUP), max(2, next_power_of_2(count))
+    padded = next_power_of_2(groups)
+    tile_rows, block = (1, 16) if logits.is_cuda else (min(64, next_power_of_2(rows)), 128)
+    block, programs = min(block, padded), cdiv(rows, tile_rows)
     shared = (
         logits.new_empty(rows, 2, groups, dtype=torch.float32),  # maxima, and sums of exponentials
         logits,
@@ -191,7 +192,7 @@ def shortlist(
         groups,
         tile_rows,
     )
-    _groups_kernel[(programs, triton.cdiv(groups, block))](*shared, BLOCK=block)
+    _groups_kernel[(programs, cdiv(groups, block))](*shared, BLOCK=block)
     tokens = logits.new_empty(rows, count, dtype=torch.int64)
     scores = logits.new_empty(rows, count, dtype=torch.float32)
     _shortlist_kernel[(programs,)](

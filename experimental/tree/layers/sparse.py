@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import next_power_of_2
 from ..trees import Trees
 
 _NO_TREE = tl.constexpr(2**31 - 1)
@@ -102,11 +103,11 @@ def select_on_paths(
         SIZE=trees.size,
         WORDS=trees.ancestors.shape[2],
         PATH=paths.shape[1],
-        NODES=triton.next_power_of_2(trees.size),
-        REQUESTS=triton.next_power_of_2(len(trees.idx_mapping)),
+        NODES=next_power_of_2(trees.size),
+        REQUESTS=next_power_of_2(len(trees.idx_mapping)),
         num_warps=1,
     )
     k = ids.shape[1]
     top_k(scores, new_ends, 1, ids, k, longest)
-    block = triton.next_power_of_2(k)
+    block = next_power_of_2(k)
     _map_back_kernel[(len(scores),)](ids, ids.stride(0), paths, k, paths.shape[1], block)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv, next_power_of_2
+
 
 @triton.jit(do_not_specialize=["requests", "width", "budget", "mean"])
 def _rank_kernel(
@@ -78,8 +80,8 @@ def share_rows(
 ) -> None:
     requests, size = len(idx_mapping), chances.shape[1]
     nodes, block = (16, 256) if idx_mapping.is_cuda else (256, 256)
-    _rank_kernel[(triton.cdiv(requests * width, nodes),)](
+    _rank_kernel[(cdiv(requests * width, nodes),)](
         numbers, counts, chances, idx_mapping, requests, width, budget, mean, size, nodes, block
     )
-    block = triton.next_power_of_2(len(chances))
+    block = next_power_of_2(len(chances))
     _starts_kernel[(1,)](query_start_loc, cu_num_logits, counts, requests, block)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import next_power_of_2
 from ..trees import Trees
 
 
@@ -50,7 +51,7 @@ def tally(
         *as_equal or (trees.parents, 0),
         SIZE=trees.size,
         PATH=trees.max_depth + 1,
-        BLOCK=triton.next_power_of_2(trees.size),
+        BLOCK=next_power_of_2(trees.size),
         num_warps=1,
     )
 
@@ -100,6 +101,6 @@ def tally_outcomes(
         trees.depths,
         SIZE=trees.size,
         PATH=trees.max_depth + 1,
-        BLOCK=triton.next_power_of_2(trees.size),
+        BLOCK=next_power_of_2(trees.size),
         num_warps=1,
     )

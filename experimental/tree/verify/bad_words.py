@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv
 from ..trees import Trees
 from .history import Text, ends_with
 
@@ -80,7 +81,7 @@ def ban_bad_words(
 ) -> None:
     rows = len(logits)
     tile_rows, tile_words = (1 if logits.is_cuda else 256), 32
-    _bad_words_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(most_words, tile_words))](
+    _bad_words_kernel[(cdiv(rows, tile_rows), cdiv(most_words, tile_words))](
         logits,
         logits.stride(0),
         rows,

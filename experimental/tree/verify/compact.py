@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv, next_power_of_2
 from ..trees import Trees
 
 
@@ -48,8 +49,8 @@ def compact_rows(
     distinct = tuple({tensor.data_ptr(): tensor for tensor in tensors}.values())
     assert all(tensor.stride(-1) == 1 for tensor in distinct)
     widths = tuple(tensor.shape[1] if tensor.dim() == 2 else 1 for tensor in distinct)
-    block = 1024 if idx_mapping.is_cuda else triton.next_power_of_2(max(widths))
-    _compact_rows_kernel[(len(idx_mapping), triton.cdiv(max(widths), block))](
+    block = 1024 if idx_mapping.is_cuda else next_power_of_2(max(widths))
+    _compact_rows_kernel[(len(idx_mapping), cdiv(max(widths), block))](
         distinct,
         tuple(tensor.stride(0) for tensor in distinct),
         widths,

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv, next_power_of_2
 from ..trees import Trees
 
 # No sample matches this token. Unlike a dead node, its node still counts as verified and rejected.
@@ -19,7 +20,7 @@ class DeviceMasks(NamedTuple):
     of_node: Tensor  # [masked requests, nodes]: each node's row of `bits`; negative for none
     requests: Tensor  # [masked requests]: each one's index in the batch
     hints: Tensor | None = None  # [masked requests, tokens]: the text that the grammar will force
-    grammars: Tensor | None = None  # [requests], with --memory: a number for each one's grammar
+    grammars: Tensor | None = None  # [requests]: a number for each one's grammar, or 0 for none
 
 
 @triton.jit(
@@ -71,8 +72,8 @@ def apply_masks(
     assert logits.stride(1) == 1 and of_node.is_contiguous()
     vocabulary, width = logits.shape[1], of_node.shape[1]
     tile_rows, block = (1, 4096) if logits.is_cuda else (32, 16384)
-    block = min(block, triton.next_power_of_2(vocabulary))
-    _mask_kernel[(len(requests), triton.cdiv(width, tile_rows), triton.cdiv(vocabulary, block))](
+    block = min(block, next_power_of_2(vocabulary))
+    _mask_kernel[(len(requests), cdiv(width, tile_rows), cdiv(vocabulary, block))](
         logits,
         logits.stride(0),
         bits,

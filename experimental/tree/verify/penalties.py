@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv, next_power_of_2
 from ..trees import Trees
 
 
@@ -78,8 +79,8 @@ def apply_penalties(
 ) -> None:
     rows, vocabulary = logits.shape
     tile_rows, block = (1, 2048) if logits.is_cuda else (32, 16384)
-    block = min(block, triton.next_power_of_2(vocabulary))
-    _penalties_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(vocabulary, block))](
+    block = min(block, next_power_of_2(vocabulary))
+    _penalties_kernel[(cdiv(rows, tile_rows), cdiv(vocabulary, block))](
         logits,
         logits.stride(0),
         rows,

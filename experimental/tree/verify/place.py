@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import next_power_of_2
 from ..trees import Trees
 
 
@@ -83,5 +84,5 @@ def place(
         trees.ancestors,
         SIZE=trees.size,
         WORDS=trees.ancestors.shape[2],
-        BLOCK=triton.next_power_of_2(trees.size),
+        BLOCK=next_power_of_2(trees.size),
     )

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv
 from ..trees import Trees
 from .history import Text, ends_with
 
@@ -95,7 +96,7 @@ def force_thinking_ends(
     trees: Trees,  # after `place`
 ) -> None:
     rows, tile_rows = len(logits), 32 if logits.is_cuda else 256
-    _thinking_kernel[(triton.cdiv(rows, tile_rows),)](
+    _thinking_kernel[(cdiv(rows, tile_rows),)](
         logits,
         logits.stride(0),
         rows,

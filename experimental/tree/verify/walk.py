@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..noise import Noise, gumbel_noise
+from ..rounding import cdiv, next_power_of_2
 from ..trees import Trees
 
 _LONGEST_RUN = 8  # of rows. Longer ones share more noise, but leave fewer programs for the GPU.
@@ -135,10 +136,10 @@ def walk(
     assert logits.stride(1) == 1
     requests, (rows, vocabulary), path = len(idx_mapping), logits.shape, trees.max_depth + 1
     tile_rows, block = (1, 512) if logits.is_cuda else (32, 16384)
-    tile_rows = min(tile_rows, triton.next_power_of_2(trees.size))
-    block = min(block, triton.next_power_of_2(vocabulary))
-    blocks = triton.cdiv(vocabulary, block)
-    runs = triton.cdiv(rows, requests * max(tile_rows, min(_LONGEST_RUN, rows // 4)))
+    tile_rows = min(tile_rows, next_power_of_2(trees.size))
+    block = min(block, next_power_of_2(vocabulary))
+    blocks = cdiv(vocabulary, block)
+    runs = cdiv(rows, requests * max(tile_rows, min(_LONGEST_RUN, rows // 4)))
 
     maxima = logits.new_empty(
         rows, blocks, dtype=torch.float64 if noise.use_fp64 else torch.float32
@@ -157,7 +158,7 @@ def walk(
         NOISED_ARGMAX=noise.argmax,
         USE_FP64=noise.use_fp64,
         VOCABULARY=vocabulary,
-        PADDED_SIZE=triton.next_power_of_2(trees.size),
+        PADDED_SIZE=next_power_of_2(trees.size),
         ROWS=tile_rows,
         BLOCK=block,
         num_warps=1,
@@ -178,9 +179,9 @@ def walk(
         SIZE=trees.size,
         PATH=path,
         BLOCKS=blocks,
-        PADDED_SIZE=triton.next_power_of_2(trees.size),
-        PADDED_PATH=triton.next_power_of_2(path),
-        PADDED_BLOCKS=triton.next_power_of_2(blocks),
+        PADDED_SIZE=next_power_of_2(trees.size),
+        PADDED_PATH=next_power_of_2(path),
+        PADDED_BLOCKS=next_power_of_2(blocks),
         num_warps=1,
     )
     return sampled, num_sampled

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...batch import TreeBatch
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 
 
@@ -88,9 +89,9 @@ def compact_cache(
     trees: Trees,
 ) -> None:
     caches = len(table.entries)
-    tile_caches = 1 if idx_mapping.is_cuda else triton.next_power_of_2(caches)
-    block = 512 if idx_mapping.is_cuda else triton.next_power_of_2(table.max_words)
-    grid = (len(idx_mapping), triton.cdiv(caches, tile_caches), triton.cdiv(table.max_words, block))
+    tile_caches = 1 if idx_mapping.is_cuda else next_power_of_2(caches)
+    block = 512 if idx_mapping.is_cuda else next_power_of_2(table.max_words)
+    grid = (len(idx_mapping), cdiv(caches, tile_caches), cdiv(table.max_words, block))
     _compact_cache_kernel[grid](
         table.entries,
         slot_mappings,

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...rounding import next_power_of_2
 from ...trees import Trees
 from .splits import MAX_SPLITS
 
@@ -61,7 +62,7 @@ def make_plan(
 ) -> WorkList:
     programs = max(places, min(len(query_start_loc) - 1, tokens // 2) + tokens * group // tile)
     plan = WorkList(query_start_loc.new_empty(programs, 4), query_start_loc.new_empty(2))
-    requests = max(32, triton.next_power_of_2(len(trees.idx_mapping)))
+    requests = max(32, next_power_of_2(len(trees.idx_mapping)))
     _plan_kernel[(1,)](
         *plan, trees.num_trees, query_start_loc, programs, places, group, tile, MAX_SPLITS, requests
     )

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
+from ...rounding import next_power_of_2
 from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Backend, Inputs, LayerSpec
@@ -97,7 +97,7 @@ class TritonBackend(Backend):
     def _tiling(self, rows: TreeRows) -> Tiling:
         if self.tiling:
             return self.tiling
-        queries = triton.next_power_of_2(rows.max_query_len * self.spec.group)
+        queries = next_power_of_2(rows.max_query_len * self.spec.group)
         return Tiling(min(512, max(16, queries)), 128, 1)  # the interpreter is slow for each tile
 
     def _places(self, rows: TreeRows) -> int:

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...rounding import cdiv, next_power_of_2
+
 MAX_SPLITS = 16
 
 
@@ -34,7 +36,7 @@ def num_sms_of(device: torch.device) -> int:
 
 
 def pad_head(head_size: int) -> int:
-    return max(16, triton.next_power_of_2(head_size))
+    return max(16, next_power_of_2(head_size))
 
 
 def splits_to_fill(places: int, programs: int) -> int:
@@ -86,13 +88,13 @@ def merge(partials: Partials, output: Tensor, splits: int) -> None:
     block, padded_head = 4 if output.is_cuda else 256, pad_head(head_size)
     if output.is_cuda:
         _compile_merges(output.dtype, head_size, padded_head, block)
-    constants = (head_size, padded_head, triton.next_power_of_2(splits), block)
-    _merge_kernel[(triton.cdiv(entries, block),)](output, *partials, entries, splits, *constants)
+    constants = (head_size, padded_head, next_power_of_2(splits), block)
+    _merge_kernel[(cdiv(entries, block),)](output, *partials, entries, splits, *constants)
 
 
 def merge_planned(partials: Partials, output: Tensor, totals: Tensor) -> None:
     """`totals` holds the splits and the rows, as in a `WorkList`."""
     (rows, heads, head_size), block = output.shape, 4 if output.is_cuda else 256
-    programs = triton.cdiv(min(rows * heads, max(1, len(partials.results) // 2)), block)
+    programs = cdiv(min(rows * heads, max(1, len(partials.results) // 2)), block)
     constants = (head_size, pad_head(head_size), MAX_SPLITS, block)
     _merge_kernel[(programs,)](output, *partials, heads, 0, *constants, totals)

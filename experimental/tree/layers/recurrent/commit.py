@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 from .scan import inverse_length
 from .tensors import Convolution, Recurrence
@@ -271,12 +272,12 @@ def commit(
         table.stride(0),
         block_size,
     )
-    taps = triton.next_power_of_2(width)
+    taps = next_power_of_2(width)
     constants = (channels, width, taps, trees.size, trees.max_depth + 1, stack.alignment)
     if recurrence:  # first, since it reads the old windows
         rule, (heads, value_size, key_size) = recurrence.rule, recurrence.states.shape[1:]
-        block_v = 32 if table.is_cuda else triton.next_power_of_2(value_size)
-        _commit_states_kernel[(requests, layers, heads * triton.cdiv(value_size, block_v))](
+        block_v = 32 if table.is_cuda else next_power_of_2(value_size)
+        _commit_states_kernel[(requests, layers, heads * cdiv(value_size, block_v))](
             stack.addresses,
             *_tensors(stack.first),
             *batch,
@@ -285,10 +286,10 @@ def commit(
             *(rule.is_delta, rule.key_heads, rule.keys, rule.values),
             *(heads, value_size, key_size),
             convolution.has_silu,
-            *(block_v, triton.next_power_of_2(key_size)),
+            *(block_v, next_power_of_2(key_size)),
             *constants,
         )
-    block = 1024 if table.is_cuda else triton.next_power_of_2(channels)
-    _commit_windows_kernel[(requests, layers, triton.cdiv(channels, block))](
+    block = 1024 if table.is_cuda else next_power_of_2(channels)
+    _commit_windows_kernel[(requests, layers, cdiv(channels, block))](
         stack.addresses, table, windows, *batch, windows.stride(0), block, *constants
     )
