@@ -141,7 +141,7 @@ def runner_of(started):
 
 
 def budget_of(started):
-    return SchedulerState.of(core_of(started).scheduler).num_drafts.__self__.sizer.budget
+    return SchedulerState.of(core_of(started).scheduler).num_drafts.__self__.sizer.regimes.budget
 
 
 def proposals(started, prompts, params):

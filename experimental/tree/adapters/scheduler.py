@@ -65,10 +65,9 @@ class Planner:
         if self.sizer is None:
             return
         if timed := self.timer.take():
-            self.sizer.budget.observe(*timed)
-            payoff = self.sizer.budget.payoff
-            totals = {"step_seconds": payoff.seconds, "plain_step_seconds": payoff.plain_seconds}
-            self.state.reports.update(totals)
+            self.sizer.regimes.observe(*timed)
+            seconds, plain_seconds = self.sizer.regimes.totals()
+            self.state.reports.update(step_seconds=seconds, plain_step_seconds=plain_seconds)
         if result := reports.get(RESULT):
             self.sizer.see_result(result)
             self.timer.stop(step, plan_of(step), result)

@@ -56,6 +56,11 @@ class Gains:
                 band.old_wins_below = kept * band.old_wins_below + below * trees
                 below = wins / trees
 
+    def skip(self) -> None:
+        """What was counted since the last observation was of other traffic."""
+        for band in self.bands:
+            band.totals = None
+
     def tokens(self) -> list[float]:
         """The list has each size's acceptance length."""
         gains = accumulate(self.bands, lambda below, band: band.gain(below), initial=1.0)

@@ -6,6 +6,7 @@ from ..batch import StepResult
 from ..shape import Shape
 from .budget import Budget
 from .costs import Graphs
+from .regimes import Regimes
 
 _ROOM = 4  # times the mean rows, that one request's tree may take
 
@@ -19,7 +20,7 @@ class Sizer:
     def __init__(self, shape: Shape, graphs: Graphs, max_num_tokens: int) -> None:
         self.shape, self.max_num_tokens = shape, max_num_tokens
         max_rows = min(graphs.decode or max_num_tokens, max_num_tokens)
-        self.budget = Budget(shape.sizes, max_rows, shape.depth > 0, graphs)
+        self.regimes = Regimes(lambda: Budget(shape.sizes, max_rows, shape.depth > 0, graphs))
         self.can_share_rows = False  # until the worker says so
 
     def choose(self, num_reqs: int, settings: Settings) -> tuple[int, int | None]:
@@ -29,7 +30,7 @@ class Sizer:
         assert settings.max_nodes is not None
         if settings.nodes == CHAIN:
             return min(self.shape.chain_nodes, settings.max_nodes), None
-        nodes = self.budget.choose(num_reqs, settings.max_nodes)
+        nodes = self.regimes.budget.choose(num_reqs, settings.max_nodes)
         # vLLM's scheduler counts all the room as used, so half of a step is left for prefills.
         room = min(settings.max_nodes, room_for(nodes), self.max_num_tokens // (2 * num_reqs) - 1)
         is_shared = self.can_share_rows and num_reqs > 1 and 0 < nodes < room
@@ -38,4 +39,4 @@ class Sizer:
     def see_result(self, result: StepResult) -> None:
         assert result.by_node
         self.can_share_rows = result.can_share_rows
-        self.budget.gains.observe(*result.by_node)
+        self.regimes.budget.gains.observe(*result.by_node)

@@ -6,6 +6,7 @@ from collections import deque
 
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experimental.tree.sizing.costs import Graphs, Step
+from graft.experimental.tree.sizing.regimes import Regimes
 
 SIZES = [0, 1, 3, 7, 15, 31, 63]
 GRAPHS = Graphs(decode=2048, mixed=512)
@@ -65,13 +66,20 @@ class Service:
     def __init__(self, machine, seed=0, pinned=None):
         self.machine, self.pinned = (MACHINES | WITH_WHOLE_GRAPHS)[machine], pinned
         graphs = GRAPHS._replace(mixed=GRAPHS.decode) if machine in WITH_WHOLE_GRAPHS else GRAPHS
-        self.budget, self.random = Budget(SIZES, graphs.decode, graphs=graphs), random.Random(seed)
+        self.regimes = Regimes(lambda: Budget(SIZES, graphs.decode, graphs=graphs))
+        self.random = random.Random(seed)
         self.rivals = 0  # other processes that take turns on the GPU
+        self.with_grammars = 0  # the share of the requests
+        self.mask_ms = 0.1  # on the CPU, for each of their rows
         self.stalls = 0.001  # the share of steps that the CPU holds up
         self.verified, self.accepted = [0] * 64, [0] * 64
         self.left, self.nodes = [], 0  # each request's tokens to come, and the drafts that it has
         self.in_flight = deque()
         self.cpu = self.gpu = self.result = 0.0  # the times at which each was last free
+
+    @property
+    def budget(self):
+        return self.regimes.budget
 
     def run(self, seconds, users, traffic, prompt=40):
         """The throughput, and the estimated speed-up."""
@@ -85,7 +93,8 @@ class Service:
                 took, self.result, tokens = self.cpu - self.result, self.cpu, tokens + gained
                 if self.pinned is None:
                     self.budget.gains.observe(*counts)
-                    self.budget.observe(step, took, gained, prefills)
+                    grammars = round(self.with_grammars * step.requests)
+                    self.regimes.observe(step, took, gained, prefills, grammars)
         return tokens / (
             self.result - start
         ), payoff.seconds and payoff.plain_seconds / payoff.seconds
@@ -114,6 +123,7 @@ class Service:
         nodes = self.budget.choose(requests + arrivals, 63) if self.pinned is None else self.pinned
         step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
         gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
+        cpu += self.with_grammars * (requests + step.drafts) * self.mask_ms / 1000
         gpu *= 1 + self.rivals * self.random.uniform(0.5, 1.5)
         cpu += 0.05 * (self.random.random() < self.stalls)
         self.gpu = max(max(self.gpu, self.cpu) + gpu, self.cpu + cpu)
