@@ -5,8 +5,6 @@ in a step's plan, so every rank learns the same things at the same time.
 """
 
 import hashlib
-import itertools
-import secrets
 from collections import OrderedDict
 from collections.abc import Mapping
 
@@ -15,7 +13,7 @@ from vllm.v1.request import Request
 
 from graft.engine.privacy import is_private
 
-from ..candidates.answers import CONTEXT, NOBODY, Answer, MemoryUpdate
+from ..candidates.answers import CONTEXT, Answer, MemoryUpdate, unused_owners
 
 MAX_OWNERS = 65536
 
@@ -25,9 +23,7 @@ class Owners:
 
     def __init__(self) -> None:
         self.numbers: OrderedDict[bytes, int] = OrderedDict()
-        # The number also decides where an entry goes. A user who knew another's could tell from
-        # their own evicted entries what the other had written.
-        self.unused = itertools.count(NOBODY + 1 + secrets.randbits(42))
+        self.unused = unused_owners()
 
     def of(self, request: Request) -> int:
         if is_private(request):  # what its grammar allowed is filed under a number of its own

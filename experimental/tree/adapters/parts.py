@@ -27,8 +27,7 @@ def _rejection_sampler(runner: GPUModelRunner, stock: RejectionSampler) -> TreeS
 
 
 def _structured_outputs_worker(runner: GPUModelRunner, stock: object) -> MaskReceiver:
-    trees = TreeRunner.of(runner)
-    return MaskReceiver(trees.apply_masks, runner.device, has_memory=trees.shape.memory > 0)
+    return MaskReceiver(TreeRunner.of(runner).apply_masks, runner.device)
 
 
 def _attn_groups(

@@ -6,7 +6,6 @@ builds the next trees.
 
 from collections.abc import Sequence
 
-import triton
 from torch import Tensor
 
 from ..batch import TreeBatch
@@ -16,6 +15,7 @@ from ..candidates.hints import Hints, add_hints
 from ..candidates.lookup import Lookup, remember
 from ..candidates.memory import Memory, memorize, warm_up
 from ..candidates.sketches import GrammarSketches, Sketches, sketch
+from ..rounding import next_power_of_2
 from ..shape import Shape
 from ..trees import Trees
 from ..verify.masks import DeviceMasks
@@ -35,20 +35,22 @@ class TunedBuilder(Builder):
         max_num_reqs, device = len(trees.parents), trees.parents.device
         affordable = int(gpu_bytes * _MEMORY_SHARE) // (8 * max_num_reqs)
         entries = min(
-            triton.next_power_of_2(_ENTRIES_A_TOKEN * max_model_len),
+            next_power_of_2(_ENTRIES_A_TOKEN * max_model_len),
             1 << (affordable.bit_length() - 1),
         )
         self.lookup = Lookup.allocate(max_num_reqs, entries, device)
         self.memory = Memory.allocate(max_num_reqs, shape.memory, device) if shape.memory else None
-        self.sketches = Sketches.allocate(device) if shape.memory else None
+        self.sketches = Sketches.allocate(device)
+        self.owners = (
+            self.memory.owners if self.memory else self.sketches.owners.new_zeros(max_num_reqs)
+        )
         self.calibration = Calibration.prior(device)
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
         self.survival, self.vocab_size = self.scratch.survival, vocab_size
 
     def add_request(self, slot: int, owner: int) -> None:
         self.lookup.forget(slot)
-        if self.memory:
-            self.memory.owners[slot].fill_(owner)
+        self.owners[slot].fill_(owner)
 
     def remember(self, answers: Sequence[Answer]) -> None:
         assert self.memory
@@ -63,11 +65,10 @@ class TunedBuilder(Builder):
         self, batch: TreeBatch, masks: DeviceMasks, cu_num_logits: Tensor
     ) -> GrammarClues:
         hints = None if masks.hints is None else Hints(masks.requests, masks.hints)
-        if not (self.memory and self.sketches) or masks.grammars is None:
-            return GrammarClues(hints)
-        sketches = GrammarSketches(self.sketches, masks.grammars)
+        assert masks.grammars is not None
+        sketches = GrammarSketches(self.sketches, masks.grammars, self.owners)
         rows = (masks.bits, masks.of_node, masks.requests, cu_num_logits, batch.idx_mapping)
-        sketch(sketches, self.memory.owners, self.scratch.hashes, *rows, self.trees)
+        sketch(sketches, self.scratch.hashes, *rows, self.trees)
         return GrammarClues(hints, sketches)
 
     def build(

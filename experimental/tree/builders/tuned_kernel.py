@@ -1,6 +1,6 @@
 """One kernel builds a best-first tree from the drafter's candidates and the request's text.
 
-With --memory, earlier answers give candidates too, and earlier masks rule some out. Code that a
+With --memory, earlier answers give candidates too. Earlier masks rule some out. Code that a
 step does not need is not compiled.
 
 It ranks nodes by the chances of calibration.py. A node's children depend on its path, so they are
@@ -19,6 +19,7 @@ from ..candidates.choices import Choices
 from ..candidates.lookup import MAX_VOCABULARY, ORDERS, Lookup, extend, look_up
 from ..candidates.memory import Memory, recall
 from ..candidates.sketches import GrammarSketches, was_forbidden
+from ..rounding import cdiv, next_power_of_2
 from ..trees import Trees
 from .calibration import LANES, OTHER, RECALLED, STRIDE, Calibration, Evidence, features_of
 
@@ -120,7 +121,7 @@ def _tuned_kernel(
         order = tl.where(is_recalled, lane - RECALLED, order)
         owner, expired = tl.load(memory[1] + slot), tl.load(memory[2])
     if sketches is not None:
-        grammar = tl.load(grammars_ptr + request)
+        grammar, owner = tl.load(grammars_ptr + request), tl.load(sketches[3] + slot)
 
     # Each node's best open child, and the key that the node itself was taken with.
     offers = tl.full([REQUESTS, BLOCK], _NONE, tl.int32)
@@ -228,15 +229,18 @@ def build_tuned(
     nodes: int,  # the rest of the N are dead
     memory: Memory | None = None,
     depth: int | None = None,  # the lists that are filled, if not all. Needs `follows` to be None.
-    grammar_sketches: GrammarSketches | None = None,  # needs `memory`
+    grammar_sketches: GrammarSketches | None = None,
     vocabulary: int = MAX_VOCABULARY,  # the target's. No node gets a token past it.
 ) -> Tensor:
     """The parents go to `trees`. The tokens are returned as [requests, N], likeliest first."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
     drafts = idx_mapping.new_empty(len(idx_mapping), trees.size - 1, dtype=torch.int64)
-    tile = 1 if idx_mapping.is_cuda else triton.next_power_of_2(len(idx_mapping))
-    kept = grammar_sketches and grammar_sketches.sketches
-    _tuned_kernel[(triton.cdiv(len(idx_mapping), tile),)](
+    tile = 1 if idx_mapping.is_cuda else next_power_of_2(len(idx_mapping))
+    sketches, written, grammars = None, 0, None
+    if grammar_sketches:
+        kept, grammars, owners = grammar_sketches
+        sketches, written = (kept.table, kept.bits, kept.owners, owners), kept.written
+    _tuned_kernel[(cdiv(len(idx_mapping), tile),)](
         drafts,
         *choices,
         follows,
@@ -254,9 +258,9 @@ def build_tuned(
         nodes,
         depth or choices.tokens.shape[1],
         memory and (memory.table, memory.owners, memory.expired),
-        kept and (kept.table, kept.bits, kept.owners),
-        kept.written if kept else 0,
-        grammar_sketches and grammar_sketches.grammars,
+        sketches,
+        written,
+        grammars,
         VOCABULARY=vocabulary,
         SIZE=trees.size,
         MAX_DEPTH=trees.max_depth,
@@ -265,7 +269,7 @@ def build_tuned(
         ENTRIES=lookup.table.shape[1],
         MEMORY_ENTRIES=len(memory.table) if memory else 0,
         REQUESTS=tile,
-        BLOCK=max(32, triton.next_power_of_2(trees.size)),
+        BLOCK=max(32, next_power_of_2(trees.size)),
         num_warps=1,
     )
     return drafts

@@ -10,7 +10,7 @@ from ..trees import Trees
 class Arrival(NamedTuple):
     slot: int
     temperature: float  # at which to rank its candidates
-    owner: int  # of its answer, with --memory
+    owner: int  # of its masks, and with --memory of its answer
 
 
 class Arrivals:

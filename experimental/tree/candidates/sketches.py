@@ -4,7 +4,8 @@ A tree is built before its masks are. But a grammar is in much the same state wh
 tokens have just come, so an earlier node's mask is a good guess. It is kept as a sketch, in which
 tokens share a bit if they differ by a multiple of its length.
 
-The runs come from answers, so this is part of --memory, and keeps its owners apart as that does.
+The runs come from answers, so only their owner finds a sketch. Without --memory, each request is an
+owner of its own.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..rounding import cdiv
 from ..trees import Trees
 from .lookup import FIELD, ORDERS
 from .memory import entry_for
@@ -45,6 +47,7 @@ class GrammarSketches(NamedTuple):
 
     sketches: Sketches
     grammars: Tensor  # [requests]: a number for each one's grammar, or 0 for none
+    owners: Tensor  # [max_num_reqs]
 
 
 @triton.jit
@@ -121,7 +124,6 @@ def _sketch_kernel(
 
 def sketch(
     grammar_sketches: GrammarSketches,
-    owners: Tensor,  # [max_num_reqs], as in `Memory`
     hashes: Tensor,  # [max_num_reqs, size, ORDERS]: of the runs that end at each node
     masks: Tensor,  # this and the rest as in `DeviceMasks`
     of_node: Tensor,
@@ -137,7 +139,7 @@ def sketch(
         (kept.table, kept.bits, kept.owners),
         kept.written,
         grammar_sketches.grammars,
-        owners,
+        grammar_sketches.owners,
         masks,
         of_node,
         of_node.shape[1],
@@ -148,6 +150,6 @@ def sketch(
         hashes,
         SIZE=trees.size,
         MASK_WORDS=words,
-        PARTS=triton.cdiv(words, WORDS.value),
+        PARTS=cdiv(words, WORDS.value),
     )
     kept.written += min(len(masks), KEPT.value)

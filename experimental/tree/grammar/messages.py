@@ -1,6 +1,7 @@
 """Trees pass from the worker to the scheduler, and masks pass back."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -19,35 +20,66 @@ def pack(tokens: Tensor, parents: Tensor) -> Tensor:
 
 
 class Tree(NamedTuple):
-    """The lists are indexed by node, the root included. Dead nodes are nobody's children."""
+    """The arrays are indexed by node, the root included. Dead nodes are nobody's children."""
 
-    tokens: list[int]
-    first_child: list[int]  # or -1
-    next_sibling: list[int]  # or -1
-
-    @classmethod
-    def unpack(cls, drafts: list[int]) -> "Tree":
-        size = len(drafts) + 1
-        tree = cls([0] * size, [-1] * size, [-1] * size)
-        for node in range(size - 1, 0, -1):
-            if drafts[node - 1] >= 0:
-                parent, tree.tokens[node] = divmod(drafts[node - 1], 1 << _TOKEN_BITS)
-                tree.next_sibling[node], tree.first_child[parent] = tree.first_child[parent], node
-        return tree
+    tokens: np.ndarray
+    first_child: np.ndarray  # or -1
+    next_sibling: np.ndarray  # or -1
 
     def children(self, node: int) -> list[int]:
         """The best child comes first."""
-        found, child = [], self.first_child[node]
+        found, child = [], self.first_child.item(node)
         while child >= 0:
             found.append(child)
-            child = self.next_sibling[child]
+            child = self.next_sibling.item(child)
         return found
 
 
-class Masks(NamedTuple):
-    """A step's masks take the place of the array in vLLM's `GrammarOutput`."""
+class Forest(NamedTuple):
+    """A step's trees lie one after another, each up to its last live node."""
 
-    bits: np.ndarray  # [masks, words] of int32: a set bit allows its token
-    of_node: np.ndarray  # [requests, nodes] of int32: each node's row of `bits`, or NO_MASK
+    nodes: np.ndarray  # [3, nodes] of int64: the fields of `Tree`
+    starts: list[int]  # [trees + 1]
+
+    @classmethod
+    def unpack(cls, drafts: Sequence[Sequence[int]]) -> "Forest":
+        tokens: list[int] = []
+        first_child: list[int] = []
+        next_sibling: list[int] = []
+        starts = [0]
+        for packed in drafts:
+            start, last = starts[-1], len(packed)
+            while last and packed[last - 1] < 0:
+                last -= 1
+            for each in (tokens, first_child, next_sibling):
+                each += [-1] * (last + 1)
+            for node in range(last, 0, -1):
+                if packed[node - 1] >= 0:
+                    parent, tokens[start + node] = divmod(packed[node - 1], 1 << _TOKEN_BITS)
+                    next_sibling[start + node] = first_child[start + parent]
+                    first_child[start + parent] = node
+            starts.append(start + last + 1)
+        nodes = np.array([tokens, first_child, next_sibling], np.int64)
+        nodes[0].clip(min=0, out=nodes[0])
+        return cls(nodes, starts)
+
+    def tree(self, index: int) -> Tree:
+        own = slice(*self.starts[index : index + 2])
+        return Tree(self.nodes[0, own], self.nodes[1, own], self.nodes[2, own])
+
+
+class Masks(NamedTuple):
+    """A step's masks take the place of the array in vLLM's `GrammarOutput`.
+
+    `room` is the scheduler's own buffer, so a worker in its process copies each mask only once.
+    """
+
+    room: np.ndarray  # [any, words] of int32: a set bit allows its token
+    used: np.ndarray  # [masks]: rows of `room`
+    of_node: np.ndarray  # [requests, nodes] of int32: each node's place in `used`, or NO_MASK
+    grammars: list[int]  # a number for each request's grammar
     hints: np.ndarray | None = None  # [requests, tokens] of int32, as in `Hints`
-    grammars: list[int] | None = None  # a number for each request's grammar
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the masks in use travel to another process."""
+        return Masks, (self.room[self.used], np.arange(len(self.used)), *self[2:])

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 _MOST_THREADS = 8
 _WORTH_THREADS = 0.0025  # seconds of work. Less is done sooner by the one thread that has it.
+# Seconds for a request. Less is mostly Python, and threads would only wait for each other.
+_WORTH_A_THREAD = 0.0004
 
 
 class Workload:
@@ -24,7 +26,9 @@ class Workload:
         for done in range(1, requests + 1):
             fill(done - 1, share)
             spent, left = self.clock() - start, range(done, requests)
-            is_slow = spent > _WORTH_THREADS * max(1 / 4, done / requests)
+            is_slow = spent > max(
+                _WORTH_THREADS * max(1 / 4, done / requests), _WORTH_A_THREAD * done
+            )
             if is_slow and min(self.threads, len(left)) > 1:
                 self._together(fill, left, max(seconds - spent, seconds / 2))
                 return

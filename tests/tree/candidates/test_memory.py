@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import secrets
 
 import pytest
 from vllm import SamplingParams
@@ -24,7 +25,7 @@ MEMORY = {"tree": "best-first", "nodes": 7, "memory": 1024}
 
 @pytest.fixture(autouse=True)
 def seeded_owners(monkeypatch):
-    monkeypatch.setattr(answers.secrets, "randbits", random.Random(0).getrandbits)
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
 
 def test_a_repeated_answer_takes_fewer_steps_and_has_the_same_tokens(pairs):

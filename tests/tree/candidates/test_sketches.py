@@ -31,7 +31,7 @@ class Step:
         builder.memory = Memory.allocate(4, 256, device)
         builder.memory.owners[builder.idx_mapping] = torch.tensor([7, 8, 9], device=device)
         self.grammar_sketches = GrammarSketches(
-            Sketches.allocate(device), torch.tensor([5, 5, 6], device=device)
+            Sketches.allocate(device), torch.tensor([5, 5, 6], device=device), builder.memory.owners
         )
         self.first = builder.build(NODES)
         self.unguessed = self.root_chances()
@@ -46,7 +46,7 @@ class Step:
                 masks[row, token % 2 * 2 * BITS // 32] |= 1 << token
         of_node = torch.arange(len(masks)).int().view(3, -1)
         inputs = (masks, of_node, torch.arange(3).int(), rows * torch.arange(4).int())
-        state = (self.grammar_sketches, builder.memory.owners, builder.scratch.hashes)
+        state = (self.grammar_sketches, builder.scratch.hashes)
         sketch(
             *state,
             *(each.to(builder.device) for each in inputs),
@@ -100,7 +100,7 @@ def test_a_candidate_that_was_forbidden_after_the_same_run_loses_its_chance(devi
 def test_only_the_same_owner_and_grammar_find_a_sketch_and_only_while_it_is_kept(device):
     step = Step(device)
     step.mask()
-    owners, (sketches, grammars) = step.builder.memory.owners, step.grammar_sketches
+    sketches, grammars, owners = step.grammar_sketches
     # Together these two changes lead to the very same entries.
     owners[step.builder.idx_mapping[0]] += 2**31
     grammars[0] -= 1
@@ -119,7 +119,8 @@ def test_a_request_with_no_tree_of_its_own_leaves_no_sketch(device):
 
 
 @pytest.mark.emulated
-def test_with_memory_far_fewer_rows_go_to_forbidden_nodes(models, monkeypatch):
+@pytest.mark.parametrize("memory", [0, 256])
+def test_far_fewer_rows_go_to_forbidden_nodes(models, monkeypatch, memory):
     forbidden, build = [], TreeMasker.grammar_bitmask
 
     def count(masker, *step):
@@ -134,7 +135,7 @@ def test_with_memory_far_fewer_rows_go_to_forbidden_nodes(models, monkeypatch):
         return run.tokens, sum(forbidden) / len(forbidden)
 
     monkeypatch.setattr(TreeMasker, "grammar_bitmask", count)
-    settings = {"tree": "best-first", "nodes": 7, "memory": 256}
+    settings = {"tree": "best-first", "nodes": 7, "memory": memory}
     with engine_with(models, "dflash", settings) as tree:
         tokens, guessed = generate("one")
         monkeypatch.setattr(TunedBuilder, "see_masks", lambda *unused: GrammarClues())

@@ -127,7 +127,7 @@ class TestEngine:
             models.standalone,
             ALL_THREE,
             prompts=PROMPTS[:2] if ranks > 1 else random_prompts(3, 20),
-            params=[greedy(10, logprobs=2, structured_outputs=grammar), greedy(10, logprobs=2)],
+            params=[greedy(16, logprobs=2, structured_outputs=grammar), greedy(16, logprobs=2)],
             tensor_parallel_size=ranks,
             enable_expert_parallel=ranks > 1,
         )

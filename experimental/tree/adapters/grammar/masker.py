@@ -21,11 +21,11 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from ...candidates.hints import HINT_TOKENS
 from ...grammar.allowance import MOST_SECONDS, Allowance
-from ...grammar.messages import NO_MASK, Masks, Tree
+from ...grammar.messages import NO_MASK, Forest, Masks
 from ...grammar.outlook import Outlook
 from ...grammar.workload import Workload
 from ..config import shape_of
-from .traversal import CopyingTraversal, Traversal
+from .traversal import CopyingTraversal, Traversal, is_filled
 
 _HINTS_SHARE = 1 / 8  # of the masks' time, at most
 _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
@@ -46,11 +46,18 @@ class _Source(NamedTuple):
         )
 
 
-def _without_dead_end(drafts: list[int]) -> list[int]:
-    end = len(drafts)
-    while end and drafts[end - 1] < 0:
-        end -= 1
-    return drafts[:end]
+def _in_use(
+    room: np.ndarray, rows: np.ndarray, starts: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`rows` has each node's row within its own tree. The result is as in `Masks`."""
+    sizes, is_used = np.diff(starts), is_filled(room)
+    is_used[starts[:-1]] = True  # a root has its mask, even if that allows nothing
+    own = np.repeat(starts[:-1], sizes) + rows
+    is_used &= own == np.arange(len(own))
+    places = np.where(is_used, is_used.cumsum() - 1, NO_MASK)
+    of_node = np.full((len(sizes), width), NO_MASK, np.int32)
+    of_node[np.arange(width) < sizes[:, None]] = np.where(rows == NO_MASK, NO_MASK, places[own])
+    return np.flatnonzero(is_used), of_node
 
 
 class TreeMasker(StructuredOutputManager):
@@ -88,31 +95,36 @@ class TreeMasker(StructuredOutputManager):
         names, allowed = structured_output_request_ids, self.allowance.seconds()
         deadline = time.perf_counter() + allowed
         drafts = [scheduled_spec_decode_tokens.get(name, []) for name in names]
-        of_node = np.full((len(names), 1 + max(map(len, drafts))), NO_MASK, np.int32)
-        drafts = [_without_dead_end(each) for each in drafts]
-        starts = np.cumsum([0, *(len(each) + 1 for each in drafts)])
+        forest, masked = Forest.unpack(drafts), [requests[name] for name in names]
+        starts = forest.starts
         if len(self.room) < starts[-1]:
-            self.room = np.empty((starts[-1], self.room.shape[1]), np.int32)
-
-        masked = [requests[name] for name in names]
-        for request in masked:
-            if request not in self.sources:
-                self.sources[request] = _Source.of(request)
+            self.room = np.empty((starts[-1] * 5 // 4, self.room.shape[1]), np.int32)
+        room, rows = self.room[: starts[-1]], np.full(starts[-1], NO_MASK, np.int32)
+        sources = [self._source(request) for request in masked]
 
         def fill(index: int, seconds: float) -> None:
-            bits = self.room[starts[index] : starts[index + 1]]
-            rows = self._fill(masked[index], drafts[index], bits, seconds)
-            of_node[index, : len(rows)] = rows
+            own, request = slice(starts[index], starts[index + 1]), masked[index]
+            kind = CopyingTraversal if sources[index].must_copy else Traversal
+            grammar = request.structured_output_request.grammar
+            self._start(request, kind(grammar, forest.tree(index), room[own], rows[own], seconds))
 
         self.workload.run(fill, len(names), allowed)
-
-        # Only the masks in use travel.
-        has_mask = of_node != NO_MASK
-        rows = (of_node + starts[:-1, None])[has_mask]
-        used, of_node[has_mask] = np.unique(rows, return_inverse=True)
+        used, of_node = _in_use(room, rows, np.array(starts), 1 + max(map(len, drafts)))
         deadline = min(deadline, time.perf_counter() + _HINTS_SHARE * allowed)
-        numbers = [self.sources[request].number for request in masked]
-        return Masks(self.room[used], of_node, self._hints(masked, deadline), numbers)
+        numbers = [each.number for each in sources]
+        return Masks(room, used, of_node, numbers, self._hints(masked, deadline))
+
+    def _source(self, request: Request) -> _Source:
+        if (source := self.sources.get(request)) is None:
+            source = self.sources[request] = _Source.of(request)
+        return source
+
+    def _start(self, request: Request, traversal: Traversal) -> None:
+        bounds_of = partial(self._get_constraint_bounds, request)
+        if bounds_of([]).constraint_start == 0:
+            traversal.from_grammar()
+        else:
+            traversal.from_reasoning(bounds_of, self._masked_reasoning_ends(request))
 
     def _hints(self, requests: list[Request], deadline: float) -> np.ndarray | None:
         """Hints get the time that the masks have left. Requests take turns, since a hint lasts."""
@@ -139,16 +151,3 @@ class TreeMasker(StructuredOutputManager):
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
         size = self.vllm_config.model_config.get_vocab_size()
         return [*(token if token < size else -1 for token in tokens), -1]
-
-    def _fill(
-        self, request: Request, drafts: list[int], bits: np.ndarray, seconds: float
-    ) -> np.ndarray:
-        structured = request.structured_output_request
-        kind = CopyingTraversal if self.sources[request].must_copy else Traversal
-        traversal = kind(structured.grammar, Tree.unpack(drafts), bits, seconds)
-        bounds_of = partial(self._get_constraint_bounds, request)
-        if bounds_of([]).constraint_start == 0:
-            traversal.from_grammar()
-        else:
-            traversal.from_reasoning(bounds_of, self._masked_reasoning_ends(request))
-        return traversal.of_node

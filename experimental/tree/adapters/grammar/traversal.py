@@ -12,7 +12,15 @@ from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
-from ...grammar.messages import NO_MASK, Tree
+from ...grammar.messages import Tree
+
+# It marks a row's first word. A mask that happens to begin so is left out, which costs only speed.
+_UNTOUCHED = 0x5A3C96E1
+
+
+def is_filled(bits: np.ndarray) -> np.ndarray:
+    """xgrammar clears the row of a node that is forbidden or ends the grammar, and skips others."""
+    return (bits[:, 0] != _UNTOUCHED) & (bits.view(np.uint32).max(1) > 0)
 
 
 class Traversal:
@@ -23,12 +31,11 @@ class Traversal:
         grammar: StructuredOutputGrammar,
         tree: Tree,
         bits: np.ndarray,  # [nodes, words]: room for the masks
+        of_node: np.ndarray,  # [nodes], all NO_MASK: it gets each node's row of `bits`
         seconds: float = math.inf,
     ) -> None:
-        self.grammar, self.tree, self.bits, self.seconds = grammar, tree, bits, seconds
-        self.tensor = torch.from_numpy(bits)
-        self.deadline = time.perf_counter() + seconds
-        self.of_node = np.full(len(bits), NO_MASK, np.int32)  # the result: each node's row of bits
+        self.grammar, self.tree, self.bits, self.of_node = grammar, tree, bits, of_node
+        self.seconds, self.deadline = seconds, time.perf_counter() + seconds
 
     def from_grammar(self) -> None:
         """The grammar already constrains the request at the root."""
@@ -51,13 +58,11 @@ class Traversal:
         self._reason(0, [], bounds_of)
 
     def _in_one_call(self, grammar: XgrammarGrammar) -> None:
-        self.bits[:] = 0
-        tokens, first_child, next_sibling = torch.from_numpy(np.array(self.tree, np.int64))
+        """Every node gets its own row. `is_filled` tells which of those hold a mask."""
+        self.bits[:, 0], self.of_node[:] = _UNTOUCHED, np.arange(len(self.bits))
+        tokens, first_child, next_sibling = self.tree
         limit = self.seconds if self.seconds < math.inf else -1.0
-        grammar.matcher.traverse_draft_tree(first_child, next_sibling, tokens, self.tensor, limit)
-        # A row stays empty if its node is forbidden, ends the grammar or was not reached.
-        filled = np.flatnonzero(self.bits.view(np.uint32).max(1))
-        self.of_node[filled], self.of_node[0] = filled, 0
+        grammar.matcher.traverse_draft_tree(first_child, next_sibling, tokens, self.bits, limit)
 
     def _reason(
         self, node: int, path: list[int], bounds_of: Callable[[list[int]], ConstraintBounds]
@@ -66,7 +71,7 @@ class Traversal:
         for child in self._open_children(node):
             if time.perf_counter() > self.deadline:
                 return
-            longer = [*path, self.tree.tokens[child]]
+            longer = [*path, self.tree.tokens.item(child)]
             bounds = bounds_of(longer)
             if bounds.constraint_start > len(longer):
                 self._reason(child, longer, bounds_of)
@@ -76,7 +81,7 @@ class Traversal:
                 self._enter(child)
 
     def _constrain(self, node: int) -> None:
-        self.grammar.fill_bitmask(self.tensor, node)
+        self.grammar.fill_bitmask(torch.from_numpy(self.bits), node)
         self.of_node[node] = node
         for child in self._open_children(node):
             if time.perf_counter() > self.deadline:
@@ -89,7 +94,7 @@ class Traversal:
 
     def _advance(self, node: int) -> bool:
         """The grammar takes the node's token and masks its subtree. False means it refused."""
-        is_taken = self.grammar.accept_tokens("", [self.tree.tokens[node]])
+        is_taken = self.grammar.accept_tokens("", [self.tree.tokens.item(node)])
         # The token that ends the grammar needs no node: the target samples it at the parent.
         if is_taken and not self.grammar.is_terminated():
             self._constrain(node)
@@ -97,11 +102,11 @@ class Traversal:
 
     def _open_children(self, node: int) -> list[int]:
         """A child is open if the node's mask allows its token."""
-        mask, tokens = self.bits[self.of_node[node]], self.tree.tokens
+        mask, tokens = self.bits[self.of_node[node]], self.tree.tokens.item
         return [
             child
             for child in self.tree.children(node)
-            if mask.item(tokens[child] // 32) >> tokens[child] % 32 & 1
+            if mask.item(tokens(child) // 32) >> tokens(child) % 32 & 1
         ]
 
 

@@ -8,15 +8,16 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.outputs import DraftTokenIds
-from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np, stream
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from ...candidates.hints import HINT_TOKENS
 from ...grammar.messages import Masks, pack
+from ...grammar.parcel import Parcel
 from ...trees import Trees
 from ...verify.masks import DeviceMasks
 
@@ -58,12 +59,9 @@ class MaskReceiver(StructuredOutputsWorker):
         self,
         apply: Callable[[Tensor, Tensor, DeviceMasks], None],  # takes the logits and their starts
         device: torch.device,
-        has_memory: bool,
     ) -> None:
         """vLLM's setup is skipped: its kernel reads host memory, and a tree outgrows its pools."""
-        self.apply, self.device, self.has_memory = apply, device, has_memory
-        self.copy_stream = torch.cuda.Stream(device)
-        self.bits = torch.empty(0, dtype=torch.int32, device=device)
+        self.apply, self.device, self.copy_stream = apply, device, torch.cuda.Stream(device)
 
     def apply_grammar_bitmask(
         self,
@@ -74,28 +72,16 @@ class MaskReceiver(StructuredOutputsWorker):
     ) -> None:
         masks = grammar_bitmask
         if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
-            none = np.full((len(grammar_req_ids), HINT_TOKENS), -1, np.int32)
-            masks = Masks(masks[:1], np.zeros((len(none), 1), np.int32), none, [0] * len(none))
-        main_stream = torch.cuda.current_stream()
-        if len(self.bits) < len(masks.bits):
-            self.bits = self.bits.new_empty(len(masks.bits) * 5 // 4, masks.bits.shape[1])
-            self.copy_stream.wait_stream(main_stream)  # which may still read that memory
-        # On its own stream, the large copy need not wait for the target.
-        with torch.cuda.stream(self.copy_stream):
-            bits = async_tensor_h2d(masks.bits, out=self.bits[: len(masks.bits)])
+            zeros = np.zeros((len(grammar_req_ids), 1), np.int32)
+            none = np.full((len(zeros), HINT_TOKENS), -1, np.int32)
+            masks = Masks(masks, zeros[0], zeros, [0] * len(zeros), none)
         index_of = {name: index for index, name in enumerate(input_batch.req_ids)}
-        indices = [index_of[name] for name in grammar_req_ids]
-        requests = async_tensor_h2d(indices, self.device, torch.int32)
-        of_node = async_tensor_h2d(masks.of_node, self.device, torch.int32)
-        hints = grammars = None
-        if masks.hints is not None:
-            hints = async_tensor_h2d(masks.hints, self.device, torch.int32)
-        if self.has_memory and masks.grammars:
-            by_request = np.zeros(input_batch.num_reqs, np.int64)
-            by_request[indices] = masks.grammars
-            grammars = async_tensor_h2d(by_request, self.device)
-
+        parcel = Parcel(masks, [index_of[name] for name in grammar_req_ids], len(index_of))
+        staged = torch.empty(parcel.size, dtype=torch.int32, device="cpu", pin_memory=PIN_MEMORY)
+        parcel.write(staged.numpy())
+        main_stream = torch.cuda.current_stream()
+        with stream(self.copy_stream, main_stream):  # so that it need not wait for the target
+            arrived = staged.to(self.device, non_blocking=True)
+        arrived.record_stream(main_stream)
         main_stream.wait_stream(self.copy_stream)
-        uploaded = DeviceMasks(bits, of_node, requests, hints, grammars)
-        self.apply(logits, input_batch.cu_num_logits, uploaded)
-        self.copy_stream.wait_stream(main_stream)  # before it overwrites the masks
+        self.apply(logits, input_batch.cu_num_logits, parcel.read(arrived))
