@@ -1,4 +1,4 @@
-"""Runs `graft serve` on a free local port, with no GPU visible."""
+"""Runs `graft serve` on a free local port. It sees a GPU only with --gpu."""
 
 import contextlib
 import json
@@ -86,12 +86,11 @@ def server(folder, *arguments, is_fresh=False, python=(sys.executable,)):
     # It must choose the emulator by itself, and run as a server does.
     left_out = {*emulator.ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING"}
     environment = {name: value for name, value in os.environ.items() if name not in left_out}
-    environment |= {
-        "CUDA_VISIBLE_DEVICES": "",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_API_KEY": API_KEY,
-        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing vLLM again
-    }
+    environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_API_KEY": API_KEY}
+    if emulator.requested():  # A fork saves importing vLLM again, but could not use CUDA.
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    else:
+        environment, is_fresh = os.environ | environment, True
     arguments = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
     (log := folder / "server.log").write_text("")
     if is_fresh:
