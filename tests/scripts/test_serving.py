@@ -28,7 +28,7 @@ def runs_of(speeds):
     latencies = [f"{name}_p{rank}_ms" for name in ("token", "first_token") for rank in (50, 99)]
     return [
         {"server": server, "wave": wave, "case": "long", "users": 8, "tokens_a_second": each}
-        | {"tokens_a_step": None, "estimated_speed_up": None}
+        | {"tokens_a_step": None, "estimated_speed_up": None, "gpu_busy": None}
         | dict.fromkeys(latencies, 1000 / each)
         for (server, wave), speed in speeds.items()
         for each in (speed / 2, speed, speed + 1)

@@ -8,6 +8,23 @@ unfiltered:
   about: 32 tokens of Python to continue, at temperature 1
   prompt_tokens: 32
   sampling: &unfiltered {temperature: 1, top_p: 1, top_k: 0}  # over the model's own defaults
+records:
+  about: 32 tokens of Python, answered with a list of small objects under a JSON schema, at temperature 1
+  takes_own_prompts: false
+  sampling:
+    <<: *unfiltered
+    structured_outputs:
+      json:
+        type: array
+        minItems: 8
+        items:
+          type: object
+          additionalProperties: false
+          required: [name, kind, count]
+          properties:
+            name: {type: string, maxLength: 12}
+            kind: {enum: [file, folder, link]}
+            count: {type: integer, minimum: 0, maximum: 999}
 long:
   about: 2,000 tokens of Python to continue, at temperature 1
   prompt_tokens: 2000

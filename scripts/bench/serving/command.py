@@ -171,13 +171,16 @@ def _can_chat(model: str) -> bool:
 
 
 async def _run(server: Server, requests: list[Request], load: Load) -> dict[str, Any]:
+    from scripts.bench.serving.busy import gpu_busy  # imports torch
+
     async with Api(server.url) as api:
         start, busy = time.monotonic(), time.process_time()
-        figures = await measure_load(api, requests, load)
+        window = gpu_busy(load.ramp, load.seconds or 0)
+        figures, gpu = await asyncio.gather(measure_load(api, requests, load), window)
         busy = (time.process_time() - busy) / (time.monotonic() - start)
     if figures["errors"] or not figures["tokens_a_second"]:
         cause = next(iter(figures["errors"]), "No token arrived in time. Raise --seconds.")
         raise GraftError(f"A run on the {server.name} server failed; see {server.log}. {cause}")
     if busy > _BUSY_CLIENT:
         print("The client kept a core busy, and may have held the server back.", file=sys.stderr)
-    return figures | {"client_cpu": busy}
+    return figures | {"client_cpu": busy, "gpu_busy": gpu}

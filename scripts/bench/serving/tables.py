@@ -124,6 +124,7 @@ def _details(match: _Match) -> Row:
     steps = {
         "tokens a step: theirs": _median(match.theirs, "tokens_a_step", 2),
         "tokens a step: graft": _median(match.ours, "tokens_a_step", 2),
+        "GPU busy %: graft": _median(match.ours, "gpu_busy", 1),
         "graft's estimated speed-up": _median(match.ours, "estimated_speed_up", 2),
     }
     return match.load | {"rival": match.rival} | match.rates("theirs") | steps
