@@ -147,6 +147,10 @@ class Experiment:
         """Top-k and top-p get at most this many rows of logits at once. `rows` is vLLM's count."""
         return rows
 
+    def graph_support(self, runner: GPUModelRunner, stock: Any) -> Any:
+        """The result says which batches the target's layers can take in a CUDA graph."""
+        return stock
+
     def replace(self, name: str, owner: Any, stock: Any) -> Any:
         """vLLM has just made `stock` for the owner's attribute `name`, and keeps the result."""
         return stock

@@ -160,6 +160,13 @@ def cap_warm_up(runner: GPUModelRunner) -> int:
     return int(limits.max_num_seqs - most) if most else 0
 
 
+def graph_support(runner: GPUModelRunner, stock: Any) -> Any:
+    """`stock` is the `AttentionCGSupportInfo` of vLLM's own metadata builders."""
+    for experiment in _turned_on(runner.vllm_config):
+        stock = experiment.graph_support(runner, stock)
+    return stock
+
+
 def replace(owner: Any, name: str, stock: Any) -> Any:
     """The patches replace_* call this where vLLM makes one of its objects."""
     for experiment in _turned_on(owner.vllm_config):

@@ -42,7 +42,11 @@ class HybridModels(Models):
         text = DELTA | {"rope_parameters": rope, "mtp_num_hidden_layers": 1}
         vision = {"depth": 1, "hidden_size": 32, "out_hidden_size": 64, "num_heads": 1}
         config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
-        return self._save("seeing", config, kind=transformers.AutoModelForImageTextToText)
+        path = self._save("seeing", config, kind=transformers.AutoModelForImageTextToText)
+        sizes = {"patch_size": 16, "size": {"shortest_edge": 1024, "longest_edge": 4096}}
+        transformers.Qwen2VLImageProcessor(**sizes).save_pretrained(path)
+        transformers.Qwen3VLVideoProcessor(**sizes).save_pretrained(path)
+        return path
 
     @functools.cached_property
     def qwen3_5_moe(self):

@@ -32,7 +32,8 @@ class Layout(NamedTuple):
     num_tokens: int = 0  # rows of all the trees, roots included
     max_query_len: int = 1  # no tree has more rows
     mean_nodes: int | None = None  # if the trees share their rows, as only the device knows how
-    # In a graph that serves any batch, `Trees.num_trees` has the count, and these are upper bounds.
+    # The pass is a graph that serves any batch, whose layers read `Trees.num_trees`. While that
+    # graph is captured, the sizes here are upper bounds.
     is_on_device: bool = False
 
     @property

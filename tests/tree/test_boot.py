@@ -107,7 +107,8 @@ def test_the_profile_the_captures_and_the_warm_up_leave_no_trace(models, monkeyp
         run = started.generate(prompts, params)
     assert_same_logprobs(run, expected)
     assert run.counts["drafts"] > 0
-    assert modes == ({"FULL"} if setup in ("dense", "truncated") else {"FULL", "PIECEWISE"})
+    has_pieces = setup in ("latent", "sparse", "truncated chain")
+    assert modes == ({"FULL", "PIECEWISE"} if has_pieces else {"FULL"})
 
 
 @pytest.mark.parametrize("settings", [{"tree": "best-first", "nodes": 1}, {"trunc": 0.01}], ids=str)

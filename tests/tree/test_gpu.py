@@ -51,6 +51,7 @@ BOTH = {
     "one-launch": TRITON,
     "gemma3-images": IMAGES_ONLY,
     "gemma4-images": IMAGES_ONLY | TRITON,
+    "gemma4-shared-images": IMAGES_ONLY | TRITON,
 }
 SETUPS = {
     "best-first": ("dense", "dflash", {"tree": "best-first", "nodes": 255}, DECODE_GRAPHS),
@@ -73,6 +74,7 @@ SETUPS = {
     "eagle1": ("dense", "eagle1", {"tree": "best-first"}, {}),
     "gemma3-images": ("gemma3", "for_gemmas", BEST_FIRST, DECODE_GRAPHS),
     "gemma4-images": ("gemma4", "gemma4_dspark", BEST_FIRST, {"depth": None} | DECODE_GRAPHS),
+    "gemma4-shared-images": ("gemma4", "for_gemmas", RAGGED, COMPILED),
     "offloading": ("dense", "dflash", {"tree": "best-first"}, ANSWERS_TOO),
     "eagle3": ("dense", "eagle3", RAGGED, {}),
     "mtp": ("dense_with_mtp", "dense_with_mtp", {"tree": "star", "nodes": 255}, {}),
@@ -102,6 +104,9 @@ SETUPS = {
     "latent-fp8": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse-fp8": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
+    "delta-shared": ("qwen3_5_with_mtp", "dflash", RAGGED, {}),
+    "mamba-shared": ("nemotron_h", "standalone", RAGGED, {}),
+    "convolution-shared": ("lfm2", "standalone", RAGGED, {}),
     "convolution": ("lfm2", "standalone", BEST_FIRST | {"nodes": 63}, DECODE_GRAPHS),
 }
 
@@ -156,7 +161,6 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     paths = ["side_branches", "mixed_steps", "graph_replays"]
     paths += ["ragged_replays"] if settings is RAGGED else []
     is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]
-    is_shared &= not setup.startswith("delta")
     for name in paths + (["mixed_replays"] if is_shared else []):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop

@@ -98,13 +98,6 @@ def test_beside_graphs_for_any_batch_only_equal_trees_have_their_own(models):
     assert fewer({64: 100}) == {64: 100}
 
 
-def test_one_graph_for_trees_and_images_is_refused(models):
-    full = {"compilation_config": {"cudagraph_mode": "FULL"}}
-    assert configure(models.gemma3, models.for_gemmas, language_model_only=True, **full)
-    with pytest.raises(ValueError, match="Set cudagraph_mode to"):
-        configure(models.gemma3, models.for_gemmas, **full)
-
-
 def test_a_star_needs_a_drafter(models):
     with pytest.raises(ValueError, match="--tree needs a drafter"):
         configure(models.dense, None)

@@ -1,19 +1,20 @@
 """Mixed traffic on random trees, in a cache that forces preemption, against no speculation."""
 
 import random
+import secrets
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.lora.request import LoRARequest
 
-from graft.experimental.tree.adapters import answers
-from graft.experimental.tree.adapters.runner import TreeRunner
-from graft.experimental.tree.batch import Layout
 from graft.experimental.tree.sizing.budget import Budget
 from tests.engines import engine, engine_with, runner_of, thorough
 from tests.models import VOCABULARY
 from tests.probe import trees_of
+from tests.replays import replayed_graphs
 from tests.tree.recalls import Recalls
 from tests.tree.traffic import MAX_MODEL_LEN, constrained, random_request, serve
 
@@ -35,7 +36,7 @@ THOROUGH = ("sparse", "convolution")
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
 RAGGED = ("eagle3", "moe", "delta", "latent", "sparse")
-IN_SHARED_GRAPHS = ("shared-kv", "eagle3")  # attention runs as it does there
+IN_SHARED_GRAPHS = ("shared-kv", "eagle3", "delta", "mamba", "convolution")
 
 
 def random_tree(generator):
@@ -65,12 +66,6 @@ def with_random_trees(builder, generator):
     builder.build = build_some
 
 
-def as_a_shared_graph(trees, batch, slot_mappings, before_forward=TreeRunner.before_forward):
-    before_forward(trees, batch, slot_mappings)
-    sizes = (batch.num_reqs, batch.num_reqs, batch.num_tokens, trees.step.trees.size)
-    trees.layout = Layout(*sizes, trees.layout.mean_nodes, is_on_device=True)
-
-
 @pytest.mark.parametrize("setup", [thorough(each) if each in THOROUGH else each for each in SETUPS])
 def test_every_response_is_the_one_without_speculation(models, monkeypatch, pytestconfig, setup):
     target, drafter, builder, blocks, backend, reasoner = SETUPS[setup]
@@ -80,7 +75,7 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     count = pytestconfig.option.requests
     requests = [random_request(generator, prefix, adapter, backend) for _ in range(count)]
     if setup in WITH_MEMORY:  # some come again, and some of those from another user
-        monkeypatch.setattr(answers.secrets, "randbits", random.Random(0).getrandbits)
+        monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
         again = generator.sample(requests, count // 3)
         requests += [replace(each, delay=2, salt=generator.choice([None, "b"])) for each in again]
 
@@ -96,9 +91,11 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
         settings |= {"nodes": "auto", "max_nodes": NODES}
         sizes = (0, 1, 3, 3, 3, 7, 7, NODES)
         monkeypatch.setattr(Budget, "choose", lambda *unused: generator.choice(sizes))
-    if setup in IN_SHARED_GRAPHS:
-        monkeypatch.setattr(TreeRunner, "before_forward", as_a_shared_graph)
-    with engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
+    graphs = nullcontext()
+    if setup in IN_SHARED_GRAPHS:  # larger steps run without a graph
+        graphs = replayed_graphs(CUDAGraphMode.FULL)
+        cramped["compilation_config"] = {"max_prefill_cudagraph_capture_tokens": 64}
+    with graphs, engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
         with_random_trees(trees_of(runner_of(tree)).step.builder, generator)
         recalls = Recalls(tree) if setup in WITH_MEMORY else None
         results = serve(tree.llm.llm_engine, requests)
@@ -110,6 +107,9 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     seen["grammars on side branches"] = sum("structured_outputs" in r.options for r in rescued)
     if setup in RAGGED:
         seen["ragged steps"] = counts["ragged_steps"]
+    if setup in IN_SHARED_GRAPHS:
+        seen["replays with a prefill"] = counts["mixed_replays"]
+        seen["prefills with no graph"] = counts["mixed_steps"] - counts["mixed_replays"]
     if recalls:
         seen["remembered tokens"] = recalls.accepted
     print(f"FIGURE {setup}: {len(results)} responses, {seen}")

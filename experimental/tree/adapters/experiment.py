@@ -51,6 +51,7 @@ class TreeExperiment(Experiment):
         "filter_rows",
         "fits_lora",
         "fuse_delta",
+        "graph_support",
         "join_scheduler",
         "latent_rows",
         "may_chunk_scores",
@@ -134,6 +135,11 @@ class TreeExperiment(Experiment):
         from .sampler import max_chunk_rows
 
         return min(rows, max(max_chunk_rows(config), config.scheduler_config.max_num_seqs))
+
+    def graph_support(self, runner: GPUModelRunner, stock: Any) -> Any:
+        from .graphs import graph_support
+
+        return graph_support(runner, stock)
 
     def replace(self, name: str, owner: Any, stock: Any) -> Any:
         if name == "structured_output_manager":  # in the scheduler's process, which has no model

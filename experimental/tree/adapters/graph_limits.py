@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from ..shape import Shape
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
 logger = init_logger("vllm.graft.tree")
 
@@ -51,11 +51,6 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
 def ranks_step_together(config: VllmConfig) -> bool:
     """A MoE's data-parallel ranks exchange tokens, in ways that limit what a graph can hold."""
     return config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
-
-
-def has_only_plain_attention(model: ModelConfig) -> bool:
-    """Only plain attention can find a batch's trees inside a graph that also takes prefills."""
-    return not (model.use_mla or model.is_hybrid or model.is_attention_free)
 
 
 def _is_any_given(*values: object) -> bool:

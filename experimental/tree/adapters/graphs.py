@@ -22,8 +22,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.models.interfaces import supports_realtime
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
+from vllm.v1.worker.gpu.attn_utils import AttentionCGSupportInfo, get_attn_cg_support
 from vllm.v1.worker.gpu.cudagraph_utils import (
     BatchExecutionDescriptor,
     CudaGraphManager,
@@ -36,6 +37,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from ..batch import NO_TREES, Layout
 from ..sizing.sizer import room_for
 from .config import shape_of
+from .graph_limits import ranks_step_together
+from .layers.recurrent.config import is_recurrent
 
 if TYPE_CHECKING:
     from .runner import TreeRunner
@@ -46,12 +49,18 @@ _MOST_EQUAL = 64  # requests. In larger batches the shared graphs' idle kernels 
 _Forward = Callable[[CUDAGraphMode], None]
 
 
+def graph_support(runner: GPUModelRunner, stock: AttentionCGSupportInfo) -> AttentionCGSupportInfo:
+    """With trees, recurrent layers take any batch in a graph."""
+    if runner.model_config.use_mla or ranks_step_together(runner.vllm_config):
+        return stock
+    return get_attn_cg_support(runner.attn_groups, runner.vllm_config)
+
+
 def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode:
     """The mode becomes FULL where the user left it open and every backend allows it."""
     is_default = resolved == CUDAGraphMode.FULL_AND_PIECEWISE
-    # A model that takes images may decide in Python what a prefill needs, which a graph would fix.
-    is_text = not runner.model_config.supports_multimodal_inputs
-    if not (is_default and is_text and shape_of(runner.speculative_config).may_share_graphs):
+    may_share = shape_of(runner.speculative_config).may_share_graphs
+    if not (is_default and may_share) or supports_realtime(runner.model):  # audio in every step
         return resolved
     supports = [get_attn_cg_support(runner.attn_groups, runner.vllm_config)]
     if isinstance(runner.speculator, DraftModelSpeculator):
@@ -84,6 +93,8 @@ class _TreeGraphs(CudaGraphManager):
     def _add_decode_graphs(self) -> None:
         """In mode FULL, vLLM has no graphs for equal requests, which need fewer kernels."""
         mode, lengths = CUDAGraphMode.FULL, fewer(self.decode_max_reqs)
+        if is_recurrent(self.trees.runner.model_config):  # 0 nodes keep vLLM's own kernels
+            lengths[min(lengths)] = self.decode_max_reqs[min(lengths)]
         equal = CudaGraphManager(
             self.vllm_config,
             self.device,
@@ -123,9 +134,13 @@ class _TreeGraphs(CudaGraphManager):
                 max_query_len = layout.max_query_len - 1 + self.added_rows
             # A standalone drafter gives no longest request, and would so match no graph with room.
             max_query_len = max_query_len or uniform_token_count
-        return super().dispatch(
+        graph = super().dispatch(
             num_reqs, num_tokens, uniform_token_count, num_active_loras, max_query_len, num_ubatches
         )
+        if self.trees.has_media and _is_shared(graph):
+            sizes = {"num_reqs": num_reqs, "num_tokens": num_tokens}
+            return replace(graph, cg_mode=CUDAGraphMode.NONE, **sizes)
+        return graph
 
     def capture(
         self,
@@ -155,7 +170,7 @@ class _TreeGraphs(CudaGraphManager):
             # short requests would take gigabytes for their states, which no profile has counted.
             rows = -(-tokens // requests)
             return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
-        if rows is None and tokens > 1:
+        if _is_shared(graph):
             return Layout(requests, requests, tokens, size, is_on_device=True)
         if rows is None or rows <= self.added_rows:
             return NO_TREES
@@ -167,6 +182,11 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
         self.trees, self.added_rows, config = trees, 1, runner.vllm_config
         lengths = config.get_decode_cudagraph_query_lens(runner.decode_query_len)
         super().__init__(config, runner.device, mode, lengths, runner.lora_capture_cases)
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
+        graph = super().dispatch(*args, **kwargs)
+        self.trees.see_graph(_is_shared(graph))
+        return graph
 
 
 class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
@@ -184,6 +204,12 @@ class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
         rows = trees.shape.nodes + added_rows
         lengths = trees.runner.vllm_config.get_decode_cudagraph_query_lens(rows)
         super().__init__(config, device, mode, lengths)
+
+
+def _is_shared(graph: BatchExecutionDescriptor) -> bool:
+    """A shared graph serves any batch of up to its tokens."""
+    is_whole = graph.cg_mode == CUDAGraphMode.FULL
+    return is_whole and graph.uniform_token_count is None
 
 
 def fewer(graphs: Mapping[int, int]) -> dict[int, int]:

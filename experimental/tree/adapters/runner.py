@@ -25,7 +25,7 @@ from graft.settings import Settings
 
 from ..batch import NO_TREES, Layout, Plan, StepResult, TreeBatch
 from ..builders.builder import GrammarClues
-from ..candidates.answers import NOBODY
+from ..candidates.answers import unused_owners
 from ..candidates.arrivals import Arrival
 from ..sizing.layout import RowLimits, lay_out
 from ..step import TreeStep
@@ -38,6 +38,7 @@ from .drafters.speculator import TreeSpeculator
 from .grammar.worker import TreeSender
 from .graphs import FirstPassGraphs
 from .layers import TargetLayers
+from .media import MediaRows
 from .ranks import from_first_rank
 from .sampler import max_chunk_rows
 from .scheduler import RESULT, plan_of
@@ -52,6 +53,7 @@ class TreeRunner(StepHooks):
     # These are of the step that is under way.
     plan: Plan
     layout: Layout = NO_TREES
+    has_media = False
     batch: TreeBatch
     clues: GrammarClues
     result: StepResult
@@ -73,7 +75,8 @@ class TreeRunner(StepHooks):
         can_share = self.shape.is_auto and self.shape.is_calibrated and not runner.lora_config
         can_share &= self.drafter.takes_unequal_trees
         self.step = TreeStep(builder, self.drafter.temperatures, from_first_rank, can_share)
-        self.sender = TreeSender(runner.device, builder.trees)
+        self.sender, self.media = TreeSender(runner.device, builder.trees), MediaRows()
+        self.unused_owners = unused_owners()
         self.idx_mapping = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=runner.device)
         self.cu_num_logits = builder.trees.parents.new_zeros(runner.max_num_reqs + 1)
         # A drafter may pad its vocabulary further than the target. Tuned scores leave that out.
@@ -119,11 +122,14 @@ class TreeRunner(StepHooks):
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.drafter.begin_step(scheduled)
         self.plan, self.clues = plan_of(scheduled), GrammarClues()
+        self.has_media = self.media.are_in(scheduled)
         slots = self.runner.req_states.req_id_to_index
         owners = self.plan.memory.owners if self.plan.memory else {}
         arrivals = [
             Arrival(
-                slots[new.req_id], _temperature(new.sampling_params), owners.get(new.req_id, NOBODY)
+                slots[new.req_id],
+                _temperature(new.sampling_params),
+                owners.get(new.req_id) or next(self.unused_owners),
             )
             for new in scheduled.scheduled_new_reqs
         ]
@@ -134,6 +140,9 @@ class TreeRunner(StepHooks):
         if num_drafts is None or not self.layout.mean_nodes:
             return num_tokens
         return num_tokens - int(num_drafts.sum()) + self.layout.num_nodes
+
+    def see_graph(self, is_shared: bool) -> None:
+        self.layout = self.layout._replace(is_on_device=is_shared)
 
     def share_rows(self, stock: Any) -> Any:
         return self._shares(self.layout) if self.layout.mean_nodes else stock

@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.config.engram import model_has_engram_layers
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models.interfaces import supports_realtime
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -17,7 +18,6 @@ from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
 from ..candidates.lookup import MAX_VOCABULARY
-from .graph_limits import has_only_plain_attention
 from .layers import check_layer
 from .layers.attention.kind import KV_DTYPES
 from .layers.recurrent import config as recurrent
@@ -97,7 +97,6 @@ def check_config(config: VllmConfig) -> None:
     )
     if recurrent.is_recurrent(model):
         _refuse(recurrent.conflicts(config))
-    _check_graphs(config)
     _check_kv_dtype(config)
 
 
@@ -136,12 +135,14 @@ def check_runner(runner: GPUModelRunner) -> None:
     """Some conflicts show only once the model runner has loaded."""
     plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
     _refuse({"logits processor plugins": plugins})
-    _check_graphs(runner.vllm_config)
     check_context(runner.vllm_config)  # --max-model-len auto has its value only now
     # Only now has vLLM given up that mode for the backends that lack it.
     is_shared = runner.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
-    is_plain = has_only_plain_attention(runner.model_config)
-    _refuse({"cudagraph_mode=FULL on MLA or recurrent layers": is_shared and not is_plain})
+    conflicts = {
+        "cudagraph_mode=FULL on MLA layers": runner.model_config.use_mla,
+        "cudagraph_mode=FULL on a realtime model": supports_realtime(runner.model),
+    }
+    _refuse(conflicts if is_shared else {})
 
 
 def check_context(config: VllmConfig) -> None:
@@ -163,15 +164,6 @@ def warm_up_len(config: VllmConfig) -> int:
     first_step = nodes + 2 + config.speculative_config.max_num_new_slots_for_drafting
     is_alone = min(limits.max_num_seqs, limits.max_num_batched_tokens // first_step) < 2
     return 2 * nodes + 4 if is_alone else 4 * nodes + 7
-
-
-def _check_graphs(config: VllmConfig) -> None:
-    is_shared = config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
-    if is_shared and config.model_config.supports_multimodal_inputs:
-        raise GraftError(
-            "Trees cannot share one CUDA graph with prefills that hold images. Set cudagraph_mode "
-            "to FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
-        )
 
 
 def _refuse(conditions: dict[str, object], remedy: str = _WITHOUT) -> None:

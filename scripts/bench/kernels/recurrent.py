@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveInt
 
 from graft.experimental.tree.layers.recurrent.commit import Stack, commit
-from graft.experimental.tree.layers.recurrent.convolve import convolve
+from graft.experimental.tree.layers.recurrent.convolve import convolve, list_taps
 from graft.experimental.tree.layers.recurrent.scan import scan
 from graft.experimental.tree.layers.recurrent.tensors import Convolution, Recurrence, Rule
 from scripts.bench.kernels.batch import placed, random
@@ -40,8 +40,9 @@ def measure(
     inputs, times = random(tokens, channels), random(tokens, heads)
     outputs = (times, times if rule.is_delta else None, random(tokens, heads, value_size))
     paths = (places.query_start_loc, places.seq_lens, torch.full_like(places.seq_lens, _ACCEPTED))
+    taps = list_taps(places, trees, 4)
     stages: dict[str, Callable[[int], object]] = {
-        "convolve": lambda layer: convolve(inputs, layers[layer][0], places, trees),
+        "convolve": lambda layer: convolve(inputs, layers[layer][0], taps, trees),
         "scan": lambda layer: scan(inputs, *outputs, layers[layer][1], places, trees),
     }
     took = {stage: microseconds_a_call(work, _LAYERS) for stage, work in stages.items()}

@@ -1,12 +1,16 @@
 """Trees on models with recurrent layers, against no speculation. Exact, in float32."""
 
+import itertools
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
 
 from graft.errors import GraftError
 from graft.experimental.tree.adapters.layers.recurrent import kind
+from graft.experimental.tree.sizing.budget import Budget
 from tests.engines import (
     assert_same_logprobs,
     engine,
@@ -15,6 +19,7 @@ from tests.engines import (
     random_prompts,
     thorough,
 )
+from tests.replays import replayed_graphs
 from tests.tree.unchanged import BEST_FIRST, PROMPTS, assert_greedy_in_transformers, run_unchanged
 
 pytestmark = pytest.mark.emulated
@@ -133,10 +138,14 @@ def test_a_step_in_which_a_long_prompt_would_wait_for_ever_is_refused(models):
         pass
 
 
+@pytest.mark.parametrize("in_graphs", [False, True])
 @pytest.mark.parametrize("family", ["lfm2", thorough("nemotron_h")])
-def test_a_prefill_beside_a_tree_leaves_its_checkpoint_for_the_prefix_cache(models, family):
+def test_a_prefill_beside_a_tree_leaves_its_checkpoint_for_the_prefix_cache(
+    models, family, in_graphs
+):
     target, settings = getattr(models, family), {"tree": "best-first", "nodes": 15}
-    with engine(target, models.standalone, 4, settings) as tree:
+    graphs = replayed_graphs(CUDAGraphMode.FULL) if in_graphs else nullcontext()
+    with graphs, engine(target, models.standalone, 4, settings, max_num_seqs=2) as tree:
         core = tree.llm.llm_engine
         block = core.vllm_config.cache_config.block_size
         prompts, params = random_prompts(2 * block + 2), greedy(3, logprobs=2)
@@ -147,4 +156,25 @@ def test_a_prefill_beside_a_tree_leaves_its_checkpoint_for_the_prefix_cache(mode
             core.step()
         run = tree.generate(prompts, params)
     assert run.counts["mixed_steps"] > 0 and run.counts["prefix_cache_hits"] >= block
+    assert run.counts["mixed_replays"] == run.counts["mixed_steps"] * in_graphs
     assert_same_logprobs(run, unspeculated(target, prompts, params))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["seeing_with_mtp", *map(thorough, ("qwen3_next", "olmo_hybrid", "falcon_h1", "mamba2"))],
+)
+def test_by_default_every_step_replays_a_whole_graph(models, monkeypatch, family):
+    target, sizes = getattr(models, family), itertools.cycle([3, 0, 0, 7, 3])
+    prompts, params = random_prompts(3, 90, 1), [*PARAMS, greedy(4, logprobs=2)]
+    expected = unspeculated(target, prompts, params)
+    monkeypatch.setattr(Budget, "choose", lambda *unused: next(sizes))
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 48, "enable_prefix_caching": False}
+    settings = {"tree": "best-first", "max_nodes": 15}
+    with (
+        replayed_graphs(CUDAGraphMode.FULL_AND_PIECEWISE),
+        engine(target, models.standalone, 4, settings, **limits) as tree,
+    ):
+        run = tree.generate(prompts, params)
+    assert_same_logprobs(run, expected)
+    assert run.counts["mixed_replays"] == run.counts["mixed_steps"] > 0

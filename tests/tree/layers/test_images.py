@@ -7,12 +7,14 @@ import pytest
 import torch
 import transformers
 from vllm import EngineArgs, SamplingParams
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from graft.experimental.tree.adapters.layers.attention.rest import metadata_after
 from graft.experimental.tree.batch import Layout
 from tests.engines import assert_same_logprobs, engine, engine_with, greedy, thorough, with_settings
 from tests.image_models import IMAGES_ONLY, image_prompts
+from tests.replays import replayed_graphs
 
 pytestmark = pytest.mark.emulated
 
@@ -41,6 +43,23 @@ def test_output_is_that_without_speculation(models, target, drafter, settings):
         run = tree.generate(prompts, PARAMS)
     assert_same_logprobs(run, expected)
     assert run.counts["side_branches"] >= 3 and run.counts["mixed_steps"] > 0
+
+
+@pytest.mark.parametrize("target", ["gemma4", thorough("gemma3")])
+def test_only_a_step_with_an_images_rows_goes_without_a_whole_graph(models, target):
+    target, options = getattr(models, target), IMAGES_ONLY | {"max_num_seqs": 2}
+    text, *images = image_prompts(target)
+    # The text is prefilled beside the tree of a request that has an image, and then an image is.
+    prompts, params = [images[0], text, text, images[1]], [greedy(48, logprobs=2), *[SEEDED] * 3]
+    with engine(target, **options) as plain:
+        expected = plain.generate(prompts, params)
+    with (
+        replayed_graphs(CUDAGraphMode.FULL_AND_PIECEWISE),
+        engine_with(models, "for_gemmas", STAR, 2, target, **options) as tree,
+    ):
+        run = tree.generate(prompts, params)
+    assert_same_logprobs(run, expected)
+    assert (run.counts["mixed_steps"], run.counts["mixed_replays"]) == (2, 1)
 
 
 def test_flash_attention_gets_the_images_of_the_rows_after_the_trees():

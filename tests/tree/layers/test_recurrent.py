@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from graft.experimental.tree.layers.recurrent.commit import Stack, commit
-from graft.experimental.tree.layers.recurrent.convolve import convolve
+from graft.experimental.tree.layers.recurrent.convolve import convolve, list_taps
 from graft.experimental.tree.layers.recurrent.scan import scan
 from graft.experimental.tree.layers.rows import TreeRows
 from tests.tree.layers.recurrent_reference import Layer
@@ -53,7 +53,10 @@ class Step:
         sizes = (self.block_size, (self.mean_rows or trees.size) * len(self.lengths), trees.size)
         rows = TreeRows(starts, self.lengths, self.tables[index], *sizes)
         inputs, times, steps = self.rows[index].split([layer.channels, *[layer.heads] * 2], 1)
-        mixed = convolve(inputs, layer.convolution, rows, trees)
+        taps = list_taps(
+            rows._replace(num_tokens=len(inputs)), trees, layer.convolution.weight.shape[1]
+        )
+        mixed = convolve(inputs, layer.convolution, taps, trees)
         if layer.recurrence is None:
             return mixed
         out = mixed.new_empty(len(mixed), *layer.recurrence.states.shape[1:3])

@@ -19,7 +19,7 @@ from ...layers.rows import TreeRows
 class TreeMetadata(NamedTuple):
     rows: TreeRows
     num_decode_tokens: int  # of all the trees, under the name by which vLLM's layers ask for it
-    rest: Any  # vLLM's metadata for the requests that follow, or None
+    rest: Any  # for the requests that follow, or None. It is vLLM's unless `rows.is_on_device`.
 
 
 class TreeMetadataBuilder(AttentionMetadataBuilder):
@@ -30,7 +30,6 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         arguments = (stock.kv_cache_spec, group.layer_names, config, stock.device)
         super().__init__(*arguments)
         self.plain, self.layout = type(stock)(*arguments), layout
-        self._cudagraph_support = stock._cudagraph_support
 
     def build(
         self,

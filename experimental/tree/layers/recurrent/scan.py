@@ -12,17 +12,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...rounding import next_power_of_2
 from ...trees import Trees
 from ..rows import TreeRows
 from .tensors import Recurrence
 
 _MOST_TILE = 64  # nodes. A larger tree is solved a tile at a time.
+_LANES = 16  # trees at once. A graph may have room for far more than a step has.
 
 
 @triton.jit
 def inverse_length(vectors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     vectors = vectors.to(tl.float32)
     return tl.rsqrt(tl.sum(vectors * vectors, AXIS) + 1e-6)
+
+
+@triton.jit
+def softplus(values: tl.tensor) -> tl.tensor:
+    return tl.where(values > 20, values, tl.log(1 + tl.exp(values)))
 
 
 @triton.jit
@@ -44,8 +51,7 @@ def _gate(tree: tl.tuple, gate_ptr: tl.tensor, stride: tl.tensor, node: tl.tenso
 @triton.jit
 def _time_step(tree: tl.tuple, clock: tl.tuple, node: tl.tensor) -> tl.tensor:
     times_ptr, stride, bias = clock
-    time = _gate(tree, times_ptr, stride, node) + bias
-    return tl.where(time > 20, time, tl.log(1 + tl.exp(time)))
+    return softplus(_gate(tree, times_ptr, stride, node) + bias)
 
 
 @triton.jit
@@ -86,6 +92,7 @@ def _scan_kernel(
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     block_size: tl.tensor,
+    num_trees_ptr: tl.tensor,
     idx_mapping_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
@@ -108,96 +115,101 @@ def _scan_kernel(
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    request, head = tl.program_id(0), tl.program_id(1)
-    start = tl.load(query_start_loc_ptr + request)
-    rows = tl.load(query_start_loc_ptr + request + 1) - start
-    if rows == 0:
-        return
-    start = start.to(tl.int64)
-    length, slot = tl.load(seq_lens_ptr + request), tl.load(idx_mapping_ptr + request)
-    block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(tl.int64)
-    tree = (ancestors_ptr + slot * SIZE * WORDS, tokens_ptr + slot * SIZE, rows)
-    time_bias = tl.load(time_bias_ptr + head).to(tl.float32)
-    clock = (times_ptr + start * times_stride + head, times_stride, time_bias)
-    rate = tl.load(rates_ptr + head).to(tl.float32)
-    if IS_DELTA:
-        rate = -tl.exp(rate)
-
-    k, v = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    has_k, has_v = (k < K)[None, :], (v < V)[None, :]
-    state_at = states_ptr + block * states_stride + (head * V + v[None, :]) * K + k[:, None]
-    has_state = (k < K)[:, None] & has_v & (length > rows) & (block > 0)
-    state = tl.load(state_at, has_state, 0).to(tl.float32)
-    mixed_ptr += start * CHANNELS
-    by_key = mixed_ptr + head // (HEADS // KEY_HEADS) * K + k[None, :]
-    by_value = (start * HEADS + head) * V + v[None, :]
-
-    for first in tl.range(0, tl.minimum(rows, NODES) if NODES > TILE else 1, TILE, num_stages=1):
-        node = first + tl.arange(0, TILE)
-        exists, row = (node < rows)[:, None], node[:, None]
-        queries = tl.load(by_key + QUERIES + row * CHANNELS, exists & has_k, 0)
-        keys = tl.load(by_key + KEYS + row * CHANNELS, exists & has_k, 0)
-        values_at = mixed_ptr + VALUES + head * V + row * CHANNELS + v[None, :]
-        values = tl.load(values_at, exists & has_v, 0).to(tl.float32)
-        time_step = _time_step(tree, clock, node)
-        step = time_step
+    head = tl.program_id(1)
+    trees, lanes = tl.load(num_trees_ptr), tl.num_programs(0)
+    # What the compiler would move out of this loop would cost half of the registers.
+    for request in tl.range(tl.program_id(0), trees, lanes, num_stages=1, disable_licm=True):
+        start = tl.load(query_start_loc_ptr + request)
+        rows = tl.load(query_start_loc_ptr + request + 1) - start
+        start = start.to(tl.int64)
+        length, slot = tl.load(seq_lens_ptr + request), tl.load(idx_mapping_ptr + request)
+        block = tl.load(table_ptr + request * table_stride + (length - 1) // block_size).to(
+            tl.int64
+        )
+        tree = (ancestors_ptr + slot * SIZE * WORDS, tokens_ptr + slot * SIZE, rows)
+        time_bias = tl.load(time_bias_ptr + head).to(tl.float32)
+        clock = (times_ptr + start * times_stride + head, times_stride, time_bias)
+        rate = tl.load(rates_ptr + head).to(tl.float32)
         if IS_DELTA:
-            step = _gate(tree, steps_ptr + start * steps_stride + head, steps_stride, node)
-            step = STEP_SCALE * tl.sigmoid(step)
-        gates = gates_ptr + ((start + node) * HEADS + head) * 2
-        tl.store(gates, rate * time_step, (node < rows) & (tl.program_id(2) == 0))
-        tl.store(gates + 1, step, (node < rows) & (tl.program_id(2) == 0))
+            rate = -tl.exp(rate)
 
-        # The lengths are applied after the products, whose inputs are then exact.
-        log_decay = rate * _path_time(tree, clock, node, WORDS, NODES)
-        decay = tl.exp(log_decay)[:, None]
-        out = decay * tl.dot(queries.to(tl.float32), state, input_precision=PRECISION)
-        if IS_DELTA:
-            held = decay * tl.dot(keys.to(tl.float32), state, input_precision=PRECISION)
-        if NODES > TILE:
-            for earlier in tl.range(0, first, TILE, num_stages=1):
-                other = earlier + tl.arange(0, TILE)
-                their_keys = tl.load(by_key + KEYS + other[:, None] * CHANNELS, has_k, 0)
-                theirs = tl.load(updates_ptr + by_value + other[:, None] * HEADS * V, has_v, 0)
-                since = log_decay[:, None] - rate * _path_time(tree, clock, other, WORDS, NODES)
-                left = tl.where(_sees(tree, node, other, WORDS), tl.exp(since), 0)
-                scores = tl.dot(queries, tl.trans(their_keys), input_precision=PRECISION)
-                out += tl.dot(left * scores, theirs, input_precision=PRECISION)
-                if IS_DELTA:
-                    scores = tl.dot(keys, tl.trans(their_keys), input_precision=PRECISION)
-                    held += tl.dot(left * scores, theirs, input_precision=PRECISION)
+        k, v = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+        has_k, has_v = (k < K)[None, :], (v < V)[None, :]
+        state_at = states_ptr + block * states_stride + (head * V + v[None, :]) * K + k[:, None]
+        has_state = (k < K)[:, None] & has_v & (length > rows) & (block > 0)
+        state = tl.load(state_at, has_state, 0).to(tl.float32)
+        own_ptr = mixed_ptr + start * CHANNELS
+        by_key = own_ptr + head // (HEADS // KEY_HEADS) * K + k[None, :]
+        by_value = (start * HEADS + head) * V + v[None, :]
 
-        left = tl.exp(log_decay[:, None] - log_decay[None, :])
-        left = tl.where(_sees(tree, node, node, WORDS), left, 0)
-        updates = step[:, None] * values
-        if IS_DELTA:
-            # From here on an update includes the inverse length of its key.
-            unit = inverse_length(keys, 1)[:, None]
-            weight = step[:, None] * unit * unit
-            updates = updates * unit - weight * held
-            overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
-            overlaps = tl.where(row > node[None, :], weight * left * overlaps, 0)
-            depths = tl.load(depths_ptr + slot * SIZE + node, node < rows, 0)
-            for depth in tl.range(1, tl.max(depths, 0) + 1, num_stages=1):
-                taken = tl.dot(overlaps, updates, input_precision=PRECISION)
-                updates -= tl.where(depths[:, None] == depth, taken, 0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-        out += tl.dot(left * scores, updates, input_precision=PRECISION)
-        if IS_DELTA:
-            out *= inverse_length(queries, 1)[:, None] * K**-0.5
-        if skip_ptr is not None:
-            out += tl.load(skip_ptr + head).to(tl.float32) * values
-        tl.store(out_ptr + by_value + row * HEADS * V, out, exists & has_v)
-        if NODES > TILE:
-            tl.store(
-                updates_ptr + by_value + row * HEADS * V, updates, has_v & (first + TILE < rows)
-            )
-            tl.debug_barrier()
+        for first in tl.range(
+            0, tl.minimum(rows, NODES) if NODES > TILE else 1, TILE, num_stages=1
+        ):
+            node = first + tl.arange(0, TILE)
+            exists, row = (node < rows)[:, None], node[:, None]
+            queries = tl.load(by_key + QUERIES + row * CHANNELS, exists & has_k, 0)
+            keys = tl.load(by_key + KEYS + row * CHANNELS, exists & has_k, 0)
+            values_at = own_ptr + VALUES + head * V + row * CHANNELS + v[None, :]
+            values = tl.load(values_at, exists & has_v, 0).to(tl.float32)
+            time_step = _time_step(tree, clock, node)
+            step = time_step
+            if IS_DELTA:
+                step = _gate(tree, steps_ptr + start * steps_stride + head, steps_stride, node)
+                step = STEP_SCALE * tl.sigmoid(step)
+            gates = gates_ptr + ((start + node) * HEADS + head) * 2
+            tl.store(gates, rate * time_step, (node < rows) & (tl.program_id(2) == 0))
+            tl.store(gates + 1, step, (node < rows) & (tl.program_id(2) == 0))
+
+            # The lengths are applied after the products, whose inputs are then exact.
+            log_decay = rate * _path_time(tree, clock, node, WORDS, NODES)
+            decay = tl.exp(log_decay)[:, None]
+            out = decay * tl.dot(queries.to(tl.float32), state, input_precision=PRECISION)
+            if IS_DELTA:
+                held = decay * tl.dot(keys.to(tl.float32), state, input_precision=PRECISION)
+            if NODES > TILE:
+                for earlier in tl.range(0, first, TILE, num_stages=1):
+                    other = earlier + tl.arange(0, TILE)
+                    their_keys = tl.load(by_key + KEYS + other[:, None] * CHANNELS, has_k, 0)
+                    theirs = tl.load(updates_ptr + by_value + other[:, None] * HEADS * V, has_v, 0)
+                    since = log_decay[:, None] - rate * _path_time(tree, clock, other, WORDS, NODES)
+                    left = tl.where(_sees(tree, node, other, WORDS), tl.exp(since), 0)
+                    scores = tl.dot(queries, tl.trans(their_keys), input_precision=PRECISION)
+                    out += tl.dot(left * scores, theirs, input_precision=PRECISION)
+                    if IS_DELTA:
+                        scores = tl.dot(keys, tl.trans(their_keys), input_precision=PRECISION)
+                        held += tl.dot(left * scores, theirs, input_precision=PRECISION)
+
+            left = tl.exp(log_decay[:, None] - log_decay[None, :])
+            left = tl.where(_sees(tree, node, node, WORDS), left, 0)
+            updates = step[:, None] * values
+            if IS_DELTA:
+                # From here on an update includes the inverse length of its key.
+                unit = inverse_length(keys, 1)[:, None]
+                weight = step[:, None] * unit * unit
+                updates = updates * unit - weight * held
+                overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
+                overlaps = tl.where(row > node[None, :], weight * left * overlaps, 0)
+                depths = tl.load(depths_ptr + slot * SIZE + node, node < rows, 0)
+                for depth in tl.range(1, tl.max(depths, 0) + 1, num_stages=1):
+                    taken = tl.dot(overlaps, updates, input_precision=PRECISION)
+                    updates -= tl.where(depths[:, None] == depth, taken, 0)
+            scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+            out += tl.dot(left * scores, updates, input_precision=PRECISION)
+            if IS_DELTA:
+                out *= inverse_length(queries, 1)[:, None] * K**-0.5
+            if skip_ptr is not None:
+                out += tl.load(skip_ptr + head).to(tl.float32) * values
+            tl.store(out_ptr + by_value + row * HEADS * V, out, exists & has_v)
+            if NODES > TILE:
+                tl.store(
+                    updates_ptr + by_value + row * HEADS * V, updates, has_v & (first + TILE < rows)
+                )
+                tl.debug_barrier()
 
 
 def kernel_sizes(trees: Trees) -> list[int]:
     """The kernel is compiled for these numbers of rows."""
-    most = max(16, triton.next_power_of_2(trees.size))
+    most = max(16, next_power_of_2(trees.size))
     return [*(size for size in (16, 32, _MOST_TILE) if size < most), most]
 
 
@@ -225,7 +237,7 @@ def scan(
     """The scan records the gates, and leaves the states as they are."""
     heads, value_size, key_size = layer.states.shape[1:]
     assert out.is_contiguous() and layer.states[0].is_contiguous() and times.stride(1) == 1
-    usual = min(rows.mean_query_len, _MOST_TILE)
+    usual = 1 if rows.is_on_device else min(rows.mean_query_len, _MOST_TILE)
     tile, nodes = next(
         shape
         for shape in kernel_shapes(trees)
@@ -234,8 +246,9 @@ def scan(
     updates = None
     if nodes > tile:
         updates = mixed.new_empty(len(mixed), heads, value_size, dtype=torch.float32)
-    block_v = 32 if mixed.is_cuda else max(16, triton.next_power_of_2(value_size))
-    _scan_kernel[(len(rows.seq_lens), heads, triton.cdiv(value_size, block_v))](
+    block_v = 32 if mixed.is_cuda else max(16, next_power_of_2(value_size))
+    lanes = min(len(rows.seq_lens), _LANES if mixed.is_cuda else 2)
+    _scan_kernel[(lanes, heads, -(-value_size // block_v))](
         mixed,
         times,
         times.stride(0),
@@ -254,6 +267,7 @@ def scan(
         rows.block_table,
         rows.block_table.stride(0),
         rows.block_size,
+        trees.num_trees,
         trees.idx_mapping,
         trees.ancestors,
         trees.tokens,
@@ -268,6 +282,6 @@ def scan(
         NODES=nodes,
         TILE=tile,
         BLOCK_V=block_v,
-        BLOCK_K=max(16, triton.next_power_of_2(key_size)),
+        BLOCK_K=max(16, next_power_of_2(key_size)),
         PRECISION="ieee" if mixed.dtype == torch.float32 else "tf32",
     )

@@ -23,7 +23,10 @@ from graft.errors import GraftError
 from ....batch import Layout, TreeBatch
 from ....layers import LayerKind
 from ....layers.recurrent.commit import Stack, commit
+from ....layers.recurrent.convolve import list_taps
+from ....layers.recurrent.forward import Pass
 from ....layers.recurrent.scan import kernel_shapes
+from ....layers.recurrent.sequences import Sequences
 from ....trees import Trees
 from ..metadata import TreeMetadata
 from ..per_pass import PerPass
@@ -73,7 +76,7 @@ class TreeRecurrence(LayerKind):
 
     def metadata_builder(self, group: AttentionGroup) -> RecurrentMetadataBuilder:
         self.block_size: int = group.kv_cache_spec.block_size
-        return RecurrentMetadataBuilder(group, self.layout)
+        return RecurrentMetadataBuilder(group, self.layout, self.trees)
 
     def attach(self, runner: GPUModelRunner) -> None:
         self.block_tables = runner.block_tables.input_block_tables
@@ -99,18 +102,25 @@ class TreeRecurrence(LayerKind):
         if not isinstance(metadata, TreeMetadata):
             return False
         (rows, tokens, rest), mixer = metadata, LayerState.of(layer).reserved
+        batch = self.per_pass.get(metadata, lambda: self._begin_pass(metadata, mixer))
         own = [each[:tokens] for each in inputs]
         if mixer.recurrence and layer in self.cold_layers:
             # Warm-up may bring only whole trees, and a tree that is cut takes another kernel.
             for mean, most in kernel_shapes(self.trees):
-                sized = rows._replace(max_query_len=most, num_tokens=mean * len(rows.seq_lens))
-                mixer.run_trees(sized, self.trees, *own)
+                total = mean * len(rows.seq_lens)
+                sized = rows._replace(num_tokens=total, max_query_len=most, is_on_device=False)
+                mixer.run(batch._replace(rows=sized, sequences=None), *own)
             self.cold_layers.remove(layer)
-        mixer.run_trees(rows, self.trees, *own)
-        if rest is not None:
+        mixer.run(batch, *own)
+        if rest is not None and not batch.sequences:
             with override_forward_context(self.per_pass.get(by_layer, lambda: _of_rest(context))):
                 mixer.run_stock(*(each[tokens:] for each in inputs))
         return True
+
+    def _begin_pass(self, metadata: TreeMetadata, mixer: Mixer) -> Pass:
+        rows, _, rest = metadata
+        taps = list_taps(rows, self.trees, mixer.convolution.weight.shape[1])
+        return Pass(self.trees, rows, taps, rest if isinstance(rest, Sequences) else None)
 
     def commit(self, batch: TreeBatch, num_sampled: Tensor) -> None:
         rows = (batch.query_start_loc, batch.seq_lens[: batch.layout.num_trees], num_sampled)

@@ -1,28 +1,77 @@
-"""vLLM expects a little more of a metadata builder for recurrent layers."""
+"""`RecurrentMetadataBuilder` describes a batch to recurrent layers, for any kind of graph."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.worker.utils import AttentionGroup
 
+from ....batch import Layout
+from ....layers.recurrent.sequences import Sequences
+from ....layers.rows import TreeRows
+from ....trees import Trees
 from ..metadata import TreeMetadata, TreeMetadataBuilder
 
 
 class RecurrentMetadataBuilder(TreeMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_update_block_table = True
     # With prefix caching, vLLM puts the block of each request's state here, before every build.
     mamba_aligned_state_indices: Tensor | None = None
 
+    def __init__(self, group: AttentionGroup, layout: Callable[[], Layout], trees: Trees) -> None:
+        super().__init__(group, layout)
+        self.tree_size, self.checkpoints = (
+            trees.size,
+            trees.parents.new_zeros(len(trees.parents), 2),
+        )
+        self.has_checkpoints = False  # in that buffer
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> Any:
+        batch = common_attn_metadata
+        if not self.layout().is_on_device:
+            return super().build(common_prefix_len, batch)
+        places = (batch.query_start_loc, batch.seq_lens, batch.block_table_tensor)
+        sizes = (self.kv_cache_spec.block_size, batch.num_actual_tokens, self.tree_size)
+        rows = TreeRows(*places, *sizes, is_on_device=True)
+        return self._for_any_batch(rows, batch.mamba_prefill_checkpoints or {})
+
+    def _for_any_batch(
+        self, rows: TreeRows, checkpoints: Mapping[int, tuple[int, int]]
+    ) -> TreeMetadata:
+        if checkpoints or self.has_checkpoints:
+            table = np.zeros(self.checkpoints.shape, np.int32)
+            for request, checkpoint in checkpoints.items():
+                table[request] = checkpoint
+            async_tensor_h2d(table, out=self.checkpoints)
+            self.has_checkpoints = bool(checkpoints)
+        return TreeMetadata(rows, rows.num_tokens, Sequences(rows, self.checkpoints))
+
     def update_block_table(self, metadata: Any, blk_table: Tensor, slot_mapping: Tensor) -> Any:
-        """The metadata of another group of recurrent layers is fitted to this group."""
+        """The metadata of another group is fitted to this one. Neither has a checkpoint."""
         if not isinstance(metadata, TreeMetadata):
             return self.plain_from(0).update_block_table(metadata, blk_table, slot_mapping)
         rows, tokens, rest = metadata
+        rows = rows._replace(block_table=blk_table)
+        if rows.is_on_device:
+            return self._for_any_batch(rows, {})
         if rest is not None:
             first = len(rows.seq_lens)
             own = (blk_table[first:].clone(), slot_mapping[tokens:])
             rest = self.plain_from(first).update_block_table(rest, *own)
-        return TreeMetadata(rows._replace(block_table=blk_table), tokens, rest)
+        return TreeMetadata(rows, tokens, rest)
 
     def plain_from(self, request: int) -> AttentionMetadataBuilder:
         blocks = self.mamba_aligned_state_indices

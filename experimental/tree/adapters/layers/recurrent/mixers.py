@@ -19,11 +19,8 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
-from ....layers.recurrent.convolve import convolve
-from ....layers.recurrent.scan import scan
+from ....layers.recurrent.forward import Pass
 from ....layers.recurrent.tensors import Convolution, Recurrence, Rule
-from ....layers.rows import TreeRows
-from ....trees import Trees
 
 _SILU = ("silu", "swish")
 
@@ -48,8 +45,8 @@ class Mixer(ABC):
         """The mixer takes the layer's weights and its cache."""
 
     @abstractmethod
-    def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Any) -> None:
-        """The tensors are the trees' rows of those that `run_stock` takes."""
+    def run(self, batch: Pass, *tensors: Any) -> None:
+        """The tensors are the batch's rows of those that `run_stock` takes."""
 
     @abstractmethod
     def run_stock(self, *tensors: Tensor) -> None:
@@ -74,10 +71,10 @@ class GatedDeltaNet(Mixer):
             rule, layer.kv_cache[1], layer.A_log, layer.dt_bias, None, self.gates
         )
 
-    def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Tensor) -> None:
+    def run(self, batch: Pass, *tensors: Tensor) -> None:
         inputs, steps, times, out = tensors
-        mixed = convolve(inputs, self.convolution, rows, trees)
-        scan(mixed, times, steps, out, self.recurrence, rows, trees)
+        mixed = batch.convolve(self.convolution, inputs)
+        batch.recur(self.recurrence, mixed, times, steps, out)
 
     def run_stock(self, *tensors: Tensor) -> None:
         self.layer._forward_core(*tensors)
@@ -98,12 +95,12 @@ class Mamba2(Mixer):
             rule, layer.kv_cache[1], layer.A, layer.dt_bias, layer.D, self.gates
         )
 
-    def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Tensor) -> None:
+    def run(self, batch: Pass, *tensors: Tensor) -> None:
         (projected, out), layer = tensors, self.layer
         widths = [layer.tped_conv_size, layer.tped_dt_size]  # after the gate, if that is there
         inputs, times = projected[:, -sum(widths) :].split(widths, 1)
-        mixed = convolve(inputs, self.convolution, rows, trees)
-        scan(mixed, times, None, out, self.recurrence, rows, trees)
+        mixed = batch.convolve(self.convolution, inputs)
+        batch.recur(self.recurrence, mixed, times, None, out)
 
     def run_stock(self, *tensors: Tensor) -> None:
         self.layer.conv_ssm_forward(*tensors)
@@ -115,10 +112,10 @@ class ShortConvolution(Mixer):
     def bind(self) -> None:
         self.convolution = self._convolution(self.layer.conv, has_silu=False)
 
-    def run_trees(self, rows: TreeRows, trees: Trees, *tensors: Tensor) -> None:
+    def run(self, batch: Pass, *tensors: Tensor) -> None:
         hidden, out = tensors
         in_gate, out_gate, values = self.layer.in_proj(hidden)[0].chunk(3, 1)
-        mixed = convolve(in_gate * values, self.convolution, rows, trees)
+        mixed = batch.convolve(self.convolution, in_gate * values)
         out.copy_(self.layer.out_proj(out_gate * mixed)[0])
 
     def run_stock(self, *tensors: Tensor) -> None:
