@@ -102,6 +102,7 @@ SETUPS = {
     "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
     "latent-triton": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "latent-fp8": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
+    "latent-shared": ("latent_with_mtp", "latent_with_mtp", RAGGED, {}),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse-fp8": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "delta-shared": ("qwen3_5_with_mtp", "dflash", RAGGED, {}),

@@ -1,7 +1,10 @@
 """Unequal trees in the graphs that are made for equal ones. Exact, in float32."""
 
 import pytest
+from transformers import AutoConfig
+from vllm.config import CUDAGraphMode
 
+from graft.experimental.tree.adapters.layers.mla import prefills
 from graft.experimental.tree.sizing.budget import Budget
 from tests.engines import (
     assert_same_logprobs,
@@ -49,3 +52,25 @@ def test_they_replay_a_graph_and_give_the_tokens_without_speculation(
     assert ("TargetGraphs", 8, 32) in rooms
     added = drafter == "standalone"
     assert not drafter or ("FirstPassGraphs", 8 + added, 32 + added) in rooms
+
+
+@pytest.mark.parametrize("drafter", ["latent_with_mtp", thorough("standalone")])
+def test_mla_shares_a_graph_only_with_a_prefill_that_is_small(models, monkeypatch, drafter):
+    target, params = models.latent_with_mtp, [greedy(n, logprobs=2) for n in (40, 9, 2, 2)]
+    prompts = random_prompts(3, 4, 20, 60)  # the last two arrive beside a tree
+    with engine(target) as plain:
+        expected = plain.generate(prompts, params)
+    monkeypatch.setattr(Budget, "choose", lambda *unused: 1)
+    heads = AutoConfig.from_pretrained(target).num_attention_heads
+    monkeypatch.setattr(prefills, "_MOST_PAIRS", heads * 20 * 10)
+    settings = {"tree": "best-first", "max_nodes": 15}
+    with (
+        replayed_graphs(CUDAGraphMode.FULL) as replays,
+        engine_with(models, drafter, settings, 3, target, max_num_seqs=2) as tree,
+    ):
+        run = tree.generate(prompts, params)
+
+    assert_same_logprobs(run, expected)
+    assert (run.counts["mixed_steps"], run.counts["mixed_replays"]) == (2, 1)
+    rooms = {(name, graph.uniform_token_count, graph.max_query_len) for name, graph in replays}
+    assert {("TargetGraphs", 2, 8), ("TargetGraphs", None, None)} <= rooms

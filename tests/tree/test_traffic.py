@@ -36,7 +36,7 @@ THOROUGH = ("sparse", "convolution")
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
 RAGGED = ("eagle3", "moe", "delta", "latent", "sparse")
-IN_SHARED_GRAPHS = ("shared-kv", "eagle3", "delta", "mamba", "convolution")
+IN_SHARED_GRAPHS = ("shared-kv", "eagle3", "delta", "mamba", "latent", "convolution")
 
 
 def random_tree(generator):
@@ -94,7 +94,8 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     graphs = nullcontext()
     if setup in IN_SHARED_GRAPHS:  # larger steps run without a graph
         graphs = replayed_graphs(CUDAGraphMode.FULL)
-        cramped["compilation_config"] = {"max_prefill_cudagraph_capture_tokens": 64}
+        most = 32 if setup == "latent" else 64
+        cramped["compilation_config"] = {"max_prefill_cudagraph_capture_tokens": most}
     with graphs, engine_with(models, drafter, settings, DEPTH, target, **common, **cramped) as tree:
         with_random_trees(trees_of(runner_of(tree)).step.builder, generator)
         recalls = Recalls(tree) if setup in WITH_MEMORY else None

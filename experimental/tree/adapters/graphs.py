@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
-from vllm.model_executor.models.interfaces import supports_realtime
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import AttentionCGSupportInfo, get_attn_cg_support
 from vllm.v1.worker.gpu.cudagraph_utils import (
@@ -39,6 +38,7 @@ from ..sizing.sizer import room_for
 from .config import shape_of
 from .graph_limits import ranks_step_together
 from .layers.recurrent.config import is_recurrent
+from .support import why_not_shared
 
 if TYPE_CHECKING:
     from .runner import TreeRunner
@@ -50,8 +50,9 @@ _Forward = Callable[[CUDAGraphMode], None]
 
 
 def graph_support(runner: GPUModelRunner, stock: AttentionCGSupportInfo) -> AttentionCGSupportInfo:
-    """With trees, recurrent layers take any batch in a graph."""
-    if runner.model_config.use_mla or ranks_step_together(runner.vllm_config):
+    """With trees, MLA and recurrent layers take any batch in a graph, if vLLM's take decodes."""
+    takes_decodes = stock.min_cg_support.value >= AttentionCGSupport.UNIFORM_BATCH.value
+    if not takes_decodes or ranks_step_together(runner.vllm_config) or why_not_shared(runner):
         return stock
     return get_attn_cg_support(runner.attn_groups, runner.vllm_config)
 
@@ -60,7 +61,7 @@ def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode
     """The mode becomes FULL where the user left it open and every backend allows it."""
     is_default = resolved == CUDAGraphMode.FULL_AND_PIECEWISE
     may_share = shape_of(runner.speculative_config).may_share_graphs
-    if not (is_default and may_share) or supports_realtime(runner.model):  # audio in every step
+    if not (is_default and may_share) or why_not_shared(runner):
         return resolved
     supports = [get_attn_cg_support(runner.attn_groups, runner.vllm_config)]
     if isinstance(runner.speculator, DraftModelSpeculator):
@@ -78,22 +79,31 @@ class _TreeGraphs(CudaGraphManager):
     added_rows: int  # that a request has beside its nodes
 
     @property
+    def is_shared(self) -> bool:
+        return bool(self.cudagraph_mode == CUDAGraphMode.FULL)
+
+    @property
     def has_room(self) -> bool:
-        return self.trees.step.can_share_rows and bool(self.cudagraph_mode.separate_routine())
+        """MLA's trees have faster kernels in the graphs for equal trees, so it keeps to those."""
+        is_latent = self.is_shared and self.trees.runner.model_config.use_mla
+        return self.trees.step.can_share_rows and (
+            is_latent or self.cudagraph_mode.separate_routine()
+        )
 
     def _init_candidates(self) -> None:
         super()._init_candidates()
-        if self.cudagraph_mode == CUDAGraphMode.FULL:
+        if self.is_shared:
             self._add_decode_graphs()
-        elif self.has_room:
+        if self.has_room:
             captured = self._capture_descs.get(CUDAGraphMode.FULL, [])
             for graphs in (captured, *self._decode_descs.values()):
                 graphs[:] = map(self._with_room, graphs)
 
     def _add_decode_graphs(self) -> None:
         """In mode FULL, vLLM has no graphs for equal requests, which need fewer kernels."""
-        mode, lengths = CUDAGraphMode.FULL, fewer(self.decode_max_reqs)
-        if is_recurrent(self.trees.runner.model_config):  # 0 nodes keep vLLM's own kernels
+        mode, model = CUDAGraphMode.FULL, self.trees.runner.model_config
+        lengths = dict(self.decode_max_reqs) if model.use_mla else fewer(self.decode_max_reqs)
+        if is_recurrent(model):  # 0 nodes keep vLLM's own kernels
             lengths[min(lengths)] = self.decode_max_reqs[min(lengths)]
         equal = CudaGraphManager(
             self.vllm_config,
@@ -137,7 +147,7 @@ class _TreeGraphs(CudaGraphManager):
         graph = super().dispatch(
             num_reqs, num_tokens, uniform_token_count, num_active_loras, max_query_len, num_ubatches
         )
-        if self.trees.has_media and _is_shared(graph):
+        if _is_shared(graph) and not self.trees.may_share_graph:
             sizes = {"num_reqs": num_reqs, "num_tokens": num_tokens}
             return replace(graph, cg_mode=CUDAGraphMode.NONE, **sizes)
         return graph

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm import SamplingParams, envs
-from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -38,6 +37,7 @@ from .drafters.speculator import TreeSpeculator
 from .grammar.worker import TreeSender
 from .graphs import FirstPassGraphs
 from .layers import TargetLayers
+from .layers.mla import prefills
 from .media import MediaRows
 from .ranks import from_first_rank
 from .sampler import max_chunk_rows
@@ -53,7 +53,7 @@ class TreeRunner(StepHooks):
     # These are of the step that is under way.
     plan: Plan
     layout: Layout = NO_TREES
-    has_media = False
+    may_share_graph = True
     batch: TreeBatch
     clues: GrammarClues
     result: StepResult
@@ -99,10 +99,9 @@ class TreeRunner(StepHooks):
         runner = self.runner
         self.layers.join(runner)
         self.slot_mappings = torch.zeros_like(runner.block_tables.slot_mappings)
-        is_shared = runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL
-        graphs = (
-            runner.compilation_config.prefill_cudagraph_capture_token_sizes if is_shared else []
-        )
+        graphs, manager = [], runner.cudagraph_manager
+        if manager.is_shared and not manager.has_room:
+            graphs = runner.compilation_config.prefill_cudagraph_capture_token_sizes
         self.limits = RowLimits(sorted(graphs), max_chunk_rows(runner.vllm_config))
         if self.step.can_share_rows:
             self._shares(Layout(1, 1, 2, 2, 1)).warm_up(self.idx_mapping[:1])
@@ -122,7 +121,9 @@ class TreeRunner(StepHooks):
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.drafter.begin_step(scheduled)
         self.plan, self.clues = plan_of(scheduled), GrammarClues()
-        self.has_media = self.media.are_in(scheduled)
+        self.may_share_graph = not self.media.are_in(scheduled)
+        if self.runner.model_config.use_mla and self.runner.cudagraph_manager.is_shared:
+            self.may_share_graph &= not prefills.is_too_large(scheduled, self.runner.vllm_config)
         slots = self.runner.req_states.req_id_to_index
         owners = self.plan.memory.owners if self.plan.memory else {}
         arrivals = [

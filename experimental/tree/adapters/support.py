@@ -138,11 +138,21 @@ def check_runner(runner: GPUModelRunner) -> None:
     check_context(runner.vllm_config)  # --max-model-len auto has its value only now
     # Only now has vLLM given up that mode for the backends that lack it.
     is_shared = runner.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
-    conflicts = {
-        "cudagraph_mode=FULL on MLA layers": runner.model_config.use_mla,
-        "cudagraph_mode=FULL on a realtime model": supports_realtime(runner.model),
+    if is_shared and (cause := why_not_shared(runner)):
+        _refuse({f"cudagraph_mode=FULL on {cause}": True})
+
+
+def why_not_shared(runner: GPUModelRunner) -> str | None:
+    """The result is the kind of model, if its prefills cannot share a graph with trees."""
+    model = runner.model_config
+    is_fp8 = runner.cache_config.cache_dtype.startswith("fp8")
+    kinds = {
+        "a realtime model": supports_realtime(runner.model),  # which has audio in every step
+        "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        # vLLM's prefill attends to its own rows as they were before the cache rounded them.
+        "MLA with an fp8 cache": model.use_mla and is_fp8,
     }
-    _refuse(conflicts if is_shared else {})
+    return next((name for name, is_so in kinds.items() if is_so), None)
 
 
 def check_context(config: VllmConfig) -> None:

@@ -20,6 +20,8 @@ class TreeRows(NamedTuple):
     first_node: int | None = None
     # Only `Trees.num_trees` says how many requests have trees, and the sizes here are upper bounds.
     is_on_device: bool = False
+    # With that, attention also takes the other requests, whose rows see all earlier ones.
+    has_sequences: bool = False
 
     @property
     def mean_query_len(self) -> int:

@@ -45,6 +45,7 @@ class Case:
         peak=1,
         sinks=False,
         is_on_device=False,
+        sequences=(),  # the context and the rows of each request after the trees
         **options,
     ):
         torch.manual_seed(nodes)
@@ -59,22 +60,27 @@ class Case:
         )
         value_scale, key_scale, query_scale = [*scales[:fp8], *torch.ones(3, 1, device=device)][:3]
         batch = random_batch(device, nodes, nodes, contexts)
-        pages, width = (max(contexts) + nodes) // page + 1, size + (rope or size)
+        requests, starts = [*batch.requests()], batch.query_start_loc.tolist()
+        for context, rows in sequences:
+            requests.append((len(requests), starts[-1], [0, *range(rows - 1)]))
+            starts, contexts = [*starts, starts[-1] + rows], [*contexts, context]
+        longest = max([max(contexts) + nodes, *map(sum, sequences)])
+        pages, width = longest // page + 1, size + (rope or size)
         table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
         # Whatever a node must not read is NaN.
         cache = torch.full((table.numel(), page, kv_heads, width), torch.nan, device=device)
         cache = cache.to(dtype).transpose(1, 2)
         cache = cache.contiguous() if head_major else cache
         # In a graph that serves any batch, a prefill follows, whose rows must be left alone.
-        others = 70 * is_on_device
-        query = torch.randn(len(batch.positions) + others, heads + 2, size + rope, device=device)
+        others = 70 * is_on_device * (not sequences)
+        query = torch.randn(starts[-1] + others, heads + 2, size + rope, device=device)
         query = query.to(FP8 if fp8 == 3 else dtype)[:, :heads]
         true_query = (
             query.float() * query_scale.repeat_interleave(heads // len(query_scale))[:, None]
         )
 
         expected, lengths = [], []
-        for request, start, parents in batch.requests():
+        for request, start, parents in requests:
             lengths.append(contexts[request] + len(parents))
             kv = torch.randn(lengths[-1], kv_heads, width, device=device).to(dtype)
             kv[len(kv) // 2, :, :size] *= peak
@@ -90,11 +96,12 @@ class Case:
 
         # A CUDA graph pads the batch with requests that have no rows.
         self.rows = TreeRows(
-            torch.cat([batch.query_start_loc, batch.query_start_loc[-1:] + others]),
+            torch.tensor([*starts, starts[-1] + others], dtype=torch.int32, device=device),
             torch.tensor([*lengths, 0], dtype=torch.int32, device=device),
             torch.cat([table, table[:1]]),
             *(page, len(query), nodes + 1),
             is_on_device=is_on_device,
+            has_sequences=bool(sequences),
         )
         output = torch.empty(len(query), heads, size, dtype=dtype, device=device)
         cache, q_pe = cache.to(FP8) if fp8 else cache, query[..., size:] if rope else None

@@ -113,6 +113,13 @@ def test_the_device_can_tell_which_requests_have_trees(
         assert splits is None or (plan.totals[0] > 1) == (splits > 1)
 
 
+@pytest.mark.parametrize(("heads", "splits"), [(3, 1), (20, 1), (16, 30)])
+def test_the_other_requests_of_a_latent_cache_attend_causally(device, dtype, heads, splits):
+    sequences = [(0, 1), (140, 1), (0, 150), (37, 45)]
+    options = {"rope_dim": 64, "is_on_device": True, "sequences": sequences}
+    check(Case(device, dtype, 7, heads, 1, 256, **options), splits)
+
+
 def test_other_cache_layouts_are_read_by_their_strides(device, dtype):
     check(Case(device, dtype, 20, 4, 2, 64, page=48, head_major=True))
 

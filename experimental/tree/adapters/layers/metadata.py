@@ -9,11 +9,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
 from vllm.v1.worker.utils import AttentionGroup
 
 from ...batch import Layout
 from ...layers.rows import TreeRows
+from ...trees import Trees
 
 
 class TreeMetadata(NamedTuple):
@@ -23,13 +28,15 @@ class TreeMetadata(NamedTuple):
 
 
 class TreeMetadataBuilder(AttentionMetadataBuilder):
-    def __init__(self, group: AttentionGroup, layout: Callable[[], Layout]) -> None:
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, group: AttentionGroup, layout: Callable[[], Layout], trees: Trees) -> None:
         stock = group.get_metadata_builder()
         config = copy.copy(stock.vllm_config)
         config.speculative_config = None
         arguments = (stock.kv_cache_spec, group.layer_names, config, stock.device)
         super().__init__(*arguments)
-        self.plain, self.layout = type(stock)(*arguments), layout
+        self.plain, self.layout, self.tree_size = type(stock)(*arguments), layout, trees.size
 
     def build(
         self,
@@ -39,6 +46,8 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
     ) -> Any:
         batch, layout = common_attn_metadata, self.layout()
         requests, tokens = layout.num_trees, layout.num_tokens
+        if layout.is_on_device:
+            return TreeMetadata(self.rows_of_any_batch(batch), batch.num_actual_tokens, None)
         if not requests:
             return self.plain_from(0).build(0, batch)
         rest = None
@@ -47,6 +56,12 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         places = (batch.query_start_loc, batch.seq_lens[:requests], batch.block_table_tensor)
         sizes = (self.kv_cache_spec.block_size, tokens, layout.max_query_len)
         return TreeMetadata(TreeRows(*places, *sizes), tokens, rest)
+
+    def rows_of_any_batch(self, batch: CommonAttentionMetadata) -> TreeRows:
+        """These rows are for a graph that serves any batch, in which vLLM's kernels take none."""
+        places = (batch.query_start_loc, batch.seq_lens, batch.block_table_tensor)
+        sizes = (self.kv_cache_spec.block_size, batch.num_actual_tokens, self.tree_size)
+        return TreeRows(*places, *sizes, is_on_device=True, has_sequences=True)
 
     def plain_from(self, request: int) -> AttentionMetadataBuilder:
         """vLLM's builder is made ready for the batch's requests from `request` on."""

@@ -73,4 +73,4 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, inputs: Inputs, rows: TreeRows, plan: Any) -> None:
-        """The backend fills the trees' rows of the output, and leaves the other rows alone."""
+        """The backend fills the trees' rows of the output, and with `has_sequences` the rest."""

@@ -82,6 +82,7 @@ def attention_kernel(
     work_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     lse_stride: tl.tensor,
+    num_trees_ptr: tl.tensor,  # or None, if every request that gets a program has a tree
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -156,7 +157,12 @@ def attention_kernel(
     if low >= high:
         tl.store(lse_parts_ptr + entry * splits + split, float("-inf"), is_real & (splits > 1))
         return
-    middle = low + tl.maximum(tl.minimum(context, high) - low, 0) // BLOCK_K * BLOCK_K
+    seen_by_all = context
+    if num_trees_ptr is not None:
+        is_sequence = request >= tl.load(num_trees_ptr)
+        seen_by_all += tl.where(is_sequence, tile * BLOCK_Q // GROUP, 0)
+        node = tl.where(is_sequence, 0, node)
+    middle = low + tl.maximum(tl.minimum(seen_by_all, high) - low, 0) // BLOCK_K * BLOCK_K
 
     # A finite start keeps a split that sees no key clear of inf - inf.
     maximum = tl.full([BLOCK_Q], -1e30, tl.float32)
@@ -197,6 +203,9 @@ def attention_kernel(
             own = tl.load(ancestors_ptr + (tree + node) * WORDS + word)
             words = tl.where((other // 32 == word)[None, :], own[:, None], words)
         visible = exists[None, :] & (((words >> (other % 32)[None, :]) & 1) != 0)
+        if num_trees_ptr is not None:
+            is_earlier = exists[None, :] & (other[None, :] <= row[:, None])
+            visible = tl.where(is_sequence, is_earlier, visible)
         if WINDOW > 0:
             position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
             visible &= position[None, :] > horizon

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...rounding import next_power_of_2
 from ...trees import Trees
+from ..rows import TreeRows
 from .splits import MAX_SPLITS
 
 
@@ -20,11 +21,12 @@ class WorkList(NamedTuple):
     totals: Tensor  # [2]: the splits, and the rows of all trees
 
 
-@triton.jit(do_not_specialize=["programs", "places"])
+@triton.jit(do_not_specialize=["programs", "places", "requests"])
 def _plan_kernel(
     work_ptr: tl.tensor,
     totals_ptr: tl.tensor,
-    count_ptr: tl.tensor,
+    count_ptr: tl.tensor,  # or None for all requests
+    requests: tl.tensor,
     query_start_loc_ptr: tl.tensor,
     programs: tl.tensor,
     places: tl.tensor,
@@ -33,7 +35,9 @@ def _plan_kernel(
     MAX_SPLITS: tl.constexpr,
     REQUESTS: tl.constexpr,
 ) -> None:
-    request, count = tl.arange(0, REQUESTS), tl.load(count_ptr)
+    request, count = tl.arange(0, REQUESTS), requests
+    if count_ptr is not None:
+        count = tl.load(count_ptr)
     starts_at = query_start_loc_ptr + request
     rows = tl.load(starts_at + 1, request < count, 0) - tl.load(starts_at, request < count, 0)
     tiles = tl.cdiv(rows * GROUP, BLOCK_Q)
@@ -53,17 +57,17 @@ def _plan_kernel(
 
 
 def make_plan(
-    query_start_loc: Tensor,  # [requests + 1]; the first `trees.num_trees` requests have trees
-    tokens: int,  # of the whole batch, and at least twice the number of trees
+    rows: TreeRows,  # its tokens are those of the whole batch
     trees: Trees,
     group: int,  # query heads for each KV head
     tile: int,  # queries
     places: int,  # programs for each KV head that fill the GPU
 ) -> WorkList:
-    programs = max(places, min(len(query_start_loc) - 1, tokens // 2) + tokens * group // tile)
-    plan = WorkList(query_start_loc.new_empty(programs, 4), query_start_loc.new_empty(2))
-    requests = max(32, next_power_of_2(len(trees.idx_mapping)))
-    _plan_kernel[(1,)](
-        *plan, trees.num_trees, query_start_loc, programs, places, group, tile, MAX_SPLITS, requests
-    )
+    """The work is that of the trees, which have at least two rows each, or of all requests."""
+    starts, tokens, requests = rows.query_start_loc, rows.num_tokens, len(rows.query_start_loc) - 1
+    count, most = (None, tokens) if rows.has_sequences else (trees.num_trees, tokens // 2)
+    programs = max(places, min(requests, most) + tokens * group // tile)
+    plan = WorkList(starts.new_empty(programs, 4), starts.new_empty(2))
+    constants = (group, tile, MAX_SPLITS, max(32, next_power_of_2(len(trees.idx_mapping))))
+    _plan_kernel[(1,)](*plan, count, requests, starts, programs, places, *constants)
     return plan

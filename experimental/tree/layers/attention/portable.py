@@ -64,7 +64,7 @@ class TritonBackend(Backend):
         if not rows.is_on_device:
             return None
         sizes = (self.spec.group, self._tiling(rows).queries, self._places(rows))
-        return make_plan(rows.query_start_loc, rows.num_tokens, self.trees, *sizes)
+        return make_plan(rows, self.trees, *sizes)
 
     def run(self, inputs: Inputs, rows: TreeRows, plan: WorkList | None) -> None:
         tiling, kv_heads = self._tiling(rows), self.spec.num_kv_heads
@@ -119,6 +119,7 @@ class TritonBackend(Backend):
         (query, cache, output, q_pe), spec, trees = inputs, self.spec, self.trees
         assert query.stride(2) == cache.stride(3) == rows.block_table.stride(1) == 1
         assert output.is_contiguous() and query.shape[1:] == (spec.num_heads, spec.head_size)
+        assert not (rows.has_sequences and spec.sliding_window)
         scales = tuple(spec.scales or ())[: 3 if query.dtype == torch.float8_e4m3fn else 2]
         if work is None:
             tiles = -(-rows.max_query_len * spec.group // tiling.queries)
@@ -148,6 +149,7 @@ class TritonBackend(Backend):
             work,
             lse,
             0 if lse is None else lse.stride(0),
+            trees.num_trees if rows.has_sequences else None,
             **self.constants,
             BLOCK_Q=tiling.queries,
             BLOCK_K=tiling.keys,

@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....batch import Layout
 from ....trees import Trees
@@ -36,18 +37,20 @@ def metadata_after(layout: Layout, metadata: Any) -> Any:
     return rest
 
 
-def metadata_beside(trees: Trees, metadata: Any) -> Any:
-    """The metadata keeps all of the rows, since only the device knows `trees.num_trees`.
+def beside_trees(starts: Tensor, seq_lens: Tensor, trees: Trees) -> tuple[Tensor, Tensor]:
+    """The batch keeps all of its rows, since only the device knows `trees.num_trees`.
 
     The first request takes all the trees' rows, with one key, which leaves almost nothing to do.
     """
-    starts, lengths, count = metadata.query_start_loc, metadata.seq_lens, trees.num_trees
-    rest = dataclasses.replace(
-        metadata,
-        query_start_loc=starts.clamp(min=starts.index_select(0, count)),
-        seq_lens=lengths.masked_fill(torch.arange(len(lengths), device=count.device) < count, 1),
-    )
-    rest.query_start_loc[:1].zero_()
+    count = trees.num_trees
+    starts = starts.clamp(min=starts.index_select(0, count))
+    starts[:1].zero_()
+    return starts, seq_lens.masked_fill(torch.arange(len(seq_lens), device=count.device) < count, 1)
+
+
+def metadata_beside(trees: Trees, metadata: Any) -> Any:
+    starts, seq_lens = beside_trees(metadata.query_start_loc, metadata.seq_lens, trees)
+    rest = dataclasses.replace(metadata, query_start_loc=starts, seq_lens=seq_lens)
     rest.scheduler_metadata = None
     if splits := getattr(rest, "max_num_splits", 0):
         rest.max_num_splits = max(2, min(splits, _MOST_SPLIT_ROWS // rest.num_actual_tokens))

@@ -1,9 +1,9 @@
-"""On Hopper, FlashAttention 3 takes the context of an MLA layer's trees.
+"""On Hopper, FlashAttention 3 takes the context of an MLA layer's trees, or whole sequences.
 
 Mirrors vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAImpl.forward_mqa
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from vllm.v1.attention.backends import fa_utils
@@ -12,6 +12,7 @@ from ....layers.attention.backend import Inputs, LayerSpec
 from ....layers.attention.cascade import CascadeBackend
 from ....layers.attention.hopper import is_half_on_hopper
 from ....layers.rows import TreeRows
+from ..attention.rest import beside_trees
 
 _TILE, _MOST_SPLITS = 64, 32  # FlashAttention's queries, and parts of a context
 _WAVES = 4  # of tiles over the GPU. Each split of each query keeps its result in memory.
@@ -23,7 +24,7 @@ class _Contexts(NamedTuple):
     block_table: Tensor
     max_seq_len: int
     num_splits: int
-    schedule: Tensor
+    schedule: Tensor | None
 
 
 class FlashBackend(CascadeBackend):
@@ -32,12 +33,30 @@ class FlashBackend(CascadeBackend):
         is_built = spec.head_size in (256, 512) and spec.rope_dim == 64
         return is_built and CascadeBackend.supports(spec) and is_half_on_hopper(spec)
 
+    def plan(self, rows: TreeRows) -> Any:
+        if not rows.has_sequences:
+            return super().plan(rows)
+        starts, lengths = beside_trees(rows.query_start_loc, rows.seq_lens, self.trees)
+        longest = rows.block_table.shape[1] * self.spec.block_size
+        splits = max(1, min(_MOST_SPLITS, self._split_rows() // rows.num_tokens))
+        sequences = _Contexts(starts, lengths, rows.block_table, longest, splits, None)
+        return sequences, super().plan(rows._replace(has_sequences=False))
+
+    def run(self, inputs: Inputs, rows: TreeRows, plan: Any) -> None:
+        if rows.has_sequences:  # these come first, since they write to the trees' rows
+            sequences, plan = plan
+            self._attend(inputs, rows.num_tokens, sequences, is_causal=True)
+        super().run(inputs, rows._replace(has_sequences=False), plan)
+
+    def _split_rows(self) -> int:
+        return _WAVES * self.num_sms * _TILE // self.spec.num_heads
+
     def plan_context(self, rows: TreeRows) -> _Contexts:
         spec, requests = self.spec, len(rows.seq_lens)
         starts, table = rows.query_start_loc[: requests + 1], rows.block_table[:requests]
         seq_lens = (rows.seq_lens - starts.diff()).clamp_(min=0).add_(1)
-        longest, places = table.shape[1] * spec.block_size, _WAVES * self.num_sms * _TILE
-        splits = max(1, min(_MOST_SPLITS, places // (rows.num_tokens * spec.num_heads)))
+        longest = table.shape[1] * spec.block_size
+        splits = max(1, min(_MOST_SPLITS, self._split_rows() // rows.num_tokens))
         schedule = fa_utils.get_scheduler_metadata(
             *(requests, rows.max_query_len, longest, spec.num_heads, 1, spec.rope_dim, seq_lens),
             qkv_dtype=spec.dtype,
@@ -49,6 +68,11 @@ class FlashBackend(CascadeBackend):
         return _Contexts(starts, seq_lens, table, longest, splits, schedule)
 
     def attend_to_context(self, inputs: Inputs, rows: TreeRows, plan: _Contexts) -> Tensor:
+        return self._attend(inputs, rows.max_query_len, plan, is_causal=False)
+
+    def _attend(
+        self, inputs: Inputs, max_query_len: int, plan: _Contexts, is_causal: bool
+    ) -> Tensor:
         spec = self.spec
         latents, k_pe = inputs.cache[:, 0, :, None].split([spec.head_size, spec.rope_dim], 3)
         _, lse = fa_utils.flash_attn_varlen_func(
@@ -56,7 +80,7 @@ class FlashBackend(CascadeBackend):
                 inputs.q_pe,
                 k_pe,
                 latents,
-                rows.max_query_len,
+                max_query_len,
                 plan.query_start_loc,
                 plan.max_seq_len,
             ),
@@ -64,6 +88,7 @@ class FlashBackend(CascadeBackend):
             seqused_k=plan.seq_lens,
             block_table=plan.block_table,
             softmax_scale=spec.scale,
+            causal=is_causal,
             out=inputs.output,
             return_softmax_lse=True,
             scheduler_metadata=plan.schedule,

@@ -64,7 +64,7 @@ class TreeLatentAttention(LayerKind):
         refuse_any({"LoRA on a model with MLA": config.lora_config}, _WITHOUT_LORA)
 
     def metadata_builder(self, group: AttentionGroup) -> TreeMetadataBuilder:
-        return TreeMetadataBuilder(group, self.layout)
+        return TreeMetadataBuilder(group, self.layout, self.trees)
 
     def attach(self, runner: GPUModelRunner) -> None:
         """A drafter's first pass takes the target's metadata. Branches may take its others."""

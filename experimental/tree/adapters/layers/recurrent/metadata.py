@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
@@ -21,17 +20,13 @@ from ..metadata import TreeMetadata, TreeMetadataBuilder
 
 
 class RecurrentMetadataBuilder(TreeMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_update_block_table = True
     # With prefix caching, vLLM puts the block of each request's state here, before every build.
     mamba_aligned_state_indices: Tensor | None = None
 
     def __init__(self, group: AttentionGroup, layout: Callable[[], Layout], trees: Trees) -> None:
-        super().__init__(group, layout)
-        self.tree_size, self.checkpoints = (
-            trees.size,
-            trees.parents.new_zeros(len(trees.parents), 2),
-        )
+        super().__init__(group, layout, trees)
+        self.checkpoints = trees.parents.new_zeros(len(trees.parents), 2)
         self.has_checkpoints = False  # in that buffer
 
     def build(
@@ -43,9 +38,7 @@ class RecurrentMetadataBuilder(TreeMetadataBuilder):
         batch = common_attn_metadata
         if not self.layout().is_on_device:
             return super().build(common_prefix_len, batch)
-        places = (batch.query_start_loc, batch.seq_lens, batch.block_table_tensor)
-        sizes = (self.kv_cache_spec.block_size, batch.num_actual_tokens, self.tree_size)
-        rows = TreeRows(*places, *sizes, is_on_device=True)
+        rows = self.rows_of_any_batch(batch)
         return self._for_any_batch(rows, batch.mamba_prefill_checkpoints or {})
 
     def _for_any_batch(
