@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from graft.experimental.tree.adapters.grammar.parcel import Parcel
 from graft.experimental.tree.grammar.messages import Masks
-from graft.experimental.tree.grammar.parcel import Parcel
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -17,9 +17,9 @@ from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from ...candidates.hints import HINT_TOKENS
 from ...grammar.messages import Masks, pack
-from ...grammar.parcel import Parcel
 from ...trees import Trees
 from ...verify.masks import DeviceMasks
+from .parcel import Parcel
 
 
 class TreeSender(DraftTokensHandler):

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rounding import cdiv
-from ..verify.masks import DeviceMasks
-from .messages import Masks
+from ...grammar.messages import Masks
+from ...rounding import cdiv
+from ...verify.masks import DeviceMasks
 
 _ALIGNMENT = 4  # words. Triton would compile a kernel again for a pointer that is less aligned.
 
