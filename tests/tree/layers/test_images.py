@@ -1,6 +1,7 @@
 """Gemma's images, whose tokens see each other, in prefills that share their steps with trees."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import torch
 import transformers
 from vllm import EngineArgs, SamplingParams
 from vllm.config import CUDAGraphMode
+from vllm.multimodal.inputs import PlaceholderRange
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from graft.experimental.tree.adapters.layers.attention.rest import metadata_after
+from graft.experimental.tree.adapters.media import MediaRows
 from graft.experimental.tree.batch import Layout
 from tests.engines import assert_same_logprobs, engine, engine_with, greedy, thorough, with_settings
 from tests.image_models import IMAGES_ONLY, image_prompts
@@ -60,6 +63,19 @@ def test_only_a_step_with_an_images_rows_goes_without_a_whole_graph(models, targ
         run = tree.generate(prompts, params)
     assert_same_logprobs(run, expected)
     assert (run.counts["mixed_steps"], run.counts["mixed_replays"]) == (2, 1)
+
+
+def test_a_request_that_is_set_back_to_its_image_loses_the_graph_again():
+    def step(computed, new=(), finished=()):
+        old = SimpleNamespace(req_ids=[*computed], num_computed_tokens=[*computed.values()])
+        requests = {"scheduled_new_reqs": new, "scheduled_cached_reqs": old}
+        return SimpleNamespace(finished_req_ids=finished, preempted_req_ids=None, **requests)
+
+    media, image = MediaRows(), SimpleNamespace(mm_position=PlaceholderRange(offset=4, length=6))
+    new = SimpleNamespace(req_id="a", num_computed_tokens=0, mm_features=[image])
+    steps = [step({}, [new]), *map(step, [{"a": 9}, {"b": 3}, {"a": 10}, {"a": 8}])]
+    assert [*map(media.are_in, steps)] == [True, True, False, False, True]
+    assert not media.are_in(step({}, finished=["a"])) and not media.ends
 
 
 def test_flash_attention_gets_the_images_of_the_rows_after_the_trees():

@@ -7,14 +7,14 @@ pair of a row and a key. So a large prefill is better off without the graph.
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from ...media import computed_tokens
+
 # Pairs of a query head and a key: 146 GFLOP, or about the time of a layer's launches from Python.
 _MOST_PAIRS = 1 << 26
 
 
 def is_too_large(step: SchedulerOutput, config: VllmConfig) -> bool:
-    old, rows = step.scheduled_cached_reqs, step.num_scheduled_tokens
-    computed = dict(zip(old.req_ids, old.num_computed_tokens, strict=True))
-    computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+    computed, rows = computed_tokens(step), step.num_scheduled_tokens
     prefills = (name for name in rows.keys() - step.scheduled_spec_decode_tokens if rows[name] > 1)
     pairs = sum(rows[name] * (computed[name] + rows[name] // 2) for name in prefills)
     return pairs * config.model_config.get_num_attention_heads(config.parallel_config) > _MOST_PAIRS
