@@ -47,7 +47,7 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         batch, layout = common_attn_metadata, self.layout()
         requests, tokens = layout.num_trees, layout.num_tokens
         if layout.is_on_device:
-            return TreeMetadata(self.rows_of_any_batch(batch), batch.num_actual_tokens, None)
+            return self.build_any_batch(batch)
         if not requests:
             return self.plain_from(0).build(0, batch)
         rest = None
@@ -57,11 +57,12 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         sizes = (self.kv_cache_spec.block_size, tokens, layout.max_query_len)
         return TreeMetadata(TreeRows(*places, *sizes), tokens, rest)
 
-    def rows_of_any_batch(self, batch: CommonAttentionMetadata) -> TreeRows:
-        """These rows are for a graph that serves any batch, in which vLLM's kernels take none."""
+    def build_any_batch(self, batch: CommonAttentionMetadata) -> TreeMetadata:
+        """This is for a graph that serves any batch, in which vLLM's kernels take none."""
         places = (batch.query_start_loc, batch.seq_lens, batch.block_table_tensor)
         sizes = (self.kv_cache_spec.block_size, batch.num_actual_tokens, self.tree_size)
-        return TreeRows(*places, *sizes, is_on_device=True, has_sequences=True)
+        rows = TreeRows(*places, *sizes, is_on_device=True, has_sequences=True)
+        return TreeMetadata(rows, batch.num_actual_tokens, None)
 
     def plain_from(self, request: int) -> AttentionMetadataBuilder:
         """vLLM's builder is made ready for the batch's requests from `request` on."""

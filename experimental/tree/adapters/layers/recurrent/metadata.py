@@ -29,19 +29,11 @@ class RecurrentMetadataBuilder(TreeMetadataBuilder):
         self.checkpoints = trees.parents.new_zeros(len(trees.parents), 2)
         self.has_checkpoints = False  # in that buffer
 
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> Any:
-        batch = common_attn_metadata
-        if not self.layout().is_on_device:
-            return super().build(common_prefix_len, batch)
-        rows = self.rows_of_any_batch(batch)
-        return self._for_any_batch(rows, batch.mamba_prefill_checkpoints or {})
+    def build_any_batch(self, batch: CommonAttentionMetadata) -> TreeMetadata:
+        rows = super().build_any_batch(batch).rows
+        return self._with_sequences(rows, batch.mamba_prefill_checkpoints or {})
 
-    def _for_any_batch(
+    def _with_sequences(
         self, rows: TreeRows, checkpoints: Mapping[int, tuple[int, int]]
     ) -> TreeMetadata:
         if checkpoints or self.has_checkpoints:
@@ -59,7 +51,7 @@ class RecurrentMetadataBuilder(TreeMetadataBuilder):
         rows, tokens, rest = metadata
         rows = rows._replace(block_table=blk_table)
         if rows.is_on_device:
-            return self._for_any_batch(rows, {})
+            return self._with_sequences(rows, {})
         if rest is not None:
             first = len(rows.seq_lens)
             own = (blk_table[first:].clone(), slot_mapping[tokens:])
