@@ -38,7 +38,7 @@ class FlashBackend(CascadeBackend):
             return super().plan(rows)
         starts, lengths = beside_trees(rows.query_start_loc, rows.seq_lens, self.trees)
         longest = rows.block_table.shape[1] * self.spec.block_size
-        splits = max(1, min(_MOST_SPLITS, self._split_rows() // rows.num_tokens))
+        splits = self._splits_of(rows)
         sequences = _Contexts(starts, lengths, rows.block_table, longest, splits, None)
         return sequences, super().plan(rows._replace(has_sequences=False))
 
@@ -48,15 +48,16 @@ class FlashBackend(CascadeBackend):
             self._attend(inputs, rows.num_tokens, sequences, is_causal=True)
         super().run(inputs, rows._replace(has_sequences=False), plan)
 
-    def _split_rows(self) -> int:
-        return _WAVES * self.num_sms * _TILE // self.spec.num_heads
+    def _splits_of(self, rows: TreeRows) -> int:
+        split_rows = _WAVES * self.num_sms * _TILE // self.spec.num_heads
+        return max(1, min(_MOST_SPLITS, split_rows // rows.num_tokens))
 
     def plan_context(self, rows: TreeRows) -> _Contexts:
         spec, requests = self.spec, len(rows.seq_lens)
         starts, table = rows.query_start_loc[: requests + 1], rows.block_table[:requests]
         seq_lens = (rows.seq_lens - starts.diff()).clamp_(min=0).add_(1)
         longest = table.shape[1] * spec.block_size
-        splits = max(1, min(_MOST_SPLITS, self._split_rows() // rows.num_tokens))
+        splits = self._splits_of(rows)
         schedule = fa_utils.get_scheduler_metadata(
             *(requests, rows.max_query_len, longest, spec.num_heads, 1, spec.rope_dim, seq_lens),
             qkv_dtype=spec.dtype,
