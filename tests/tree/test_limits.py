@@ -98,6 +98,12 @@ def test_beside_graphs_for_any_batch_only_equal_trees_have_their_own(models):
     assert fewer({64: 100}) == {64: 100}
 
 
+@pytest.mark.parametrize("is_text_only", [True, False])
+def test_a_model_that_takes_images_may_ask_for_whole_graphs(models, is_text_only):
+    full = {"compilation_config": {"cudagraph_mode": "FULL"}}
+    assert configure(models.gemma3, models.for_gemmas, language_model_only=is_text_only, **full)
+
+
 def test_a_star_needs_a_drafter(models):
     with pytest.raises(ValueError, match="--tree needs a drafter"):
         configure(models.dense, None)
