@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from graft.errors import GraftError
 from graft.settings import MAX_NODES, NODE_SIZES, Settings
 
+from .rounding import cdiv
+
 DEFAULT_NODES = 63
 DEFAULT_LATENT_NODES = 15  # with MLA, a row costs far more attention than its keys take to read
 DEFAULT_WIDTH = 4
@@ -83,7 +85,7 @@ class Shape:
     def choices(self) -> int:
         """The builder can use at most this many tokens from one list."""
         if self.builder == "star":
-            return -(-self.nodes // self.depth)
+            return cdiv(self.nodes, self.depth)
         if self.builder == "branches":
             return self.width
         return _TUNED_CHOICES if self.is_tuned else max(self.nodes, self.width)

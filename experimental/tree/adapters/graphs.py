@@ -34,6 +34,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import Specul
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from ..batch import NO_TREES, Layout
+from ..rounding import cdiv
 from ..sizing.sizer import room_for
 from .config import shape_of
 from .graph_limits import ranks_step_together
@@ -178,7 +179,7 @@ class _TreeGraphs(CudaGraphManager):
         if graph.cg_mode != CUDAGraphMode.FULL:
             # Attention runs between the pieces, so any layout would do. As prefills, a thousand
             # short requests would take gigabytes for their states, which no profile has counted.
-            rows = -(-tokens // requests)
+            rows = cdiv(tokens, requests)
             return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
         if _is_shared(graph):
             return Layout(requests, requests, tokens, size, is_on_device=True)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..rounding import cdiv
+
 
 class TreeRows(NamedTuple):
     """The requests that have trees come first in the batch. A padded request has no rows."""
@@ -25,4 +27,4 @@ class TreeRows(NamedTuple):
 
     @property
     def mean_query_len(self) -> int:
-        return min(self.max_query_len, -(-self.num_tokens // len(self.seq_lens)))
+        return min(self.max_query_len, cdiv(self.num_tokens, len(self.seq_lens)))

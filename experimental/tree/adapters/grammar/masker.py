@@ -24,6 +24,7 @@ from ...grammar.allowance import MOST_SECONDS, Allowance
 from ...grammar.messages import NO_MASK, Forest, Masks
 from ...grammar.outlook import Outlook
 from ...grammar.workload import Workload
+from ...rounding import cdiv
 from ..config import shape_of
 from .traversal import CopyingTraversal, Traversal, is_filled
 
@@ -74,7 +75,7 @@ class TreeMasker(StructuredOutputManager):
         self.sources: WeakKeyDictionary[Request, _Source] = WeakKeyDictionary()
         self.outlook: Outlook | None = None
         self.room = np.empty(
-            (0, -(-self.vllm_config.model_config.get_vocab_size() // 32)), np.int32
+            (0, cdiv(self.vllm_config.model_config.get_vocab_size(), 32)), np.int32
         )
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:

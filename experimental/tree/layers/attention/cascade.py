@@ -16,6 +16,7 @@ from torch import Tensor
 
 from graft.engine.compiler import Kernel, compile_cubin
 
+from ...rounding import cdiv
 from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Inputs, LayerSpec
@@ -85,7 +86,7 @@ class CascadeBackend(TritonBackend):
         node_bits = max(0, rows.max_query_len - 2).bit_length()
         tensors = (output, lse, query, q_pe, cache, *batch_tensors(rows, self.trees))
         self.kernel.launch(
-            len(rows.seq_lens) * -(-spec.num_heads // _HEADS) << node_bits,
+            len(rows.seq_lens) * cdiv(spec.num_heads, _HEADS) << node_bits,
             1,
             32 * (spec.head_size // _COLUMNS + 1),
             *(each.data_ptr() for each in tensors),

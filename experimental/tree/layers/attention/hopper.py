@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graft.engine.compiler import Kernel, compile_cubin
 
+from ...rounding import cdiv
 from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Inputs, LayerSpec
@@ -85,7 +86,7 @@ class HopperBackend(TritonBackend):
         assert query.stride(2) == cache.stride(3) == rows.block_table.stride(1) == 1
         assert output.is_contiguous() and output.dtype == query.dtype
         assert query.shape[1:] == (spec.num_heads, spec.head_size)
-        tiles = -(-rows.max_query_len * spec.group // _TILE)
+        tiles = cdiv(rows.max_query_len * spec.group, _TILE)
         splits = self.num_splits or splits_to_fill(self.num_sms, self.busy_programs(rows, _TILE))
         partials = Partials.allocate(query, splits)
         tensors = (output, *partials, query, cache, *batch_tensors(rows, self.trees))

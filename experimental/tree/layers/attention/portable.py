@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...rounding import next_power_of_2
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Backend, Inputs, LayerSpec
@@ -91,7 +91,7 @@ class TritonBackend(Backend):
 
     def busy_programs(self, rows: TreeRows, tile: int) -> int:
         """The count is of the programs that have work in one split, at `tile` queries each."""
-        tiles = -(-rows.mean_query_len * self.spec.group // tile)
+        tiles = cdiv(rows.mean_query_len * self.spec.group, tile)
         return tiles * self.spec.num_kv_heads * len(rows.seq_lens)
 
     def _tiling(self, rows: TreeRows) -> Tiling:
@@ -122,7 +122,7 @@ class TritonBackend(Backend):
         assert not (rows.has_sequences and spec.sliding_window)
         scales = tuple(spec.scales or ())[: 3 if query.dtype == torch.float8_e4m3fn else 2]
         if work is None:
-            tiles = -(-rows.max_query_len * spec.group // tiling.queries)
+            tiles = cdiv(rows.max_query_len * spec.group, tiling.queries)
             grid = (tiles, spec.num_kv_heads * splits, len(rows.seq_lens))
         else:
             grid = (spec.num_kv_heads, len(work), 1)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...rounding import next_power_of_2
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 from .scan import inverse_length, softplus
 from .sequences import Sequences, locate, rows_of
@@ -212,7 +212,7 @@ def advance(
         *(trees.num_trees, *batch.arguments(), *layer.rule, heads, value_size, key_size),
         *(mixed.shape[1], block_v, max(16, next_power_of_2(key_size))),
     )
-    parts = -(-value_size // block_v)
+    parts = cdiv(value_size, block_v)
     _one_row_kernel[(8 if mixed.is_cuda else 2, heads, parts)](*arguments)
     _chunks_kernel[(2, heads, parts)](
         *arguments,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...rounding import next_power_of_2
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 from ..rows import TreeRows
 from .tensors import Convolution
@@ -68,7 +68,7 @@ def list_taps(rows: TreeRows, trees: Trees, width: int) -> Tensor:
     """
     taps = rows.seq_lens.new_empty(rows.num_tokens, 2 + width)
     tile = 8 if taps.is_cuda else 256
-    _taps_kernel[(-(-rows.num_tokens // tile),)](
+    _taps_kernel[(cdiv(rows.num_tokens, tile),)](
         taps,
         rows.query_start_loc,
         rows.seq_lens,
@@ -152,7 +152,7 @@ def convolve(inputs: Tensor, layer: Convolution, taps: Tensor, trees: Trees) -> 
     tile = (1, 1024)
     if not inputs.is_cuda:
         tile = (min(256, next_power_of_2(len(taps))), next_power_of_2(channels))
-    _convolve_kernel[(min(_LANES, -(-len(taps) // tile[0])), -(-channels // tile[1]))](
+    _convolve_kernel[(min(_LANES, cdiv(len(taps), tile[0])), cdiv(channels, tile[1]))](
         inputs,
         inputs.stride(0),
         out,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...rounding import next_power_of_2
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 from ..rows import TreeRows
 from .tensors import Recurrence
@@ -248,7 +248,7 @@ def scan(
         updates = mixed.new_empty(len(mixed), heads, value_size, dtype=torch.float32)
     block_v = 32 if mixed.is_cuda else max(16, next_power_of_2(value_size))
     lanes = min(len(rows.seq_lens), _LANES if mixed.is_cuda else 2)
-    _scan_kernel[(lanes, heads, -(-value_size // block_v))](
+    _scan_kernel[(lanes, heads, cdiv(value_size, block_v))](
         mixed,
         times,
         times.stride(0),

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...rounding import next_power_of_2
+from ...rounding import cdiv, next_power_of_2
 from ...trees import Trees
 from .sequences import Sequences, locate, rows_of
 from .tensors import Convolution
@@ -60,7 +60,7 @@ def move_windows(inputs: Tensor, layer: Convolution, batch: Sequences, trees: Tr
     """The inputs are [rows, channels]. `convolve` must have read the old windows."""
     channels, width = layer.weight.shape
     lanes, block = (_LANES, 512) if inputs.is_cuda else (2, next_power_of_2(channels))
-    _move_kernel[(lanes, -(-channels // block))](
+    _move_kernel[(lanes, cdiv(channels, block))](
         inputs,
         inputs.stride(0),
         layer.windows,
