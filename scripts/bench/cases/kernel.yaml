@@ -28,6 +28,7 @@ recurrent:
   loads:
     - {model: [Qwen3.5, Nemotron-H], batch: 1, rows: [32, 64]}
     - {model: [Qwen3.5, Nemotron-H], batch: 8, rows: 16}
+    - {model: [Qwen3.5, Nemotron-H], batch: 32, rows: 4}
 stages:
   title: "The other stages of a tree: µs a step"
   method: The batch is one request, with tuned scores, random data and Qwen3-8B's shape.

@@ -5,6 +5,9 @@ update times that ancestor's key, decayed from there on. So the outputs are a ma
 attention. Under the delta rule an update also depends on those of its ancestors, and they are
 solved one depth at a time. A series in powers of the mask takes fewer products, but its terms
 cancel catastrophically when keys repeat.
+
+Reading the states is most of the work, so they are the left factor of each product, and stream
+through shared memory as in a matrix product. Outputs and updates are therefore [values, nodes].
 """
 
 import torch
@@ -18,7 +21,8 @@ from ..rows import TreeRows
 from .tensors import Recurrence
 
 _MOST_TILE = 64  # nodes. A larger tree is solved a tile at a time.
-_LANES = 16  # trees at once. A graph may have room for far more than a step has.
+_LANES = 32  # trees at once. A graph may have room for far more than a step has.
+_CHUNK = 32  # columns of a state that stream in together
 
 
 @triton.jit
@@ -34,11 +38,11 @@ def softplus(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sees(tree: tl.tuple, node: tl.tensor, other: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """An entry of the [nodes, others] mask is true if the other is on the node's path."""
+    """An entry of the [others, nodes] mask is true if the other is on the node's path."""
     ancestors_ptr, _, rows = tree
-    exists = (node < rows)[:, None] & (other < rows)[None, :]
-    word = tl.load(ancestors_ptr + node[:, None] * WORDS + other[None, :] // 32, exists, 0)
-    return (word >> (other[None, :] % 32)) & 1 != 0
+    exists = (node < rows)[None, :] & (other < rows)[:, None]
+    word = tl.load(ancestors_ptr + node[None, :] * WORDS + other[:, None] // 32, exists, 0)
+    return (word >> (other[:, None] % 32)) & 1 != 0
 
 
 @triton.jit
@@ -59,8 +63,21 @@ def _path_time(
     tree: tl.tuple, clock: tl.tuple, node: tl.tensor, WORDS: tl.constexpr, NODES: tl.constexpr
 ) -> tl.tensor:
     other = tl.arange(0, NODES)
-    steps = _time_step(tree, clock, other)[None, :]
-    return tl.sum(tl.where(_sees(tree, node, other, WORDS), steps, 0), 1)
+    steps = _time_step(tree, clock, other)[:, None]
+    return tl.sum(tl.where(_sees(tree, node, other, WORDS), steps, 0), 0)
+
+
+@triton.jit
+def _vectors(
+    ptr: tl.tensor,
+    node: tl.tensor,
+    rows: tl.tensor,
+    CHANNELS: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    k = tl.arange(0, BLOCK_K)[None, :]
+    return tl.load(ptr + node[:, None] * CHANNELS + k, (node < rows)[:, None] & (k < K), 0)
 
 
 @triton.jit(
@@ -113,6 +130,7 @@ def _scan_kernel(
     TILE: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     head = tl.program_id(1)
@@ -133,24 +151,20 @@ def _scan_kernel(
         if IS_DELTA:
             rate = -tl.exp(rate)
 
-        k, v = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-        has_k, has_v = (k < K)[None, :], (v < V)[None, :]
-        state_at = states_ptr + block * states_stride + (head * V + v[None, :]) * K + k[:, None]
-        has_state = (k < K)[:, None] & has_v & (length > rows) & (block > 0)
-        state = tl.load(state_at, has_state, 0).to(tl.float32)
+        v = (tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
+        state_ptr = states_ptr + block * states_stride + head * V * K
+        has_state = (length > rows) & (block > 0)
         own_ptr = mixed_ptr + start * CHANNELS
-        by_key = own_ptr + head // (HEADS // KEY_HEADS) * K + k[None, :]
-        by_value = (start * HEADS + head) * V + v[None, :]
+        by_key = own_ptr + head // (HEADS // KEY_HEADS) * K
+        by_value = (start * HEADS + head) * V + v
 
         for first in tl.range(
-            0, tl.minimum(rows, NODES) if NODES > TILE else 1, TILE, num_stages=1
+            0, tl.minimum(rows, NODES) if NODES > TILE else 1, TILE, num_stages=1, disable_licm=True
         ):
             node = first + tl.arange(0, TILE)
-            exists, row = (node < rows)[:, None], node[:, None]
-            queries = tl.load(by_key + QUERIES + row * CHANNELS, exists & has_k, 0)
-            keys = tl.load(by_key + KEYS + row * CHANNELS, exists & has_k, 0)
-            values_at = own_ptr + VALUES + head * V + row * CHANNELS + v[None, :]
-            values = tl.load(values_at, exists & has_v, 0).to(tl.float32)
+            exists, column = (node < rows)[None, :], node[None, :]
+            queries = _vectors(by_key + QUERIES, node, rows, CHANNELS, K, BLOCK_K)
+            keys = _vectors(by_key + KEYS, node, rows, CHANNELS, K, BLOCK_K)
             time_step = _time_step(tree, clock, node)
             step = time_step
             if IS_DELTA:
@@ -162,48 +176,65 @@ def _scan_kernel(
 
             # The lengths are applied after the products, whose inputs are then exact.
             log_decay = rate * _path_time(tree, clock, node, WORDS, NODES)
-            decay = tl.exp(log_decay)[:, None]
-            out = decay * tl.dot(queries.to(tl.float32), state, input_precision=PRECISION)
-            if IS_DELTA:
-                held = decay * tl.dot(keys.to(tl.float32), state, input_precision=PRECISION)
-            if NODES > TILE:
-                for earlier in tl.range(0, first, TILE, num_stages=1):
-                    other = earlier + tl.arange(0, TILE)
-                    their_keys = tl.load(by_key + KEYS + other[:, None] * CHANNELS, has_k, 0)
-                    theirs = tl.load(updates_ptr + by_value + other[:, None] * HEADS * V, has_v, 0)
-                    since = log_decay[:, None] - rate * _path_time(tree, clock, other, WORDS, NODES)
-                    left = tl.where(_sees(tree, node, other, WORDS), tl.exp(since), 0)
-                    scores = tl.dot(queries, tl.trans(their_keys), input_precision=PRECISION)
-                    out += tl.dot(left * scores, theirs, input_precision=PRECISION)
-                    if IS_DELTA:
-                        scores = tl.dot(keys, tl.trans(their_keys), input_precision=PRECISION)
-                        held += tl.dot(left * scores, theirs, input_precision=PRECISION)
-
-            left = tl.exp(log_decay[:, None] - log_decay[None, :])
+            left = tl.exp(log_decay[None, :] - log_decay[:, None])
             left = tl.where(_sees(tree, node, node, WORDS), left, 0)
-            updates = step[:, None] * values
+            scores = left * tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
             if IS_DELTA:
                 # From here on an update includes the inverse length of its key.
-                unit = inverse_length(keys, 1)[:, None]
-                weight = step[:, None] * unit * unit
-                updates = updates * unit - weight * held
+                unit, scale = inverse_length(keys, 1), inverse_length(queries, 1) * K**-0.5
+                step, weight = step * unit, (step * unit * unit)[None, :]
                 overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
-                overlaps = tl.where(row > node[None, :], weight * left * overlaps, 0)
+                overlaps = tl.where(column > node[:, None], weight * left * overlaps, 0)
                 depths = tl.load(depths_ptr + slot * SIZE + node, node < rows, 0)
-                for depth in tl.range(1, tl.max(depths, 0) + 1, num_stages=1):
-                    taken = tl.dot(overlaps, updates, input_precision=PRECISION)
-                    updates -= tl.where(depths[:, None] == depth, taken, 0)
-            scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-            out += tl.dot(left * scores, updates, input_precision=PRECISION)
+
+            out = tl.zeros([BLOCK_V, TILE], tl.float32)
+            held = tl.zeros([BLOCK_V, TILE], tl.float32)
+            for first_k in tl.range(0, K, CHUNK, num_stages=3):
+                some = first_k + tl.arange(0, CHUNK)
+                in_state = (v < V) & (some < K)[None, :] & has_state
+                state = tl.load(state_ptr + v * K + some[None, :], in_state, 0).to(tl.float32)
+                at, has_some = by_key + column * CHANNELS + some[:, None], (some < K)[:, None]
+                factor = tl.load(at + QUERIES, exists & has_some, 0).to(tl.float32)
+                out = tl.dot(state, factor, out, PRECISION)
+                if IS_DELTA:
+                    factor = tl.load(at + KEYS, exists & has_some, 0).to(tl.float32)
+                    held = tl.dot(state, factor, held, PRECISION)
+            decay = tl.exp(log_decay)[None, :]
+            out, held = decay * out, decay * held
+
+            if NODES > TILE:
+                for earlier in tl.range(0, first, TILE, num_stages=1, disable_licm=True):
+                    other = earlier + tl.arange(0, TILE)
+                    their_keys = _vectors(by_key + KEYS, other, rows, CHANNELS, K, BLOCK_K)
+                    theirs = tl.load(updates_ptr + by_value + other[None, :] * HEADS * V, v < V, 0)
+                    until = rate * _path_time(tree, clock, other, WORDS, NODES)
+                    since = tl.exp(log_decay[None, :] - until[:, None])
+                    since = tl.where(_sees(tree, node, other, WORDS), since, 0)
+                    own = _vectors(by_key + QUERIES, node, rows, CHANNELS, K, BLOCK_K)
+                    seen = tl.dot(their_keys, tl.trans(own), input_precision=PRECISION)
+                    out = tl.dot(theirs, since * seen, out, PRECISION)
+                    if IS_DELTA:
+                        own = _vectors(by_key + KEYS, node, rows, CHANNELS, K, BLOCK_K)
+                        seen = tl.dot(their_keys, tl.trans(own), input_precision=PRECISION)
+                        held = tl.dot(theirs, since * seen, held, PRECISION)
+
+            values_at = own_ptr + VALUES + head * V + column * CHANNELS + v
+            values = tl.load(values_at, exists & (v < V), 0).to(tl.float32)
+            updates = step[None, :] * values
             if IS_DELTA:
-                out *= inverse_length(queries, 1)[:, None] * K**-0.5
+                updates -= weight * held
+                for depth in tl.range(1, tl.max(depths, 0) + 1, num_stages=1):
+                    taken = tl.dot(updates, overlaps, input_precision=PRECISION)
+                    updates -= tl.where(depths[None, :] == depth, taken, 0)
+            out = tl.dot(updates, scores, out, PRECISION)
+            if IS_DELTA:
+                out *= scale[None, :]
             if skip_ptr is not None:
                 out += tl.load(skip_ptr + head).to(tl.float32) * values
-            tl.store(out_ptr + by_value + row * HEADS * V, out, exists & has_v)
+            tl.store(out_ptr + by_value + column * HEADS * V, out, exists & (v < V))
             if NODES > TILE:
-                tl.store(
-                    updates_ptr + by_value + row * HEADS * V, updates, has_v & (first + TILE < rows)
-                )
+                is_needed = (v < V) & (first + TILE < rows)
+                tl.store(updates_ptr + by_value + column * HEADS * V, updates, is_needed)
                 tl.debug_barrier()
 
 
@@ -246,7 +277,9 @@ def scan(
     updates = None
     if nodes > tile:
         updates = mixed.new_empty(len(mixed), heads, value_size, dtype=torch.float32)
-    block_v = 32 if mixed.is_cuda else max(16, next_power_of_2(value_size))
+    block_v, block_k = (max(16, next_power_of_2(size)) for size in (value_size, key_size))
+    if mixed.is_cuda:
+        block_v = min(block_v, 128 if tile == 16 else 64)
     lanes = min(len(rows.seq_lens), _LANES if mixed.is_cuda else 2)
     _scan_kernel[(lanes, heads, cdiv(value_size, block_v))](
         mixed,
@@ -282,6 +315,7 @@ def scan(
         NODES=nodes,
         TILE=tile,
         BLOCK_V=block_v,
-        BLOCK_K=max(16, next_power_of_2(key_size)),
+        BLOCK_K=block_k,
+        CHUNK=min(block_k, _CHUNK) if mixed.is_cuda else max(16, block_k // 2),
         PRECISION="ieee" if mixed.dtype == torch.float32 else "tf32",
     )
