@@ -11,7 +11,7 @@ from graft import emulator
 from tests.engines import NEAR_TIE
 from tests.servers import server
 
-pytestmark = pytest.mark.thorough if emulator.requested() else ()
+pytestmark = pytest.mark.thorough if emulator.requested() else []
 
 PAIR = Path(__file__).parents[1] / "pairs/dense"
 WORDS = Tokenizer.from_file(str(PAIR / "target/tokenizer.json"))
