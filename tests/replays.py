@@ -5,15 +5,54 @@ So whatever a graph would fix is fixed here too.
 """
 
 import contextlib
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from triton.runtime.interpreter import InterpretedFunction
 from vllm.config import CUDAGraphMode
 
 
+class Recorded(TorchDispatchMode):
+    """Stands in for a stage's graph. The first call runs the stage, and later ones its launches."""
+
+    def __init__(self, stage):
+        super().__init__()
+        self.stage, self.launches, self.replays = stage, [], 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        run = functools.partial(operator, *arguments, **options or {})
+        result = run()
+        assert isinstance(result, torch.Tensor), f"{operator} would wait for the GPU"
+        if operator._schema.is_mutable:
+            self.launches.append(run)
+        elif not operator.is_view and "empty" not in str(operator):
+            self.launches.append(lambda: result.copy_(run()))
+        return result
+
+    def __call__(self):
+        if self.stage is None:
+            self.replays += 1
+            for launch in self.launches:
+                launch()
+            return self.result
+        run = InterpretedFunction.run
+
+        def launch(*arguments, **options):
+            self.launches.append(functools.partial(run, *arguments, **options))
+            with _disable_current_modes():
+                return self.launches[-1]()
+
+        with mock.patch.object(InterpretedFunction, "run", launch), self:
+            self.result, self.stage = self.stage(), None
+        return self.result
+
+
+@contextlib.contextmanager
 def default_mode(mode):
-    """Engines that start in here come to that mode as on a GPU, and capture nothing."""
+    """Engines that start in here come to that mode as on a GPU, and capture only their stages."""
     from graft.emulator.platform import EmulatedPlatform
 
     defaults = EmulatedPlatform.apply_config_platform_defaults
@@ -22,12 +61,15 @@ def default_mode(mode):
         defaults(config)
         config.compilation_config.cudagraph_mode = mode
 
-    return mock.patch.multiple(
+    platform = mock.patch.multiple(
         EmulatedPlatform,
         apply_config_platform_defaults=staticmethod(with_graphs),
         support_static_graph_mode=staticmethod(lambda: True),
         get_global_graph_pool=staticmethod(lambda: None),
     )
+    recorder = "graft.experimental.tree.stage_graphs.Recorder"
+    with platform, mock.patch(recorder, lambda device: SimpleNamespace(capture=Recorded)):
+        yield
 
 
 @contextlib.contextmanager

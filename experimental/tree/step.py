@@ -1,6 +1,7 @@
 """`TreeStep` is the whole step. vLLM's model runner calls its stages in the order below.
 
 No stage waits for the GPU. `Trees` carries each request's tree from one step's end to the next.
+The commit and the build replay as CUDA graphs.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from .layers import LayerKind
 from .noise import Noise
 from .sizing.counts import Counts
 from .sizing.shares import share_rows
+from .stage_graphs import StageGraphs, addresses
 from .verify.compact import compact_rows
 from .verify.masks import DeviceMasks, apply_masks
 from .verify.place import place
@@ -36,6 +38,8 @@ class TreeStep:
         self.counts = Counts(self.trees, builder.shape.is_auto)
         self.odds = Odds.like(self.trees)
         self.node_numbers = torch.zeros_like(self.trees.parents)
+        self.num_sampled = self.trees.parents.new_zeros(len(self.trees.parents))
+        self.graphs = StageGraphs()
 
     def begin(self, plan: Plan, arrivals: Sequence[Arrival]) -> None:
         for arrival in arrivals:
@@ -81,19 +85,25 @@ class TreeStep:
         hidden_states: Sequence[Tensor],  # that the drafter reads
     ) -> StepResult:
         """After the commit, vLLM sees an ordinary accepted chain. It then runs the drafter."""
-        if batch.layout.num_trees:
-            self.trees.num_trees.zero_()  # a dummy run may replay the same graph
+        layout, rows = batch.layout, (batch.input_ids, batch.positions, *hidden_states)
+        if layout.num_trees or batch.plan.nodes:
+            num_sampled = self.num_sampled[: len(num_sampled)].copy_(num_sampled)
+
+        def commit() -> None:
+            self.trees.num_trees.zero_()  # a dummy run may replay the target's graph
             for kind in layers:
                 kind.commit(batch, num_sampled)
-            rows = (batch.input_ids, batch.positions, *hidden_states)
-            compact_rows(
-                rows, batch.query_start_loc, batch.tree_idx_mapping, num_sampled, self.trees
-            )
+            paths = (batch.query_start_loc, batch.tree_idx_mapping, num_sampled, self.trees)
+            compact_rows(rows, *paths)
             self.counts.add(batch, num_sampled, self.node_numbers)
+
+        if layout.num_trees:
+            self.graphs.run(commit, "commit", layout.num_trees, layout.mean_nodes, addresses(*rows))
+            self.counts.verified_steps += layout.num_trees
         if batch.plan.nodes:
             for arrival in self.arrivals.take(batch.plan.is_chain):
                 self.builder.add_request(arrival.slot, arrival.owner)
-        return StepResult(batch.layout.num_nodes, self.can_share_rows, *self.counts.read())
+        return StepResult(layout.num_nodes, self.can_share_rows, *self.counts.read())
 
     def grade_chain(
         self, batch: TreeBatch, num_sampled: Tensor, num_rejected: Tensor
@@ -101,16 +111,22 @@ class TreeStep:
         """With truncation, vLLM's estimator learns from the verdict on the first choices alone."""
         return grade_chain(batch.idx_mapping, num_sampled, num_rejected, self.trees, self.odds)
 
-    def build(
-        self, batch: TreeBatch, candidates: Candidates, num_sampled: Tensor, clues: GrammarClues
-    ) -> Tensor:
+    def build(self, batch: TreeBatch, candidates: Candidates, clues: GrammarClues) -> Tensor:
         """Every rank gets the same tokens for the next trees, as [requests, N]."""
-        drafts = self.builder.build(batch, candidates, num_sampled, clues)
-        if candidates.predictions is not None:
-            chain = candidates.choices.along_chain(self.builder.shape.depth)
-            predict_survival(
-                drafts, chain, candidates.predictions, batch.idx_mapping, self.trees, self.odds
-            )
+        requests, predictions = len(batch.idx_mapping), candidates.predictions
+
+        def build() -> Tensor:
+            drafts = self.builder.build(batch, candidates, self.num_sampled[:requests], clues)
+            if predictions is not None:
+                chain = candidates.choices.along_chain(self.builder.shape.depth)
+                predict_survival(
+                    drafts, chain, predictions, batch.idx_mapping, self.trees, self.odds
+                )
+            return drafts
+
+        sizes = (requests, batch.plan.nodes, candidates.depth, clues.key)
+        inputs = addresses(*candidates.choices, candidates.follows, predictions)
+        drafts = self.graphs.run(build, "build", sizes, inputs)
         tables = [each for each in (self.trees.parents, self.builder.survival) if each is not None]
         return self.broadcast(drafts, batch.idx_mapping, tables)
 

@@ -27,7 +27,8 @@ def _rejection_sampler(runner: GPUModelRunner, stock: RejectionSampler) -> TreeS
 
 
 def _structured_outputs_worker(runner: GPUModelRunner, stock: object) -> MaskReceiver:
-    return MaskReceiver(TreeRunner.of(runner).apply_masks, runner.device)
+    trees = TreeRunner.of(runner)
+    return MaskReceiver(trees.apply_masks, trees.step.trees)
 
 
 def _attn_groups(

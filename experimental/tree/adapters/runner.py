@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm import SamplingParams, envs
+from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -117,6 +118,8 @@ class TreeRunner(StepHooks):
 
     def end_warm_up(self) -> None:
         self.step.builder.reset()
+        if self.runner.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+            self.step.graphs.start(self.runner.device)
 
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.drafter.begin_step(scheduled)
@@ -199,8 +202,9 @@ class TreeRunner(StepHooks):
         self.layout, plan = NO_TREES, self.plan
         if not plan.nodes:
             return self.idx_mapping.new_zeros(batch.num_reqs, self.shape.nodes)
-        candidates = self.drafter.candidates(batch.num_reqs, plan.next_mean_nodes or plan.nodes)
-        drafts = self.step.build(self.batch, candidates, num_sampled, self.clues)
+        max_depth = plan.next_mean_nodes or plan.nodes
+        candidates = self.drafter.candidates(batch.num_reqs, max_depth, self.step.graphs)
+        drafts = self.step.build(self.batch, candidates, self.clues)
         if self.may_overshoot:
             drafts.masked_fill_(drafts >= self.runner.vocab_size, -1)
         return drafts

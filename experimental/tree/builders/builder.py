@@ -22,6 +22,11 @@ class GrammarClues(NamedTuple):
     hints: Hints | None = None
     sketches: GrammarSketches | None = None
 
+    @property
+    def key(self) -> tuple[int, bool]:
+        """In batches of one size, clues with the same key have the same shapes and addresses."""
+        return len(self.hints.requests) if self.hints else 0, self.sketches is not None
+
 
 class Builder(ABC):
     # [max_num_reqs, size]: the chance that each node's whole path is accepted, if it learns that

@@ -57,7 +57,10 @@ class TunedBuilder(Builder):
         memorize(self.memory, answers)
 
     def reset(self) -> None:
-        self.calibration = Calibration.prior(self.trees.parents.device)
+        for learned, prior in zip(
+            self.calibration, Calibration.prior(self.owners.device), strict=True
+        ):
+            learned.copy_(prior)
         if self.memory:  # warm-up's requests bypass the scheduler, and so leave no answers
             warm_up(self.memory)
 

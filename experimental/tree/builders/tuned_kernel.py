@@ -71,7 +71,7 @@ def _with_lookup(token: tl.tensor, found: tl.tensor, DRAFTED: tl.constexpr) -> t
 
 
 @triton.jit(
-    do_not_specialize=["requests", "nodes", "lists", "written"],
+    do_not_specialize=["requests", "nodes", "lists"],
     do_not_specialize_on_alignment=["idx_mapping_ptr"],
 )
 def _tuned_kernel(
@@ -94,7 +94,6 @@ def _tuned_kernel(
     lists: tl.tensor,
     memory: tl.tuple,  # or None
     sketches: tl.tuple,  # or None
-    written: tl.int64,
     grammars_ptr: tl.tensor,
     VOCABULARY: tl.constexpr,
     SIZE: tl.constexpr,
@@ -122,6 +121,7 @@ def _tuned_kernel(
         owner, expired = tl.load(memory[1] + slot), tl.load(memory[2])
     if sketches is not None:
         grammar, owner = tl.load(grammars_ptr + request), tl.load(sketches[3] + slot)
+        written = tl.load(sketches[4])
 
     # Each node's best open child, and the key that the node itself was taken with.
     offers = tl.full([REQUESTS, BLOCK], _NONE, tl.int32)
@@ -236,10 +236,10 @@ def build_tuned(
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
     drafts = idx_mapping.new_empty(len(idx_mapping), trees.size - 1, dtype=torch.int64)
     tile = 1 if idx_mapping.is_cuda else next_power_of_2(len(idx_mapping))
-    sketches, written, grammars = None, 0, None
+    sketches, grammars = None, None
     if grammar_sketches:
         kept, grammars, owners = grammar_sketches
-        sketches, written = (kept.table, kept.bits, kept.owners, owners), kept.written
+        sketches = (kept.table, kept.bits, kept.owners, owners, kept.latest)
     _tuned_kernel[(cdiv(len(idx_mapping), tile),)](
         drafts,
         *choices,
@@ -259,7 +259,6 @@ def build_tuned(
         depth or choices.tokens.shape[1],
         memory and (memory.table, memory.owners, memory.expired),
         sketches,
-        written,
         grammars,
         VOCABULARY=vocabulary,
         SIZE=trees.size,

@@ -22,7 +22,7 @@ from .lookup import FIELD, ORDERS
 from .memory import entry_for
 
 WORDS = tl.constexpr(128)  # of a sketch
-KEPT = tl.constexpr(1 << 14)  # sketches
+KEPT = tl.constexpr(1 << 15)  # sketches
 _ENTRIES = tl.constexpr(1 << 18)
 
 
@@ -32,14 +32,14 @@ class Sketches:
     table: Tensor
     bits: Tensor  # [KEPT, WORDS], by serial number
     owners: Tensor  # [KEPT]
+    latest: Tensor  # [1]: `written`, for the builder's CUDA graphs
     written: int = 0  # the latest serial number
 
     @classmethod
     def allocate(cls, device: torch.device) -> "Sketches":
-        table, owners = (
-            torch.zeros(each.value, dtype=torch.int64, device=device) for each in (_ENTRIES, KEPT)
-        )
-        return cls(table, table.new_zeros(KEPT.value, WORDS.value, dtype=torch.int32), owners)
+        table = torch.zeros(_ENTRIES.value, dtype=torch.int64, device=device)
+        bits = table.new_zeros(KEPT.value, WORDS.value, dtype=torch.int32)
+        return cls(table, bits, table.new_zeros(KEPT.value), table.new_zeros(1))
 
 
 class GrammarSketches(NamedTuple):
@@ -81,12 +81,13 @@ def was_forbidden(
 
 
 @triton.jit(
-    do_not_specialize=["width", "written"],
+    do_not_specialize=["width", "written", "latest"],
     do_not_specialize_on_alignment=["cu_num_logits_ptr", "idx_mapping_ptr"],
 )
 def _sketch_kernel(
     sketches: tl.tuple,
     written: tl.int64,
+    latest: tl.int64,
     grammars_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     masks_ptr: tl.tensor,
@@ -102,6 +103,7 @@ def _sketch_kernel(
     PARTS: tl.constexpr,
 ) -> None:
     request, node = tl.load(requests_ptr + tl.program_id(0)), tl.program_id(1)
+    tl.store(sketches[3], latest, (tl.program_id(0) == 0) & (node == 0))
     mask = tl.load(of_node_ptr + tl.program_id(0) * width + node).to(tl.int64)
     rows = tl.load(cu_num_logits_ptr + request + 1) - tl.load(cu_num_logits_ptr + request)
     if (mask < 0) | (mask >= KEPT) | (node >= rows) | (rows == 1):
@@ -135,8 +137,10 @@ def sketch(
     """The masks of the nodes that this step verifies replace the oldest sketches."""
     assert masks.is_contiguous() and of_node.is_contiguous()
     kept, words = grammar_sketches.sketches, masks.shape[1]
+    written, kept.written = kept.written, kept.written + min(len(masks), KEPT.value)
     _sketch_kernel[of_node.shape](
-        (kept.table, kept.bits, kept.owners),
+        (kept.table, kept.bits, kept.owners, kept.latest),
+        written,
         kept.written,
         grammar_sketches.grammars,
         grammar_sketches.owners,
@@ -152,4 +156,3 @@ def sketch(
         MASK_WORDS=words,
         PARTS=cdiv(words, WORDS.value),
     )
-    kept.written += min(len(masks), KEPT.value)

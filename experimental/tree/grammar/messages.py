@@ -38,7 +38,7 @@ class Tree(NamedTuple):
 class Forest(NamedTuple):
     """A step's trees lie one after another, each up to its last live node."""
 
-    nodes: np.ndarray  # [3, nodes] of int64: the fields of `Tree`
+    nodes: np.ndarray  # [4, nodes] of int64: the fields of `Tree`, and the parents
     starts: list[int]  # [trees + 1]
 
     @classmethod
@@ -46,22 +46,32 @@ class Forest(NamedTuple):
         tokens: list[int] = []
         first_child: list[int] = []
         next_sibling: list[int] = []
+        parents: list[int] = []
         starts = [0]
         for packed in drafts:
             start, last = starts[-1], len(packed)
             while last and packed[last - 1] < 0:
                 last -= 1
-            for each in (tokens, first_child, next_sibling):
+            for each in (tokens, first_child, next_sibling, parents):
                 each += [-1] * (last + 1)
             for node in range(last, 0, -1):
                 if packed[node - 1] >= 0:
                     parent, tokens[start + node] = divmod(packed[node - 1], 1 << _TOKEN_BITS)
                     next_sibling[start + node] = first_child[start + parent]
-                    first_child[start + parent] = node
+                    first_child[start + parent], parents[start + node] = node, start + parent
             starts.append(start + last + 1)
-        nodes = np.array([tokens, first_child, next_sibling], np.int64)
+        nodes = np.array([tokens, first_child, next_sibling, parents], np.int64)
         nodes[0].clip(min=0, out=nodes[0])
         return cls(nodes, starts)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.nodes[0]
+
+    @property
+    def parents(self) -> np.ndarray:
+        """A parent is an index in the whole forest. A root or a dead node has -1."""
+        return self.nodes[3]
 
     def tree(self, index: int) -> Tree:
         own = slice(*self.starts[index : index + 2])
@@ -71,15 +81,17 @@ class Forest(NamedTuple):
 class Masks(NamedTuple):
     """A step's masks take the place of the array in vLLM's `GrammarOutput`.
 
-    `room` is the scheduler's own buffer, so a worker in its process copies each mask only once.
+    For a worker in the scheduler's process, the grammars write `bits` in pinned memory. So the CPU
+    never copies a mask, but some rows hold none.
     """
 
-    room: np.ndarray  # [any, words] of int32: a set bit allows its token
-    used: np.ndarray  # [masks]: rows of `room`
-    of_node: np.ndarray  # [requests, nodes] of int32: each node's place in `used`, or NO_MASK
+    bits: Tensor | np.ndarray  # [rows, words] of int32: a set bit allows its token
+    of_node: np.ndarray  # [requests, nodes] of int32: each node's row of `bits`, or NO_MASK
     grammars: list[int]  # a number for each request's grammar
     hints: np.ndarray | None = None  # [requests, tokens] of int32, as in `Hints`
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the masks in use travel to another process."""
-        return Masks, (self.room[self.used], np.arange(len(self.used)), *self[2:])
+        used = np.unique(self.of_node[self.of_node != NO_MASK])
+        of_node = np.where(self.of_node == NO_MASK, NO_MASK, used.searchsorted(self.of_node))
+        return Masks, (np.asarray(self.bits)[used], of_node.astype(np.int32), *self[2:])

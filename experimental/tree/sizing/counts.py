@@ -22,7 +22,6 @@ class Counts:
         idx_mapping, mean = batch.tree_idx_mapping, batch.layout.mean_nodes
         tally_outcomes(self.outcomes.totals, idx_mapping, num_sampled, self.trees)
         self.outcomes.publish()
-        self.verified_steps += batch.layout.num_trees
         if self.by_node:
             paths = (batch.query_start_loc, idx_mapping, num_sampled, self.trees)
             tally(self.by_node.totals, *paths, (node_numbers, mean) if mean else None)

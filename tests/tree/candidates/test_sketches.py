@@ -106,7 +106,7 @@ def test_only_the_same_owner_and_grammar_find_a_sketch_and_only_while_it_is_kept
     grammars[0] -= 1
     grammars[1] = 6
     assert [*map(bool, step.doubted())] == [False, False, True]
-    sketches.written += KEPT.value
+    sketches.latest += KEPT.value
     assert not any(step.doubted())
 
 

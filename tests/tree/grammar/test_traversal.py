@@ -122,18 +122,13 @@ def test_a_node_gets_the_mask_of_its_own_path(config, backend, reasoner):
         masks = engine.masks(requests, trees)
         if step % 2:  # as for a worker in another process
             masks = pickle.loads(pickle.dumps(masks))
-            assert len(masks.room) == len(masks.used)
-        assert set(masks.of_node.flat) - {NO_MASK} == set(range(len(masks.used)))
+            assert set(masks.of_node.flat) - {NO_MASK} == set(range(len(masks.bits)))
         for request, expected, (parents, tokens), rows in zip(
             requests, states, trees, masks.of_node, strict=True
         ):
             for node in range(len(parents)):
                 path = tuple(tokens[each] for each in path_to(parents, node)[1:])
-                found = (
-                    None
-                    if rows[node] == NO_MASK
-                    else allowed_by(masks.room[masks.used[rows[node]]])
-                )
+                found = None if rows[node] == NO_MASK else allowed_by(masks.bits[rows[node]])
                 is_free = request.structured_output_request.grammar.is_terminated() and -1 in path
                 assert is_free or found == expected(path), (request.sampling_params, path)
             assert (rows[len(parents) :] == NO_MASK).all()
@@ -152,7 +147,7 @@ def test_with_no_time_left_only_the_root_gets_a_mask(config, backend, reasoner):
     with mock.patch.object(engine.masker.allowance, "seconds", lambda: 1e-12):
         masks = engine.masks([request], [chain])
     assert masks.of_node.tolist() == [[0, NO_MASK, NO_MASK, NO_MASK]]
-    assert allowed_by(masks.room[masks.used[0]]) == engine.allowed(request)
+    assert allowed_by(masks.bits[0]) == engine.allowed(request)
     assert (engine.masks([request], [chain]).of_node != NO_MASK).all()
 
 

@@ -7,6 +7,7 @@ there they are left out of the drafter's CUDA graph, and computed only for the d
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._generate_draft
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
 from ...candidates.choices import Candidates
+from ...stage_graphs import StageGraphs, addresses
 from .block import BlockTreeSpeculator
 
 _FREE_ROWS = 192  # of logits, which take no longer than reading the head's weights does
@@ -67,30 +69,32 @@ class DFlashTreeSpeculator(BlockTreeSpeculator):
         self.pass_requests = 0
         drafts = super().propose(input_batch, *args, **kwargs)
         if kwargs.get("dummy_run"):  # so that vLLM's profile counts the logits' memory
-            self.candidates(input_batch.num_reqs, self.shape.nodes)
+            self.candidates(input_batch.num_reqs, self.shape.nodes, StageGraphs())
         return drafts
 
     @torch.inference_mode()
-    def candidates(self, num_reqs: int, max_depth: int) -> Candidates:
-        candidates = super().candidates(num_reqs, max_depth)
+    def candidates(self, num_reqs: int, max_depth: int, graphs: StageGraphs) -> Candidates:
+        candidates = super().candidates(num_reqs, max_depth, graphs)
         if not self._leaves_logits(self.pass_requests):
             return candidates
         requests = min(num_reqs, self.pass_requests)
         # The scores learn from one depth more.
         depth = max(1, min(self.shape.depth, max_depth + 1, self.max_num_tokens // requests))
-        self._list_choices(requests, depth)
+        states = self.outputs if self.pass_requests <= len(self.outputs) else self.overflow
+        logits = self.compute_draft_logits(states[:requests, :depth].flatten(0, 1).contiguous(), 0)
         self.overflow = self.outputs
+        stage = functools.partial(self._list_choices, logits, requests, depth)
+        if self.shape.is_tuned:
+            graphs.run(stage, "choices", requests, depth, addresses(logits))
+        else:  # this ranking copies the logits, which a graph would hold on to
+            stage()
         return candidates._replace(depth=depth)
 
-    def _list_choices(self, requests: int, depth: int) -> None:
-        states, idx_mapping, positions = (
-            each[:requests, :depth].flatten(0, 1).contiguous()
-            for each in (
-                self.outputs if self.pass_requests <= len(self.outputs) else self.overflow,
-                self.sample_idx_mapping.view(self.max_num_reqs, -1),
-                self.sample_pos.view(self.max_num_reqs, -1),
-            )
+    def _list_choices(self, logits: Tensor, requests: int, depth: int) -> None:
+        idx_mapping, positions = (
+            each.view(self.max_num_reqs, -1)[:requests, :depth].flatten().contiguous()
+            for each in (self.sample_idx_mapping, self.sample_pos)
         )
-        ranked = self.rank(self.compute_draft_logits(states, 0), idx_mapping, positions - 1)
+        ranked = self.rank(logits, idx_mapping, positions - 1)
         for kept, new in zip(self.choices, ranked, strict=True):
             kept[:requests, :depth] = new.unflatten(0, (requests, depth))

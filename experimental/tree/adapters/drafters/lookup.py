@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from ...candidates.choices import Candidates, Choices
+from ...stage_graphs import StageGraphs
 
 
 class LookupSpeculator(BaseSpeculator):
@@ -30,5 +31,5 @@ class LookupSpeculator(BaseSpeculator):
     def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
         return self.choices.tokens.new_empty(input_batch.num_reqs, 0)
 
-    def candidates(self, num_reqs: int, max_depth: int) -> Candidates:
+    def candidates(self, num_reqs: int, max_depth: int, graphs: StageGraphs) -> Candidates:
         return Candidates(self.choices, None, self.temperatures)

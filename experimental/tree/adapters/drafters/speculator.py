@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from ...candidates.choices import Candidates, Choices
 from ...candidates.shortlist import shortlist
 from ...noise import Noise
+from ...stage_graphs import StageGraphs
 from ..config import drafter_config, shape_of
 
 
@@ -63,7 +64,7 @@ class TreeSpeculator(DraftModelSpeculator):
         depth = 0 if num_speculative_tokens == 0 else self.shape.depth
         return super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
 
-    def candidates(self, num_reqs: int, max_depth: int) -> Candidates:
+    def candidates(self, num_reqs: int, max_depth: int, graphs: StageGraphs) -> Candidates:
         """The last `propose` drafted these. The caller has little use for any past `max_depth`."""
         estimator = self.acceptance_estimator
         predictions = None if estimator is None else estimator.predictions

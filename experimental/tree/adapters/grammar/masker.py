@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -26,9 +28,11 @@ from ...grammar.outlook import Outlook
 from ...grammar.workload import Workload
 from ...rounding import cdiv
 from ..config import shape_of
-from .traversal import CopyingTraversal, Traversal, is_filled
+from .traversal import CopyingTraversal, Traversal, masked_rows
 
-_HINTS_SHARE = 1 / 8  # of the masks' time, at most
+# Of the masks' time, hints take at most this much, and only in its first half. Where the masks take
+# longer, the CPU has nothing to spare.
+_HINTS_SHARE, _HINTS_END = 1 / 8, 1 / 2
 _STRETCHES_KEPT, _LONGEST_STRETCH = 4096, 16 * HINT_TOKENS
 
 
@@ -47,26 +51,13 @@ class _Source(NamedTuple):
         )
 
 
-def _in_use(
-    room: np.ndarray, rows: np.ndarray, starts: np.ndarray, width: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """`rows` has each node's row within its own tree. The result is as in `Masks`."""
-    sizes, is_used = np.diff(starts), is_filled(room)
-    is_used[starts[:-1]] = True  # a root has its mask, even if that allows nothing
-    own = np.repeat(starts[:-1], sizes) + rows
-    is_used &= own == np.arange(len(own))
-    places = np.where(is_used, is_used.cumsum() - 1, NO_MASK)
-    of_node = np.full((len(sizes), width), NO_MASK, np.int32)
-    of_node[np.arange(width) < sizes[:, None]] = np.where(rows == NO_MASK, NO_MASK, places[own])
-    return np.flatnonzero(is_used), of_node
-
-
 class TreeMasker(StructuredOutputManager):
     def __init__(self, config: VllmConfig) -> None:
         super().__init__(config)
         shape = shape_of(config.speculative_config)
         # Where each rank has its own scheduler, the clock has no say. The nodes bound the work.
-        is_alone = config.parallel_config.distributed_executor_backend != "external_launcher"
+        executor = config.parallel_config.distributed_executor_backend
+        is_alone = executor != "external_launcher"
         self.allowance = Allowance(MOST_SECONDS if is_alone else math.inf)
         self.follows_steps = is_alone and (shape.is_tuned or shape.is_auto)  # others must repeat
         self.gives_hints, self.turn = shape.is_calibrated, 0
@@ -74,9 +65,8 @@ class TreeMasker(StructuredOutputManager):
         self.workload = Workload()
         self.sources: WeakKeyDictionary[Request, _Source] = WeakKeyDictionary()
         self.outlook: Outlook | None = None
-        self.room = np.empty(
-            (0, cdiv(self.vllm_config.model_config.get_vocab_size(), 32)), np.int32
-        )
+        self.words = cdiv(config.model_config.get_vocab_size(), 32)
+        self.pins = PIN_MEMORY and executor in ("uni", "external_launcher")  # the worker is here
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
         # The engine spins through empty steps while a request waits for its grammar to compile.
@@ -94,13 +84,13 @@ class TreeMasker(StructuredOutputManager):
         scheduled_spec_decode_tokens: dict[str, list[int]],
     ) -> Masks:
         names, allowed = structured_output_request_ids, self.allowance.seconds()
-        deadline = time.perf_counter() + allowed
+        hints_end = time.perf_counter() + _HINTS_END * allowed
         drafts = [scheduled_spec_decode_tokens.get(name, []) for name in names]
         forest, masked = Forest.unpack(drafts), [requests[name] for name in names]
         starts = forest.starts
-        if len(self.room) < starts[-1]:
-            self.room = np.empty((starts[-1] * 5 // 4, self.room.shape[1]), np.int32)
-        room, rows = self.room[: starts[-1]], np.full(starts[-1], NO_MASK, np.int32)
+        size = (starts[-1], self.words)
+        bits = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=self.pins)
+        room, rows = bits.numpy(), np.full(starts[-1], NO_MASK, np.int32)
         sources = [self._source(request) for request in masked]
 
         def fill(index: int, seconds: float) -> None:
@@ -110,10 +100,11 @@ class TreeMasker(StructuredOutputManager):
             self._start(request, kind(grammar, forest.tree(index), room[own], rows[own], seconds))
 
         self.workload.run(fill, len(names), allowed)
-        used, of_node = _in_use(room, rows, np.array(starts), 1 + max(map(len, drafts)))
-        deadline = min(deadline, time.perf_counter() + _HINTS_SHARE * allowed)
-        numbers = [each.number for each in sources]
-        return Masks(room, used, of_node, numbers, self._hints(masked, deadline))
+        of_node = np.full((len(names), 1 + max(map(len, drafts))), NO_MASK, np.int32)
+        exists = np.arange(of_node.shape[1]) < np.diff(starts)[:, None]
+        of_node[exists] = masked_rows(room, forest, rows)
+        hints = self._hints(masked, min(hints_end, time.perf_counter() + _HINTS_SHARE * allowed))
+        return Masks(bits, of_node, [each.number for each in sources], hints)
 
     def _source(self, request: Request) -> _Source:
         if (source := self.sources.get(request)) is None:
@@ -129,7 +120,7 @@ class TreeMasker(StructuredOutputManager):
 
     def _hints(self, requests: list[Request], deadline: float) -> np.ndarray | None:
         """Hints get the time that the masks have left. Requests take turns, since a hint lasts."""
-        if not self.gives_hints:
+        if not self.gives_hints or time.perf_counter() > deadline:
             return None
         hints = np.full((len(requests), HINT_TOKENS), -1, np.int32)
         for _ in requests:
@@ -140,7 +131,7 @@ class TreeMasker(StructuredOutputManager):
             if isinstance(grammar, XgrammarGrammar) and not grammar.is_terminated():
                 if self.outlook is None:
                     vocabulary = grammar.ctx.tokenizer_info.decoded_vocab
-                    self.outlook = Outlook(vocabulary, self.room.shape[1])
+                    self.outlook = Outlook(vocabulary, self.words)
                 stretches = self.outlook.stretches(grammar.matcher, deadline)
                 texts = (text[:_LONGEST_STRETCH] for text in stretches)
                 tokens = [token for text in texts for token in self.encode(text)][:HINT_TOKENS]

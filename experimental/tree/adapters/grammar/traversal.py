@@ -12,15 +12,27 @@ from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
-from ...grammar.messages import Tree
+from ...grammar.messages import NO_MASK, Forest, Tree
 
 # It marks a row's first word. A mask that happens to begin so is left out, which costs only speed.
 _UNTOUCHED = 0x5A3C96E1
+_FIRST_WORDS = 16  # Vocabularies begin with single characters, of which nearly any mask allows one.
 
 
-def is_filled(bits: np.ndarray) -> np.ndarray:
-    """xgrammar clears the row of a node that is forbidden or ends the grammar, and skips others."""
-    return (bits[:, 0] != _UNTOUCHED) & (bits.view(np.uint32).max(1) > 0)
+def masked_rows(bits: np.ndarray, forest: Forest, rows: np.ndarray) -> np.ndarray:
+    """Each node gets its row of `bits`, or NO_MASK. `rows` has those within the node's own tree.
+
+    xgrammar clears the row of a node that is forbidden or ends the grammar, and skips others. To
+    read every row would take half as long as to write it, so cheaper signs come first.
+    """
+    starts, tokens, parents = forest.starts[:-1], forest.tokens, forest.parents
+    own = np.where(rows == NO_MASK, NO_MASK, np.repeat(starts, np.diff(forest.starts)) + rows)
+    is_allowed = (bits[own[parents], tokens >> 5] >> (tokens & 31) & 1) > 0
+    has_mask = (own != NO_MASK) & (parents >= 0) & is_allowed & (bits[own, 0] != _UNTOUCHED)
+    for node in np.flatnonzero(has_mask & ~bits[own, :_FIRST_WORDS].any(1)):
+        has_mask[node] = bits[own[node]].view(np.uint32).max() > 0
+    has_mask[starts] = True  # a root has its mask, even if that allows nothing
+    return np.where(has_mask, own, NO_MASK)
 
 
 class Traversal:
@@ -58,7 +70,7 @@ class Traversal:
         self._reason(0, [], bounds_of)
 
     def _in_one_call(self, grammar: XgrammarGrammar) -> None:
-        """Every node gets its own row. `is_filled` tells which of those hold a mask."""
+        """Every node gets its own row. `masked_rows` tells which of those hold a mask."""
         self.bits[:, 0], self.of_node[:] = _UNTOUCHED, np.arange(len(self.bits))
         tokens, first_child, next_sibling = self.tree
         limit = self.seconds if self.seconds < math.inf else -1.0

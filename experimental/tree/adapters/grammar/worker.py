@@ -58,10 +58,12 @@ class MaskReceiver(StructuredOutputsWorker):
     def __init__(
         self,
         apply: Callable[[Tensor, Tensor, DeviceMasks], None],  # takes the logits and their starts
-        device: torch.device,
+        trees: Trees,
     ) -> None:
         """vLLM's setup is skipped: its kernel reads host memory, and a tree outgrows its pools."""
-        self.apply, self.device, self.copy_stream = apply, device, torch.cuda.Stream(device)
+        self.apply, self.device = apply, trees.parents.device
+        self.copy_stream = torch.cuda.Stream(self.device)
+        self.parcels = trees.parents.new_zeros(Parcel.max_size(*trees.parents.shape))
 
     def apply_grammar_bitmask(
         self,
@@ -74,14 +76,23 @@ class MaskReceiver(StructuredOutputsWorker):
         if not isinstance(masks, Masks):  # vLLM warms up with an array that allows everything
             zeros = np.zeros((len(grammar_req_ids), 1), np.int32)
             none = np.full((len(zeros), HINT_TOKENS), -1, np.int32)
-            masks = Masks(masks, zeros[0], zeros, [0] * len(zeros), none)
+            masks = Masks(masks, zeros, [0] * len(zeros), none)
         index_of = {name: index for index, name in enumerate(input_batch.req_ids)}
         parcel = Parcel(masks, [index_of[name] for name in grammar_req_ids], len(index_of))
         staged = torch.empty(parcel.size, dtype=torch.int32, device="cpu", pin_memory=PIN_MEMORY)
         parcel.write(staged.numpy())
+        self.parcels[: parcel.size].copy_(staged, non_blocking=True)
         main_stream = torch.cuda.current_stream()
         with stream(self.copy_stream, main_stream):  # so that it need not wait for the target
-            arrived = staged.to(self.device, non_blocking=True)
-        arrived.record_stream(main_stream)
+            bits = _pinned(masks.bits).to(self.device, non_blocking=True)
+        bits.record_stream(main_stream)
         main_stream.wait_stream(self.copy_stream)
-        self.apply(logits, input_batch.cu_num_logits, parcel.read(arrived))
+        self.apply(logits, input_batch.cu_num_logits, parcel.read(self.parcels, bits))
+
+
+def _pinned(bits: Tensor | np.ndarray) -> Tensor:
+    if isinstance(bits, Tensor):
+        return bits
+    staged = torch.empty(bits.shape, dtype=torch.int32, device="cpu", pin_memory=PIN_MEMORY)
+    staged.numpy()[:] = bits
+    return staged
