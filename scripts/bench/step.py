@@ -52,7 +52,7 @@ class Load(BaseModel, extra="forbid"):
 class Case(Comparison):
     pairs: dict[str, Pair] = Field(min_length=1)
     loads: Grid[Load] = Field(min_length=1)
-    probe: Literal["steps", "throughput", "drafting", "capacity"] = "steps"
+    probe: Literal["steps", "throughput", "drafting", "prefills", "capacity"] = "steps"
     shows_tokens: bool = False  # whether `steps` also reports the drafts and the tokens of a step
     prepare: tuple[Literal["scramble", "draw_drafts", "replay"], ...] = ()  # for random weights
     tokens: PositiveInt = 200

@@ -172,6 +172,22 @@ DEEPSEEK_V32_RANK = SPARSE_MLA | {
     "num_experts_per_tok": 1,
 }
 
+# DeepSeek-V2-Lite's layers, with half of its experts.
+DEEPSEEK_V2_LITE = {name: each for name, each in SPARSE_MLA.items() if "index" not in name} | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "hidden_size": 2048,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 32,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+}
+
 DEEPSEEK_V32_DFLASH = QWEN3_8B_DFLASH | {
     "vocab_size": 32000,
     "hidden_size": 7168,

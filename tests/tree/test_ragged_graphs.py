@@ -1,5 +1,7 @@
 """Unequal trees in the graphs that are made for equal ones. Exact, in float32."""
 
+from unittest import mock
+
 import pytest
 from transformers import AutoConfig
 from vllm.config import CUDAGraphMode
@@ -12,6 +14,7 @@ from tests.engines import (
     engine_with,
     greedy,
     random_prompts,
+    runner_of,
     thorough,
 )
 from tests.replays import replayed_graphs
@@ -54,8 +57,16 @@ def test_they_replay_a_graph_and_give_the_tokens_without_speculation(
     assert not drafter or ("FirstPassGraphs", 8 + added, 32 + added) in rooms
 
 
-@pytest.mark.parametrize("drafter", ["latent_with_mtp", thorough("standalone")])
-def test_mla_shares_a_graph_only_with_a_prefill_that_is_small(models, monkeypatch, drafter):
+@pytest.mark.parametrize(
+    ("drafter", "mode"),
+    [
+        ("latent_with_mtp", "FULL_AND_PIECEWISE"),
+        thorough("latent_with_mtp", "FULL"),
+        thorough("standalone", "FULL"),
+    ],
+)
+def test_mla_shares_a_graph_only_with_a_prefill_that_is_small(models, monkeypatch, drafter, mode):
+    """By default the large one gets pieces. A user who asks for whole graphs gets none of those."""
     target, params = models.latent_with_mtp, [greedy(n, logprobs=2) for n in (40, 9, 2, 2)]
     prompts = random_prompts(3, 4, 20, 60)  # the last two arrive beside a tree
     with engine(target) as plain:
@@ -63,13 +74,19 @@ def test_mla_shares_a_graph_only_with_a_prefill_that_is_small(models, monkeypatc
     monkeypatch.setattr(Budget, "choose", lambda *unused: 1)
     heads = AutoConfig.from_pretrained(target).num_attention_heads
     monkeypatch.setattr(prefills, "_MOST_PAIRS", heads * 20 * 10)
+    monkeypatch.setattr(prefills, "are_fast", lambda runner: True)
     settings = {"tree": "best-first", "max_nodes": 15}
+    given = {"compilation_config": {"cudagraph_mode": mode}} if mode == "FULL" else {}
     with (
-        replayed_graphs(CUDAGraphMode.FULL) as replays,
-        engine_with(models, drafter, settings, 3, target, max_num_seqs=2) as tree,
+        replayed_graphs(CUDAGraphMode[mode]) as replays,
+        engine_with(models, drafter, settings, 3, target, max_num_seqs=2, **given) as tree,
+        mock.patch.object(
+            graphs := runner_of(tree).cudagraph_manager, "run_pw_graph", wraps=graphs.run_pw_graph
+        ) as pieces,
     ):
         run = tree.generate(prompts, params)
 
+    assert pieces.call_count == (mode != "FULL")
     assert_same_logprobs(run, expected)
     assert (run.counts["mixed_steps"], run.counts["mixed_replays"]) == (2, 1)
     rooms = {(name, graph.uniform_token_count, graph.max_query_len) for name, graph in replays}

@@ -165,7 +165,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
         )
     check_drafter(spec, shape.depth)
     is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
-    may_share = is_open and not model.use_mla and not ranks_step_together(config)
+    may_share = is_open and not ranks_step_together(config)
     shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))
     spec.speculator_options = asdict(shape)
     spec.num_speculative_tokens = shape.nodes

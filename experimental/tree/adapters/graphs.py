@@ -31,6 +31,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
 )
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from ..batch import NO_TREES, Layout
@@ -38,6 +39,7 @@ from ..rounding import cdiv
 from ..sizing.sizer import room_for
 from .config import shape_of
 from .graph_limits import ranks_step_together
+from .layers.mla import prefills
 from .layers.recurrent.config import is_recurrent
 from .support import why_not_shared
 
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.graft.tree")
 
 _MOST_EQUAL = 64  # requests. In larger batches the shared graphs' idle kernels hardly count.
+_LEAST_PIECE = 128  # tokens. A smaller step is seldom too large for a shared graph, and is padded.
 _Forward = Callable[[CUDAGraphMode], None]
 
 
@@ -64,9 +67,12 @@ def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode
     may_share = shape_of(runner.speculative_config).may_share_graphs
     if not (is_default and may_share) or why_not_shared(runner):
         return resolved
+    if runner.model_config.use_mla and not prefills.are_fast(runner):
+        return resolved
     supports = [get_attn_cg_support(runner.attn_groups, runner.vllm_config)]
-    if isinstance(runner.speculator, DraftModelSpeculator):
-        supports.append(runner.speculator.attn_cg_support)
+    drafter = runner.speculator  # an MTP head's first pass takes the target's metadata
+    if isinstance(drafter, DraftModelSpeculator) and not isinstance(drafter, MTPSpeculator):
+        supports.append(drafter.attn_cg_support)
     if any(each.min_cg_support != AttentionCGSupport.ALWAYS for each in supports):
         return resolved
     logger.info_once("graft: cudagraph_mode is FULL, so steps with a prefill get whole graphs.")
@@ -149,8 +155,11 @@ class _TreeGraphs(CudaGraphManager):
             num_reqs, num_tokens, uniform_token_count, num_active_loras, max_query_len, num_ubatches
         )
         if _is_shared(graph) and not self.trees.may_share_graph:
-            sizes = {"num_reqs": num_reqs, "num_tokens": num_tokens}
-            return replace(graph, cg_mode=CUDAGraphMode.NONE, **sizes)
+            eager = replace(
+                graph, cg_mode=CUDAGraphMode.NONE, num_reqs=num_reqs, num_tokens=num_tokens
+            )
+            pieces = reversed(self._capture_descs.get(CUDAGraphMode.PIECEWISE, []))
+            return next((each for each in pieces if each.num_tokens >= num_tokens), eager)
         return graph
 
     def capture(
@@ -193,6 +202,16 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
         self.trees, self.added_rows, config = trees, 1, runner.vllm_config
         lengths = config.get_decode_cudagraph_query_lens(runner.decode_query_len)
         super().__init__(config, runner.device, mode, lengths, runner.lora_capture_cases)
+        if self.is_shared and runner.model_config.use_mla and trees.shape.may_share_graphs:
+            self._add_pieces()
+
+    def _add_pieces(self) -> None:
+        """An MLA prefill that is too large for a shared graph gets vLLM's default in its place."""
+        mode = CUDAGraphMode.PIECEWISE
+        pieces = CudaGraphManager(self.vllm_config, self.device, mode, self.decode_max_reqs)
+        self.use_breakable_cg = pieces.use_breakable_cg
+        sizes = pieces._capture_descs.get(mode, [])
+        self._capture_descs[mode] = [each for each in sizes if each.num_tokens >= _LEAST_PIECE]
 
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         graph = super().dispatch(*args, **kwargs)

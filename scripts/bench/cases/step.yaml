@@ -74,6 +74,28 @@ mla: &mla
   engines:
     stock chain of 7: {chain: {num_speculative_tokens: 7}}
     graft: {graft: {tree: best-first, max_nodes: 15}, controls: [nodes 7]}
+mla-prefill:
+  title: "MLA: ms a step with a prefill"
+  method: >-
+    Each step prefills 256 tokens of a prompt, beside trees of 7 nodes, with torch.compile. The
+    layers share their experts. `pieces` is `cudagraph_mode=FULL_AND_PIECEWISE`, vLLM's default.
+  pairs:
+    DeepSeek-V2-Lite with half of its experts: {target: DEEPSEEK_V2_LITE, kv_gib: 1.5}
+  llm:
+    load_format: graft_shared_experts
+    compilation_config: {}
+    long_prefill_token_threshold: 256
+    max_model_len: 40000
+    max_num_seqs: 16
+  prepare: [scramble]
+  probe: prefills
+  tokens: 256
+  loads: [{batch: 8, context: [16, 8000, 32000]}]
+  engines:
+    pieces:
+      graft: &seven {tree: best-first, nodes: 7}
+      llm: {compilation_config: {cudagraph_mode: FULL_AND_PIECEWISE}}
+    default: {graft: *seven}
 mla-mtp:
   <<: *mla
   title: "Sparse MLA beside a short chain: ms a step"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 import time
 import uuid
@@ -13,6 +14,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from scripts.bench.engines.process import REPLY
 
 _SHORT = 16  # tokens. The time of a run this short is subtracted, and prefill and start-up with it.
+_CHUNKS = (4, 20)  # of two prefills, whose difference is timed
 _PATIENCE = 16  # steps, in which a waiting request would have got through its prefill
 
 
@@ -47,6 +49,22 @@ class Driver:
         self.worker("start_timing", batch)
         self.serve(self._distinct_prompts(batch, context), batch, 0, tokens)
         return {"ms of drafting": self.worker("take_timing")}
+
+    def prefills(self, batch: int, context: int, tokens: int) -> dict[str, float]:
+        """A prompt goes on from a cached context, `tokens` a step, while the batch decodes."""
+        engine, names = self.llm.llm_engine, [uuid.uuid4().hex for _ in range(batch)]
+        (cached,) = self._distinct_prompts(1, context)
+        self._first_token(cached)
+        params = SamplingParams(max_tokens=4 * sum(_CHUNKS), ignore_eos=True, detokenize=False)
+        for name, prompt in zip(names, self._distinct_prompts(batch, _SHORT), strict=True):
+            engine.add_request(name, {"prompt_token_ids": prompt}, params)
+        self._first_token(cached)
+        short, long = (
+            self._first_token(cached + random.choices(cached, k=chunks * tokens))
+            for chunks in _CHUNKS
+        )
+        engine.abort_request(names)
+        return {"ms a step": 1e3 * (long - short) / (_CHUNKS[1] - _CHUNKS[0])}
 
     def capacity(self, batch: int, context: int, tokens: int) -> dict[str, float]:
         """It sends the whole batch, and counts the most requests that gain a token in one step."""
@@ -97,6 +115,14 @@ class Driver:
         # Stock vLLM's accepted drafts include those past a request's end.
         accepted = min(accepted, generated - len(ids) - steps)
         return {"tokens a second": generated / seconds, "accepted": accepted, "steps": steps}
+
+    def _first_token(self, prompt: list[int]) -> float:
+        engine, name, start = self.llm.llm_engine, uuid.uuid4().hex, time.perf_counter()
+        params = SamplingParams(max_tokens=1, detokenize=False)
+        engine.add_request(name, {"prompt_token_ids": prompt}, params)
+        while all(each.request_id != name for each in engine.step()):
+            pass
+        return time.perf_counter() - start
 
     def _generate(self, prompts: list[list[int]], tokens: int) -> list[float]:
         """The result is the seconds, steps and verified drafts that the prompts took."""

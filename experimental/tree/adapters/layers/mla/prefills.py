@@ -1,16 +1,24 @@
 """In a shared graph, MLA attends to a prefill's latents as it does to a decode's.
 
 vLLM expands the latents to keys and values instead, which takes a third of the products for each
-pair of a row and a key. So a large prefill is better off without the graph.
+pair of a row and a key. So a large prefill is better off in vLLM's pieces.
 """
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from ...media import computed_tokens
 
-# Pairs of a query head and a key: 146 GFLOP, or about the time of a layer's launches from Python.
+# Pairs of a query head and a key. On an H100 they take 0.2 ms a layer, which is well under the time
+# of that layer's launches from Python.
 _MOST_PAIRS = 1 << 26
+
+
+def are_fast(runner: GPUModelRunner) -> bool:
+    """Only FlashAttention 3 is known to take a prefill's latents sooner than Python launches."""
+    names = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
+    return "FLASH_ATTN_MLA" in names
 
 
 def is_too_large(step: SchedulerOutput, config: VllmConfig) -> bool:
