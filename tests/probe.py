@@ -55,6 +55,14 @@ class Probe:
     def drafter_dtype(self):
         return str(self.model_runner.speculator.dtype)
 
+    def drafter_weights(self):
+        drafter = self.model_runner.speculator.model
+        layers = (drafter.lm_head, drafter.model.layers[0].mlp.down_proj)
+        return sorted({str(layer.weight.dtype) for layer in layers})
+
+    def captured_stages(self):
+        return sorted({name for name, *_ in trees_of(self.model_runner).step.graphs.graphs})
+
     def add_drift(self):
         """Moves the second rank's scores, and so its trees and its shares of a step's rows."""
         drafter = self.model_runner.speculator

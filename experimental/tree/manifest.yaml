@@ -24,6 +24,10 @@ settings:
     choices: [tuned, drafter]
     needs: tree
     help: "what ranks the nodes (default: tuned)"
+  quantize_drafter:
+    choices: [auto, "off"]
+    needs: tree
+    help: "run a large DFlash drafter in fp8 on Hopper (default: auto)"
   memory:
     whole: [0, 8388608]
     needs: tree

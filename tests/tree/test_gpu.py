@@ -102,7 +102,7 @@ SETUPS = {
     "latent": ("latent_with_mtp", "latent_with_mtp", {"tree": "best-first"}, DECODE_GRAPHS),
     "latent-triton": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "latent-fp8": ("latent_with_mtp", "latent_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
-    "latent-shared": ("latent_with_mtp", "latent_with_mtp", RAGGED, {}),
+    "latent-shared": ("latent_with_mtp", "latent_with_mtp", RAGGED, COMPILED),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse-fp8": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "delta-shared": ("qwen3_5_with_mtp", "dflash", RAGGED, {}),
@@ -144,6 +144,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
             assert tree.llm.collective_rpc("drafter_dtype") == ["torch.bfloat16"]
         # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
         alone = tree.generate(short[:1], greedy(8))
+        assert set(tree.llm.collective_rpc("captured_stages")[0]) >= {"commit", "build"}
 
     gaps = first_difference_gaps(run, reference)
     sampled_gaps = seeded_gaps(seeded_run, seeded_reference, short, seeded(), device)

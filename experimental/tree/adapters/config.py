@@ -32,6 +32,7 @@ from graft.settings import Settings
 
 from ..shape import Shape
 from .drafters.fit import check_drafter
+from .drafters.precision import quantize_drafter
 from .graph_limits import (
     GRAPH_TOKENS,
     is_small_gpu,
@@ -164,6 +165,8 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             "--max-num-batched-tokens, or lower --nodes."
         )
     check_drafter(spec, shape.depth)
+    if spec.custom_method == "graft_tree_dflash" and settings.quantize_drafter != "off":
+        quantize_drafter(config)
     is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
     may_share = is_open and not ranks_step_together(config)
     shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))

@@ -27,7 +27,7 @@ class TreeExperiment(Experiment):
     attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
     needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | PAYOFF
-    run_time_settings = ("max_nodes", "memory", "nodes", "scores", "width")
+    run_time_settings = ("max_nodes", "memory", "nodes", "quantize_drafter", "scores", "width")
     patches = (
         "after_draft",
         "after_sample",

@@ -33,6 +33,7 @@ _MODES = {
     "full": _Mode(None, ["--compilation-config.cudagraph_mode=FULL"]),
     CHAIN: _Mode({}),
     "block": _Mode(_BLOCK),
+    "fp8-block": _Mode(_BLOCK | {"quantization": "fp8_per_channel"}),
     "cooled": _Mode(_BLOCK | {"draft_temperature_scale": 0.7}),
     "adaptive": _Mode({"enable_adaptive_verification": True}),
     "suffix": _Mode(None, ["--speculative-config", json.dumps({"method": "suffix"})]),

@@ -13,6 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.online.lm_head import quantized_lm_head_copy
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
@@ -25,6 +31,11 @@ _FREE_ROWS = 192  # of logits, which take no longer than reading the head's weig
 _GRAPH_ROWS = 1024
 
 
+def _is_plain(head: ParallelLMHead) -> bool:
+    methods = (UnquantizedEmbeddingMethod, UnquantizedLinearMethod)
+    return isinstance(head.quant_method, methods) and getattr(head, "bias", None) is None
+
+
 class DFlashTreeSpeculator(BlockTreeSpeculator):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -33,6 +44,13 @@ class DFlashTreeSpeculator(BlockTreeSpeculator):
         self.outputs = self.overflow = torch.zeros(size, dtype=self.dtype, device=device)
         self.most_in_graph = _FREE_ROWS // self.shape.depth  # requests whose logits are in it
         self.pass_requests = 0  # of the last pass, with its padding
+
+    def load_draft_model(self, *args: Any) -> torch.nn.Module:
+        model: Any = super().load_draft_model(*args)
+        precision = self.speculative_config.draft_lm_head_quantization
+        if precision and _is_plain(model.lm_head):
+            model.lm_head = quantized_lm_head_copy(model.lm_head, precision)
+        return model
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
