@@ -46,7 +46,7 @@ def test_the_short_cuts_of_a_step_run(models, monkeypatch):
         drafter._list_choices = shallow = mock.Mock(wraps=drafter._list_choices)
         run = tree.generate(prompts, params)
     assert run.counts["ragged_steps"] > 0 and hints.called
-    assert min(depth for (_, depth), _ in shallow.call_args_list) == 2
+    assert min(depth for (*_, depth), _ in shallow.call_args_list) == 2
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ DFlash computes all K positions in one pass, and works only at its trained K. Bu
 needs a row of logits and a shortlist, which from a dozen requests on cost as much as the pass. So
 there they are left out of the drafter's CUDA graph, and computed only for the depths in reach.
 
+Uses vllm.model_executor.models.qwen3_dflash.DFlashQwen3ForCausalLM
 Mirrors vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator._generate_draft
 """
 
