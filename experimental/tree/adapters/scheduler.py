@@ -34,11 +34,13 @@ def join_scheduler(scheduler: Scheduler, settings: Settings) -> None:
 
 class Planner:
     def __init__(self, scheduler: Scheduler, boot: Settings) -> None:
-        self.boot, self.state = boot, SchedulerState.of(scheduler)
+        self.boot, self.scheduler, self.state = boot, scheduler, SchedulerState.of(scheduler)
         self.collector = Collector(scheduler.requests) if boot.memory else None
         self.sizer = _sizer(scheduler) if boot.nodes == "auto" else None
         self.timer = StepTimer(scheduler.requests)
-        self.next_mean_nodes: int | None = None  # for the step that is being scheduled
+        # These two are for the step that is being scheduled.
+        self.next_mean_nodes: int | None = None
+        self.regime = 0
         self.last_plan = Plan(0)
 
     def may_pad(self, params: SamplingParams) -> bool:
@@ -50,6 +52,9 @@ class Planner:
             return stock
         self.timer.start()
         settings = self.state.control.settings if self.state.control else self.boot
+        running = self.scheduler.running
+        grammars = sum(request.use_structured_output for request in running)
+        self.regime = self.sizer.regimes.enter(grammars, len(running))
         nodes, self.next_mean_nodes = self.sizer.choose(num_reqs, settings)
         return nodes
 
@@ -59,17 +64,19 @@ class Planner:
             sent = StepState.of(step)
             is_chain = sent.settings is not None and sent.settings.nodes == CHAIN
             means = (self.next_mean_nodes, self.last_plan.next_mean_nodes)
-            sent.notes[PLAN] = self.last_plan = Plan(_nodes_of(step), *means, is_chain, memory)
+            self.last_plan = Plan(_nodes_of(step), *means, is_chain, memory, self.regime)
+            sent.notes[PLAN] = self.last_plan
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
         if self.sizer is None:
             return
         if timed := self.timer.take():
-            self.sizer.regimes.observe(*timed)
+            budget = self.sizer.regimes.budgets[timed.regime]
+            budget.observe(timed.step, timed.seconds, timed.tokens, timed.prefills)
             seconds, plain_seconds = self.sizer.regimes.totals()
             self.state.reports.update(step_seconds=seconds, plain_step_seconds=plain_seconds)
         if result := reports.get(RESULT):
-            self.sizer.see_result(result)
+            self.sizer.see_result(plan_of(step), result)
             self.timer.stop(step, plan_of(step), result)
 
 

@@ -16,7 +16,7 @@ class TimedStep(NamedTuple):
     seconds: float
     tokens: int  # that its decoding requests gained
     prefills: int
-    grammars: int  # decoding requests that have one
+    regime: int
 
 
 class StepTimer:
@@ -43,8 +43,7 @@ class StepTimer:
         decoding = [self.requests[name] for name in rows.keys() - prefills if name in self.requests]
         nodes = plan.next_mean_nodes or plan.nodes
         ran = Step(len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()))
-        grammars = sum(request.use_structured_output for request in decoding)
-        timed = TimedStep(ran, now - start, _generated(decoding), len(prefills), grammars)
+        timed = TimedStep(ran, now - start, _generated(decoding), len(prefills), plan.regime)
         self.last = timed, decoding
 
     def take(self) -> TimedStep | None:

@@ -5,10 +5,9 @@ could stand for that, and it would be learned anew whenever grammars come or go.
 """
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .budget import Budget
-from .costs import Step
 
 _SHARES = (1 / 8, 1 / 2)  # of a step's requests that have a grammar, between the regimes
 
@@ -16,18 +15,25 @@ _SHARES = (1 / 8, 1 / 2)  # of a step's requests that have a grammar, between th
 class Regimes:
     def __init__(self, new_budget: Callable[[], Budget]) -> None:
         self.budgets = [new_budget() for _ in range(len(_SHARES) + 1)]
-        self.budget = self.budgets[0]  # of the last step's regime
+        self.budget = self.budgets[0]  # of the step that is being scheduled
+        self.counted = 0  # the regime of the last result
 
-    def observe(
-        self, step: Step, seconds: float, tokens: float, prefills: int, grammars: int
-    ) -> None:
-        """`grammars` counts the decoding requests that have one. The rest is as in `Budget`."""
-        if step.requests:
-            budget = self.budgets[bisect.bisect(_SHARES, grammars / step.requests)]
-            if budget is not self.budget:
-                budget.gains.skip()
-            self.budget = budget
-        self.budget.observe(step, seconds, tokens, prefills)
+    def enter(self, grammars: int, requests: int) -> int:
+        """The next step has so many requests with a grammar. Its regime is returned.
+
+        The last result would not tell: by then its requests may have ended, and others begun.
+        """
+        regime = bisect.bisect(_SHARES, grammars / max(1, requests))
+        self.budget = self.budgets[regime]
+        return regime
+
+    def count(self, regime: int, verified: Sequence[int], accepted: Sequence[int]) -> None:
+        """A step of that regime has ended. The counts are as for `Gains.observe`."""
+        gains = self.budgets[regime].gains
+        if regime != self.counted:
+            gains.skip()
+        self.counted = regime
+        gains.observe(verified, accepted)
 
     def totals(self) -> tuple[float, float]:
         """The result is the seconds since boot, and the estimate of those with no speculation."""

@@ -2,7 +2,7 @@
 
 from graft.settings import CHAIN, Settings
 
-from ..batch import StepResult
+from ..batch import Plan, StepResult
 from ..shape import Shape
 from .budget import Budget
 from .costs import Graphs
@@ -36,7 +36,7 @@ class Sizer:
         is_shared = self.can_share_rows and num_reqs > 1 and 0 < nodes < room
         return (room, nodes) if is_shared else (nodes, None)
 
-    def see_result(self, result: StepResult) -> None:
+    def see_result(self, plan: Plan, result: StepResult) -> None:
         assert result.by_node
         self.can_share_rows = result.can_share_rows
-        self.regimes.budget.gains.observe(*result.by_node)
+        self.regimes.count(plan.regime, *result.by_node)

@@ -88,13 +88,12 @@ class Service:
         while self.result < start + seconds:
             self._launch(users, TRAFFIC[traffic], prompt)
             if len(self.in_flight) == 2:
-                step, gained, prefills, counts, done = self.in_flight.popleft()
+                step, gained, prefills, regime, counts, done = self.in_flight.popleft()
                 self.cpu = max(self.cpu, done)
                 took, self.result, tokens = self.cpu - self.result, self.cpu, tokens + gained
                 if self.pinned is None:
-                    self.budget.gains.observe(*counts)
-                    grammars = round(self.with_grammars * step.requests)
-                    self.regimes.observe(step, took, gained, prefills, grammars)
+                    self.regimes.count(regime, *counts)
+                    self.regimes.budgets[regime].observe(step, took, gained, prefills)
         return tokens / (
             self.result - start
         ), payoff.seconds and payoff.plain_seconds / payoff.seconds
@@ -120,6 +119,7 @@ class Service:
         arrivals = max(0, min(users - requests, 8192 // prompt))
         self.left = [left for left in self.left if left > 0]
         self.left += [self.random.randint(130, 250) for _ in range(arrivals)]
+        regime = self.regimes.enter(round(self.with_grammars * users), users)
         nodes = self.budget.choose(requests + arrivals, 63) if self.pinned is None else self.pinned
         step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
         gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
@@ -129,4 +129,4 @@ class Service:
         self.gpu = max(max(self.gpu, self.cpu) + gpu, self.cpu + cpu)
         self.cpu, self.nodes = self.cpu + cpu, nodes
         counts = (self.verified.copy(), self.accepted.copy())
-        self.in_flight.append((step, gained, arrivals, counts, self.gpu))
+        self.in_flight.append((step, gained, arrivals, regime, counts, self.gpu))

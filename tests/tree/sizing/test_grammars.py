@@ -3,7 +3,11 @@
 import functools
 
 import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
+from graft.experimental.tree.sizing.budget import Budget
+from tests.engines import engine_with, greedy, random_prompts
 from tests.tree.sizing.service import Service
 
 USERS, TRAFFIC = 32, "chat"
@@ -44,3 +48,22 @@ def test_it_follows_at_once_when_grammars_come_and_go(mask_ms):
     for share, each in speeds.items():
         plain, best = pinned(share, mask_ms)
         assert sum(each) / len(each) > max(0.98 * plain, 0.95 * best)
+
+
+@pytest.mark.emulated
+def test_a_request_is_sized_by_its_own_regime_from_its_first_step_to_its_last(models, monkeypatch):
+    """A grammar ends its request unforeseen, so one more step runs, for a request that is gone."""
+    used, observe = [], Budget.observe
+    monkeypatch.setattr(Budget, "choose", lambda budget, *unused: used.append(budget) or 3)
+    monkeypatch.setattr(
+        Budget, "observe", lambda budget, *timed: used.append(budget) or observe(budget, *timed)
+    )
+    bound = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[ab]{5}"))
+    with engine_with(models, "dflash", {"tree": "best-first", "max_nodes": 3}) as tree:
+        for _ in range(2):
+            assert tree.generate(random_prompts(3), bound).outputs[0].finish_reason == "stop"
+        (with_grammars,) = set(used)
+        monkeypatch.setattr(Budget, "observe", observe)
+        used.clear()
+        tree.generate(random_prompts(3), greedy(4))
+    assert used and with_grammars not in used
