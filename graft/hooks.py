@@ -9,8 +9,9 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from graft import experiments
-from graft.engine import defaults, delivered, pairing, privacy
+from graft.engine import defaults, delivered, pairing, prefix_cache, privacy
 from graft.engine.state import (
+    CacheState,
     LayerState,
     ModelState,
     RunnerState,
@@ -201,6 +202,17 @@ def join_scheduler(scheduler: Scheduler) -> None:
     settings = Settings(**_stored(scheduler.vllm_config))
     for experiment in experiments.turned_on(settings):
         experiment.join_scheduler(scheduler, settings)
+    if _stored(scheduler.vllm_config):
+        prefix_cache.join(scheduler)
+
+
+def cache_drafter_blocks(
+    manager: Any, request: Request, first: int, mask: list[bool] | None
+) -> list[bool] | None:
+    state = CacheState.find(manager)
+    if mask is None or not (state and state.keeps_answers):
+        return mask
+    return prefix_cache.with_answer(manager, request, first, mask)
 
 
 def num_drafts(scheduler: Scheduler, num_reqs: int, stock: int) -> int:

@@ -4,7 +4,7 @@ from graft.patcher import Patch
 
 PATCH = Patch(
     file="v1/core/sched/scheduler.py",
-    anchor="        self.dynamic_sd_lookup: list[int] | None = None\n",
-    where="after",
+    anchor="        # Mamba managers already account for their speculative state blocks.\n",
+    where="before",
     insert="graft_hooks.join_scheduler(self)",
 )

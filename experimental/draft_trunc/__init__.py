@@ -32,6 +32,7 @@ class TruncationExperiment(Experiment):
         "attach",
         "before_forward",
         "before_verify",
+        "cache_drafter_blocks",
         "cap_warm_up",
         "check_loaded",
         "check_model",

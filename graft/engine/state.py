@@ -47,6 +47,13 @@ class SchedulerState(_State):
 
 
 @dataclass
+class CacheState(_State):
+    """The owner is the manager of one KV group."""
+
+    keeps_answers: bool = False  # in the prefix cache
+
+
+@dataclass
 class StepState(_State):
     """A step's state travels to every rank on its `SchedulerOutput`."""
 

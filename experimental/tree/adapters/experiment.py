@@ -36,6 +36,7 @@ class TreeExperiment(Experiment):
         "attend_latent",
         "before_forward",
         "begin_step",
+        "cache_drafter_blocks",
         "cap_warm_up",
         "check_loaded",
         "check_model",
