@@ -109,6 +109,14 @@ class Experiment:
     def register(self) -> None:
         """Every process calls this for vLLM's plugin points, even with the experiment off."""
 
+    def resolve(self, config: VllmConfig, settings: Settings) -> Settings:
+        """An experiment may settle what the user left open, before any experiment's `configure`."""
+        return settings
+
+    def variant(self, settings: Settings) -> Experiment:
+        """The result stands in for this experiment under those settings."""
+        return self
+
     def configure(self, config: VllmConfig, settings: Settings) -> Settings | None:
         """An experiment may adjust the configuration or raise GraftError, before weights load.
 
@@ -187,7 +195,7 @@ def named(folder: str) -> Experiment:
 
 
 def turned_on(settings: Settings) -> list[Experiment]:
-    return [experiment for experiment in available() if experiment.switch in settings.given()]
+    return [each.variant(settings) for each in available() if each.switch in settings.given()]
 
 
 def require_ready(settings: Settings) -> None:

@@ -60,6 +60,8 @@ def configure(config: VllmConfig) -> None:
     pairing.check_pair(config)
     for experiment in experiments.turned_on(settings):
         experiment.register()  # VLLM_PLUGINS may have left our plugin out
+        settings = experiment.resolve(config, settings)
+    for experiment in experiments.turned_on(settings):
         settings = experiment.configure(config, settings) or settings
         config.additional_config = {**config.additional_config, "graft": settings.given()}
     if _stored(config):
@@ -330,6 +332,12 @@ def select_keys(
     """True means that an experiment has filled `out`. The layer is the indexer's cache."""
     function = LayerState.of(layer).select
     return function is not None and function(layer, selector, scores, ends, out)
+
+
+def after_experts(layer: nn.Module, output: Any) -> None:
+    state = LayerState.find(layer)
+    if state and state.after_experts:
+        state.after_experts(output)
 
 
 def before_verify(sampler: Sampler, logits: Tensor, drafts: Tensor) -> None:

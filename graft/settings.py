@@ -6,7 +6,7 @@ An experiment's settings come from its manifest.
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 from typing import Any
 
 from graft.errors import GraftError
@@ -163,6 +163,10 @@ class Settings(_ExperimentSettings):
         if (value := SETTINGS[name].parse(text)) is None:
             raise GraftError(f"{source} must be {SETTINGS[name].expected}, not {text[:40]!r}.")
         return value
+
+    def with_values(self, **values: object) -> "Settings":
+        """Return a copy with these values, which may be of an experiment's settings."""
+        return replace(self, **values)  # type: ignore[arg-type]
 
     def given(self) -> dict[str, Any]:
         """Return the settings that have a value, without those that are switched off."""

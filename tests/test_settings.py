@@ -32,7 +32,7 @@ def test_a_bad_count_is_named_with_its_source_and_range(text):
 
 def test_a_bad_choice_lists_the_good_ones():
     with pytest.raises(
-        GraftError, match="--tree must be star or best-first or branches, not 'oak'"
+        GraftError, match="--tree must be auto or best-first or path or star or branches, not 'oak'"
     ):
         Settings.read({"tree": "oak"}, {})
 

@@ -27,6 +27,7 @@ class TruncationExperiment(Experiment):
     counters = {"dead_drafts": "Drafts that were cut."} | VERIFIED_STEPS
     run_time_settings = ("live", "trunc_log", "uncut_every")
     patches = (
+        "after_experts",
         "after_sample",
         "allow_experts",
         "attach",
@@ -53,7 +54,7 @@ class TruncationExperiment(Experiment):
         if reason := self.why_idle(config):
             logger.warning("graft: %s", reason)
         else:
-            check_config(config, has_trees=bool(settings.given().get("tree")))
+            check_config(config, settings)
         if settings.trunc_log:
             require_writable(settings.trunc_log, "--trunc-log")
 

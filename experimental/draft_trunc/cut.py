@@ -13,10 +13,11 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from graft.engine.device_counts import DeviceCounts
-from graft.engine.state import RunnerState, SamplerState
+from graft.engine.state import LayerState, RunnerState, SamplerState
 from graft.experiments import StepHooks
 from graft.settings import DEFAULT_UNCUT_EVERY, Settings
 
+from .dead_rows import clear_dead_rows, moe_layers, needs_clearing
 from .estimator import Estimator
 from .step_log import StepLog
 
@@ -24,7 +25,11 @@ from .step_log import StepLog
 class Cut(StepHooks):
     def __init__(self, runner: GPUModelRunner, boot: Settings) -> None:
         self.boot = boot
-        self.estimator: Estimator = runner.speculator.acceptance_estimator
+        # Only a draft model has one. Tuned scores need none.
+        self.estimator: Estimator | None = getattr(runner.speculator, "acceptance_estimator", None)
+        self.clears_rows = needs_clearing(runner.model_config, boot)
+        for layer in moe_layers(runner.model) if self.clears_rows else []:
+            LayerState.of(layer).after_experts = clear_dead_rows
         self.survival = RunnerState.of(runner).survival
         SamplerState.of(runner.sampler).before_verify = self.withdraw_dead_drafts
         self.steps = 0  # with drafts
@@ -44,7 +49,8 @@ class Cut(StepHooks):
             self.steps += 1
             self.verified_steps += int(np.count_nonzero(batch.num_draft_tokens_per_req))
             self.dead = self._dead_rows(batch, settings or self.boot)
-        self.estimator.is_learning = batch.num_draft_tokens > 0 and self.dead is None
+        if self.estimator:
+            self.estimator.is_learning = batch.num_draft_tokens > 0 and self.dead is None
         if self.dead is not None:
             # The routers send a padding row to expert -1.
             batch.is_padding[batch.logits_indices] = self.dead
@@ -57,9 +63,7 @@ class Cut(StepHooks):
             self.log.begin(self.steps, self.dead is not None, _count_live_drafts(batch, True))
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
-        if self.dead is not None:
-            # A dead row holds whatever the experts' workspace did, even NaN. In the KV cache that
-            # would reach the live rows, since attention multiplies a masked value by zero.
+        if self.dead is not None and not self.clears_rows:
             slot_mappings.masked_fill_(batch.is_padding, -1)
 
     def withdraw_dead_drafts(self, logits: Tensor, drafts: Tensor) -> None:
@@ -90,7 +94,9 @@ class Cut(StepHooks):
             return draft > settings.live
         if not settings.trunc or self.steps % (settings.uncut_every or DEFAULT_UNCUT_EVERY) == 0:
             return None
-        survival = self.estimator.predictions.cumprod(1) if self.survival is None else self.survival
+        if (survival := self.survival) is None:
+            assert self.estimator
+            survival = self.estimator.predictions.cumprod(1)
         dead = (survival[batch.expanded_idx_mapping, draft - 1] < settings.trunc) & (draft > 0)
         # Ranks that cut differently would sum the outputs of different sets of experts.
         return get_tp_group().broadcast(dead.view(torch.uint8)).view(torch.bool)

@@ -12,6 +12,9 @@ from vllm import envs
 
 from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
+from graft.settings import Settings
+
+from .dead_rows import moe_layers, needs_clearing
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
 _DRAFTERS = (
     "DFlash",
     "DFlash2",
+    "DSpark",
+    "DSpine",
     "Eagle",
     "Eagle3",
     "MTP",
@@ -42,24 +47,24 @@ _SKIPPING_EXPERTS = (
 )
 
 
-def check_config(config: VllmConfig, has_trees: bool = False) -> None:
+def check_config(config: VllmConfig, settings: Settings) -> None:
     """The configuration is checked before the weights load."""
-    spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
-    # A dead row holds garbage. Plain attention and the trees' kernels keep it from the live ones.
-    if not has_trees and (model.use_mla or model.is_hybrid or model.is_attention_free):
-        layers = "MLA attention" if model.use_mla else "recurrent layers"
-        raise GraftError(
-            f"On a model with {layers}, truncation needs a tree. Leave out --trunc, or add --tree "
-            "if trees work for this model."
-        )
+    spec, parallel, given = config.speculative_config, config.parallel_config, settings.given()
     if spec is None:
-        raise GraftError("--trunc needs a drafter. Give --drafter, or a speculative config.")
+        raise GraftError(
+            "--trunc needs drafts. Give --drafter, or a speculative config. Or give --tree auto."
+        )
     stock = next(
         c for c in type(spec.speculator_config).__mro__ if c.__module__.startswith("vllm.")
     )
     drafter = stock.__name__.removesuffix("SpeculatorConfig")
+    has_chances = given.get("tree") in ("best-first", "path") and given.get("scores") != "drafter"
+    if not has_chances and drafter not in _DRAFTERS:
+        raise GraftError(
+            f"With {drafter} drafters, truncation needs the chances that tuned scores learn. Give "
+            "--tree auto, or leave out --trunc."
+        )
     conditions = bypasses(config) | {
-        f"{drafter} drafters": drafter not in _DRAFTERS,
         "VLLM_MOE_SKIP_PADDING=0": not envs.VLLM_MOE_SKIP_PADDING,
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--data-parallel-size": parallel.data_parallel_size > 1,
@@ -85,12 +90,15 @@ def check_experts(runner: GPUModelRunner) -> None:
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:
-    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-
-    modules = list(model.modules())
-    layers = [module for module in modules if isinstance(module, MoERunner)]
-    if not layers and not any("MegaMoE" in type(module).__name__ for module in modules):
+    layers = moe_layers(model)
+    if not layers and not any("MegaMoE" in type(each).__name__ for each in model.modules()):
         raise GraftError("Truncation cannot reach this model's experts. Leave out --trunc.")
+    settings = Settings(**config.additional_config["graft"])
+    if not layers and needs_clearing(config.model_config, settings):
+        raise GraftError(
+            "Truncation cannot clear MegaMoE's dead rows, which this model's layers would read. "
+            "Give another --moe-backend, or leave out --trunc."
+        )
     # Gemma-4's own router masks dead rows, and does not declare it.
     is_gemma4 = config.model_config.hf_text_config.model_type.startswith("gemma4")
     for layer in layers:

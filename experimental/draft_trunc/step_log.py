@@ -21,7 +21,7 @@ _COEFFICIENTS_EVERY = 100  # steps
 
 
 class StepLog:
-    def __init__(self, path: str, estimator: Estimator) -> None:
+    def __init__(self, path: str, estimator: Estimator | None) -> None:
         self.path, self.estimator = Path(path).expanduser(), estimator
         self.steps_logged = 0
         self.is_broken = False
@@ -37,12 +37,13 @@ class StepLog:
         """Logging waits for the GPU, and must come before the drafter's next predictions."""
         if self.is_broken or batch.req_ids[0].startswith("_"):  # vLLM's warm-up requests
             return
+        estimator, nothing = self.estimator, num_sampled.new_empty(len(num_sampled), 0)
         columns = {
             "drafted": self.drafted,
             "verified": self.drafted if live is None else live,
             "sampled": num_sampled,
-            "confidences": self.estimator.predictions[batch.idx_mapping],
-            "features": self.estimator.features[batch.idx_mapping],
+            "confidences": estimator.predictions[batch.idx_mapping] if estimator else nothing,
+            "features": estimator.features[batch.idx_mapping] if estimator else nothing,
         }
         with gpu_sync_allowed():
             rows = zip(batch.req_ids, *map(_plain, columns.values()), strict=True)
@@ -52,8 +53,8 @@ class StepLog:
                 for request, *values in rows
                 if values[0]
             ]
-            if self.steps_logged % _COEFFICIENTS_EVERY == 0:
-                slope, intercepts = _plain(self.estimator.slope), _plain(self.estimator.intercepts)
+            if estimator and self.steps_logged % _COEFFICIENTS_EVERY == 0:
+                slope, intercepts = _plain(estimator.slope), _plain(estimator.intercepts)
                 records.append(
                     {
                         "kind": "estimator",

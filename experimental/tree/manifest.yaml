@@ -1,8 +1,7 @@
 overlay: compose/tree.yaml
 settings:
   tree:
-    choices: [star, best-first, branches]
-    metavar: star|branches|best-first
+    choices: [auto, best-first, path, star, branches]
     help: verify a tree of drafts, not a chain
   nodes:
     whole: [1, 255]
@@ -14,7 +13,7 @@ settings:
     whole: [1, 255]
     needs: tree
     metavar: "N"
-    help: "the most nodes that auto picks (default: 63; 15 with MLA; depth times width for a star)"
+    help: "the most nodes that auto picks (default: 63; 15 with MLA or one path; depth times width for a star)"
   width:
     whole: [1, 255]
     needs: tree

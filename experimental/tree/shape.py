@@ -1,6 +1,6 @@
 """The settings decide a tree's `Shape`: its builder and its size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graft.errors import GraftError
 from graft.settings import MAX_NODES, NODE_SIZES, Settings
@@ -10,6 +10,8 @@ from .rounding import cdiv
 DEFAULT_NODES = 63
 DEFAULT_LATENT_NODES = 15  # with MLA, a row costs far more attention than its keys take to read
 DEFAULT_WIDTH = 4
+PATH = "path"  # a tree with no side branch, which vLLM's own layers take for a chain
+_PATH_NODES, _RECURRENT_PATH_NODES = 15, 7  # vLLM keeps a recurrent state for each draft
 _LOOKUP_DEPTH = 31  # that a path may reach by following the request's own text
 _TUNED_CHOICES = 32
 _LOOKUP_CHAIN = 7
@@ -69,16 +71,43 @@ class Shape:
             )
         return cls(settings.tree, min(depth, nodes), nodes, *modes)
 
+    @classmethod
+    def of_path(
+        cls, settings: Settings, depth: int, is_recurrent: bool, is_fixed: bool = False
+    ) -> "Shape":
+        """With `is_fixed`, the drafter is vLLM's own, which has one number for depth and nodes."""
+        if settings.width:
+            raise GraftError("One path has no --width. Leave that out, or give another --tree.")
+        shape = cls.of(settings.with_values(tree="best-first"), depth)
+        given = settings.nodes if isinstance(settings.nodes, int) else settings.max_nodes
+        most = depth if is_fixed or not shape.is_tuned else MAX_NODES
+        if given and given > most:
+            raise GraftError(
+                f"This path holds at most the drafter's {most} tokens. Lower --nodes or "
+                "--max-nodes, or raise --depth."
+            )
+        usual = max(depth, _PATH_NODES)
+        if is_recurrent:
+            usual = min(depth or _RECURRENT_PATH_NODES, _RECURRENT_PATH_NODES)
+        nodes = given or (depth if is_fixed else min(usual, most))
+        return replace(shape, builder=PATH, nodes=nodes, depth=nodes if is_fixed else depth)
+
+    @property
+    def is_path(self) -> bool:
+        return self.builder == PATH
+
     @property
     def is_calibrated(self) -> bool:
-        """Learned chances decide the shape only of a best-first tree with tuned scores.
+        """Learned chances decide the shape only of a best-first tree or a path, if tuned.
 
         A star and branches have fixed shapes, so tuned scores only reorder their candidates.
         """
-        return self.is_tuned and self.builder == "best-first"
+        return self.is_tuned and self.builder in ("best-first", PATH)
 
     @property
     def max_depth(self) -> int:
+        if self.is_path:
+            return self.nodes
         return min(self.nodes, max(self.depth, _LOOKUP_DEPTH)) if self.is_calibrated else self.depth
 
     @property
@@ -86,6 +115,8 @@ class Shape:
         """The builder can use at most this many tokens from one list."""
         if self.builder == "star":
             return cdiv(self.nodes, self.depth)
+        if self.is_path and not self.is_tuned:
+            return 1
         if self.builder == "branches":
             return self.width
         return _TUNED_CHOICES if self.is_tuned else max(self.nodes, self.width)
@@ -107,7 +138,8 @@ def _check_memory(settings: Settings) -> None:
     if settings.tree != "best-first" or settings.scores == "drafter":
         other = "--scores drafter" if settings.tree == "best-first" else f"--tree {settings.tree}"
         raise GraftError(
-            f"--memory does nothing with {other}. It needs --tree best-first and --scores tuned."
+            f"--memory does nothing with {other}. It needs tuned scores, and --tree best-first "
+            "or path."
         )
     if settings.memory < _LEAST_MEMORY:
         raise GraftError(

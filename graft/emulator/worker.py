@@ -24,11 +24,13 @@ class EmulatedWorker(gpu_worker.Worker):
             from graft.emulator import offloading  # which few engines need
 
             offloading.install()
-        if self.model_config.is_hybrid or self.model_config.is_attention_free:
+        spec, models = self.speculative_config, [self.model_config]
+        models += [spec.draft_model_config] if spec and spec.method == "draft_model" else []
+        if any(each.is_hybrid or each.is_attention_free for each in models):
             from graft.emulator import recurrence
 
             recurrence.install()
-        if self.model_config.use_mla:
+        if any(each.use_mla for each in models):
             from graft.emulator import latent
 
             latent.install()

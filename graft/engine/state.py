@@ -83,6 +83,7 @@ class LayerState(_State):
     recur: Callable[..., bool] | None = None
     # The same for an indexer's cache. Takes the layer, a top-k, the scores, their ends and the ids.
     select: Callable[..., bool] | None = None
+    after_experts: Callable[[Any], None] | None = None  # of a MoE layer. Takes their output.
     reserved: Any = None  # made with the model, so that vLLM counts its memory as the model's
 
 

@@ -91,7 +91,7 @@ def _drafter(drafter: dict[str, Any] | None, model: str) -> str:
 
 def _feature(feature: dict[str, Any]) -> str:
     if feature["works"]:
-        return "yes"
+        return f"yes. {feature['note']}" if feature["note"] else "yes"
     return f"{'no' if feature['known'] else 'unknown'}. {feature['reason']}"
 
 

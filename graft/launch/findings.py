@@ -71,6 +71,9 @@ class Findings:
                 own = {k: v for k, v in given.items() if (SETTINGS[k].needs or k) == switch}
                 default = Settings.parse(switch, experiment.default, "")
                 wanted = replace(best, **own or {switch: default})
+                note = None
+                if switch == "tree" and own.get("tree") in (None, "auto"):
+                    wanted, note = self._with_best_tree(wanted, is_asked=bool(own))
                 boot = self.variants.attempt(wanted)
                 ruled_out = self.variants.refusal(wanted)
                 ruled_out = ruled_out or (boot.config and experiment.why_idle(boot.config))
@@ -82,8 +85,21 @@ class Findings:
                     "works": not reason,
                     "known": bool(ruled_out or boot.passes),
                     "reason": reason,
+                    "note": None if reason else note,
                 }
         return best, features
+
+    def _with_best_tree(self, settings: Settings, is_asked: bool) -> tuple[Settings, str | None]:
+        """Give `--tree auto`, with a note if that is one path, or else best-first if it passes."""
+        auto, whole = (settings.with_values(tree=tree) for tree in ("auto", "best-first"))
+        config = self.variants.attempt(auto).config
+        if not config or config.additional_config["graft"]["tree"] != "path":
+            return auto, None
+        if refusal := self.variants.refusal(whole):
+            return auto, f"One path. {refusal.partition('. ')[0]}."
+        if not self.variants.attempt(whole).passes:
+            return auto, "One path."
+        return (auto, "One path, but --tree best-first works too.") if is_asked else (whole, None)
 
     def _judge(self, settings: Settings) -> tuple[str, str | None]:
         """Return the verdict, and its reason unless the verdict is `starts`."""

@@ -1,13 +1,11 @@
 import logging
 
 import pytest
-import transformers
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 
 from graft.errors import GraftError
 from graft.experimental import draft_trunc
 from tests.engines import engine, greedy, random_prompts
-from tests.models import VOCABULARY
 
 pytestmark = pytest.mark.emulated
 
@@ -33,23 +31,8 @@ def test_settings_are_refused(models, arguments, reason):
         boot(models.moe, models.dflash, **arguments)
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"),
-    [
-        ("DeepseekV2", "On a model with MLA attention, truncation needs a tree"),
-        ("Qwen3Next", "On a model with recurrent layers, truncation needs a tree"),
-    ],
-)
-def test_models_are_refused_before_weights_load(models, tmp_path, family, reason):
-    config = getattr(transformers, f"{family}Config")(vocab_size=VOCABULARY)
-    config.architectures = [f"{family}ForCausalLM"]
-    config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=reason):
-        boot(str(tmp_path), models.standalone, skip_tokenizer_init=True)
-
-
 def test_a_drafter_is_needed(models):
-    with pytest.raises(ValueError, match="--trunc needs a drafter"):
+    with pytest.raises(ValueError, match="--trunc needs drafts"):
         boot(models.moe, None)
 
 

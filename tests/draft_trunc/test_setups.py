@@ -1,9 +1,11 @@
 """Truncation with other drafters, trees, sampling and two ranks."""
 
+import json
 import threading
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -13,8 +15,10 @@ from tests.engines import (
     assert_same_logprobs,
     control,
     engine,
+    engine_with,
     greedy,
     random_prompts,
+    runner_of,
     thorough,
 )
 
@@ -49,15 +53,58 @@ def test_sampled_output_keeps_the_targets_distribution(models, drafting):
     assert surprise.mean().abs() / surprise.std() * len(surprise) ** 0.5 < 3.5
 
 
-@pytest.mark.parametrize("drafter", ["dflash2", "eagle3", "standalone", "moe_with_mtp"])
+@pytest.mark.parametrize(
+    "drafter", ["dflash2", "dspark", "dspine", "eagle3", "standalone", "moe_with_mtp"]
+)
 def test_every_kind_of_drafter_is_cut_by_its_own_predictions(models, drafter):
     target = models.moe_with_mtp if drafter == "moe_with_mtp" else models.moe
     speculation = {} if drafter == "standalone" else NO_WEIGHTS
     settings = {"trunc": 0.1, "uncut_every": 99}
-    with engine(target, getattr(models, drafter), DEPTH, settings, speculation) as cut:
+    depth = 3 if drafter in ("dspark", "dspine") else DEPTH
+    with engine(target, getattr(models, drafter), depth, settings, speculation) as cut:
         run = cut.generate(PROMPTS, greedy(8))
     assert run.tokens == unspeculated(target, greedy(8)).tokens
-    assert 0 < run.verified_per_step < DEPTH
+    assert 0 < run.verified_per_step < depth
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter", "settings"),
+    [
+        ("qwen3_5_moe", "standalone", {}),
+        ("deep_latent", "dflash", {}),
+        thorough("deep_sparse", "dflash", {}),
+        thorough("qwen3_5_moe", None, {"tree": "path", "nodes": 4}),
+        thorough("deep_latent", "standalone", {"tree": "path", "nodes": 4}),
+    ],
+)
+def test_a_chain_is_cut_through_mla_and_recurrent_layers(models, target, drafter, settings):
+    target, params = getattr(models, target), greedy(12, logprobs=2)
+    settings = settings | {"trunc": 0, "live": 1}
+    with engine_with(models, drafter, settings, DEPTH, target) as cut:
+        model, outputs = runner_of(cut).model, []
+        model.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+        run = cut.generate(PROMPTS, params)
+    assert_same_logprobs(run, unspeculated(target, params))
+    assert run.counts["accepted_tokens"] > 0 and run.verified_per_step <= 1
+    assert outputs and not any(each.isnan().any() for each in tree_leaves(outputs))
+
+
+@pytest.mark.parametrize(
+    ("drafter", "settings"),
+    [
+        (None, {"tree": "auto", "nodes": 7}),
+        ("dspark", {"tree": "star", "nodes": 6}),
+        thorough("dspine", {"tree": "best-first", "nodes": 7, "scores": "drafter"}),
+    ],
+)
+def test_trees_are_cut_with_no_drafter_and_with_markov_heads(models, tmp_path, drafter, settings):
+    settings = settings | {"trunc": 0.1, "uncut_every": 99, "trunc_log": tmp_path / "log"}
+    with engine_with(models, drafter, settings, 3, models.moe) as cut:
+        run = cut.generate(PROMPTS, greedy(16))
+    assert run.tokens == unspeculated(models.moe, greedy(16)).tokens
+    assert 0 < run.verified_per_step < run.drafts_per_step
+    first = json.loads((tmp_path / "log").read_text().splitlines()[0])
+    assert len(first["confidences"]) == (3 if drafter else 0)
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,9 @@
 import transformers
 
 from scripts.lib import shapes
+from scripts.lib.default_configs import SMALL, family_config
 
 TWO_LAYERS = {"num_hidden_layers": 2}
-SMALL = TWO_LAYERS | {
-    "dtype": "bfloat16",
-    "vocab_size": 1024,
-    "hidden_size": 1024,
-    "intermediate_size": 1024,
-    "hidden_act": "silu",
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "max_position_embeddings": 8192,
-}
 # Of Kimi-K3's kind, whose delta attention loads a library of its own.
 KDA = SMALL | {
     "architectures": ["KimiLinearForCausalLM"],
@@ -47,31 +38,6 @@ NARROW_VALUES = SMALL | {
 }
 # vLLM reads this family's tokenizer while it builds the layers.
 NO_TOKENIZER = SMALL | {"architectures": ["Step3p7FlashForCausalLM"], "model_type": "step3p7"}
-
-
-def family_config(architecture):
-    """Return Transformers' default config for this model type, with fewer layers."""
-    if architecture == "DeepseekV32ForCausalLM":
-        return shapes.SPARSE_MLA
-    kind = getattr(transformers, architecture).config_class
-    config = kind().to_dict() | {"architectures": [architecture], "dtype": "bfloat16"}
-    text = config.get("text_config", config)
-    text["num_hidden_layers"] = 4
-    by_layer = {name: v for name, v in text.items() if "layer" in name or name == "indexer_types"}
-    text |= {name: v[:4] for name, v in by_layer.items() if isinstance(v, list)}
-    if "Gemma4" in architecture:  # as the larger ones are published
-        text["use_bidirectional_attention"] = "vision"
-        text["layer_types"][3] = "full_attention"
-        text["per_layer_config"] = {"3": next(iter(text["per_layer_config"].values()))}
-        config["vision_config"] = transformers.Gemma4VisionConfig(num_hidden_layers=1).to_dict()
-    if "Granite" in architecture:
-        text["layer_types"][3] = "full_attention"
-    if "Lfm2" in architecture:
-        text |= {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 2560, "block_dim": 2560}
-    if "Lite" in architecture:  # as it is published
-        text |= {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
-    glm = {"num_nextn_predict_layers": 1, "head_dim": 128}
-    return config | (glm if architecture == "Glm4MoeForCausalLM" else {})
 
 
 def write_configs(folder, families):

@@ -47,10 +47,8 @@ REFUSED = {
     "dense --tree best-first --pipeline-parallel-size 2": "with --pipeline-parallel-size",
     f"dense --tree best-first --gpu A100 {FP8_KV} --dtype half": "Give --kv-cache-dtype float16",
     "prefix-lm --tree best-first": "Give --language-model-only",
-    "pooled --trunc 0.3": "truncation needs a tree",
     # In these, mending the flags would only lead to the model's or the GPU's refusal.
     "narrow-values --tree best-first": "keys and values of different sizes",
-    "narrow-values --tree best-first -pp 2": "keys and values of different sizes",
     "pooled --tree star": "the sparse attention of DeepseekV4ForCausalLM",
     "chunked --trunc 0.3": "sends dead drafts to experts",
     "dense --tree star --gpu T4": "before Ampere",
@@ -117,6 +115,21 @@ ALLOWED = [
     "gemma --tree best-first --drafter assistant",
 ]
 
+# What `--tree auto` notes. Whole trees have no note.
+AUTO = {
+    "dense --tree auto": None,
+    "delta --tree auto --drafter delta-dflash": None,
+    "sparse --tree auto": None,
+    "kda --tree auto": "KimiK3DeltaAttention layers",
+    "pooled --tree auto": "the sparse attention of DeepseekV4ForCausalLM",
+    "chunked --tree auto": "ChunkedLocalAttention layers",
+    "narrow-values --tree auto": "keys and values of different sizes",
+    "prefix-lm --tree auto": "bidirectional attention over images",
+    "latent --tree auto --enable-lora": "LoRA on a model with MLA",
+    "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "the FLASHINFER attention",
+    f"dense --tree auto --gpu A100 {FP8_KV}": "an fp8 KV cache before sm_89",
+}
+
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
@@ -136,6 +149,7 @@ def found(tmp_path_factory):
         *UNKNOWN,
         *KV_GIB,
         *ALLOWED,
+        *AUTO,
         *OTHERS,
     ]
     default = {True: [], False: ["--gpu", "H100"]}
@@ -230,6 +244,9 @@ def test_the_table_of_families_is_true(found, name):
     result = found[f"{name} --drafter {name}-drafter"]
     assert (result["refusal"], result["unchecked"], result["architecture"]) == (None, None, name)
     assert [each["works"] for each in result["features"].values()] == FAMILIES[name]
+    assert result["env"]["TREE"] == "auto"
+    is_path = f"`{name}` | yes, one path" in DOCS.read_text()
+    assert bool(result["features"]["tree"]["note"]) == is_path
 
 
 @pytest.mark.parametrize("line", ALLOWED)
@@ -239,6 +256,19 @@ def test_rarer_drafters_offloading_and_other_layers_start(found, line):
         None,
         0,
     )
+
+
+@pytest.mark.parametrize("line", AUTO)
+def test_auto_starts_with_one_path_where_whole_trees_are_refused(found, line):
+    result, tree = found[line], found[line]["features"]["tree"]
+    assert result["verdict"] in ("starts", "too_large") and tree["works"]
+    assert AUTO[line] in tree["note"] if AUTO[line] else tree["note"] is None
+
+
+def test_one_path_keeps_vllms_own_attention_backend(found):
+    assert found[f"dense --tree auto --gpu A100 {FP8_KV}"]["backends"]["attention"] == [
+        "FLASHINFER"
+    ]
 
 
 def test_gemma_also_starts_without_its_images(found):

@@ -172,6 +172,30 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     assert seeded_run.counts["compiled_after_boot"] == []
 
 
+@pytest.mark.parametrize(
+    ("target", "drafter"),
+    [
+        ("dense", "dflash"),
+        ("qwen3_5_with_mtp", "qwen3_5_with_mtp"),
+        ("nemotron_h", None),
+        ("latent_with_mtp", "latent_with_mtp"),
+    ],
+)
+def test_one_path_of_any_length_differs_only_at_near_ties(models, target, drafter):
+    target, params = getattr(models, target), greedy(24, logprobs=10)
+    with engine(target, enforce_eager=True) as plain:
+        reference = plain.generate(PROMPTS, params)
+    settings = {"tree": "path", "max_nodes": 7}
+    with engine_with(models, drafter, settings, 3, target, **DECODE_GRAPHS) as path:
+        for nodes in (7, 1, 0):
+            path.llm.collective_rpc("choose_nodes", args=(nodes,))
+            run = path.generate(PROMPTS, params)
+            assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference))
+            assert run.counts["graph_replays"] > 0 == run.counts["side_branches"]
+            assert (run.counts["accepted_tokens"] > 0) == (nodes > 0)
+            assert run.counts["compiled_after_boot"] == []
+
+
 @pytest.mark.parametrize("drafter", ["dflash", "standalone", None])
 def test_remembered_answers_take_fewer_steps_and_differ_only_at_near_ties(models, drafter):
     params, settings = greedy(48, logprobs=10), {"tree": "best-first", "nodes": 63}

@@ -39,7 +39,10 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
         ({"max_num_batched_tokens": 12, "max_num_seqs": 1}, "Raise --max-num-batched-tokens"),
         ({"speculation": {"draft_sample_method": "probabilistic"}}, "draft_sample_method"),
         ({"speculation": {"enable_adaptive_verification": True}}, "enable_adaptive_verification"),
-        ({"speculation": {"method": "ngram", "model": None}}, "is Ngram. Leave out --tree"),
+        (
+            {"speculation": {"method": "ngram", "model": None}},
+            "of the kind Ngram.*give --tree auto",
+        ),
         ({"attention_config": {"hisparse_config": {"auto_total_host_mem_gib": 1}}}, "HiSparse"),
         ({"speculation": {"prefill_skip_draft_verification": True}}, "prefill_skip_draft_verif"),
         ({"compilation_config": {"pass_config": {"fuse_attn_quant": True}}}, "fuse_attn_quant"),
@@ -122,7 +125,7 @@ def test_mla_gets_smaller_trees_by_default(models):
 @pytest.mark.parametrize(
     ("drafter", "arguments", "reason"),
     [
-        ("nemotron_h", {}, "a standalone drafter that has recurrent layers"),
+        ("nemotron_h", {}, "a standalone drafter with recurrent layers"),
         ("standalone", {"use_replayssm": True}, "replayssm"),
         ("standalone", {"mamba_ssm_cache_dtype": "int8"}, "--mamba-ssm-cache-dtype int8"),
         ("standalone", {"cpu_offload_gb": 1}, "--cpu-offload-gb"),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
@@ -30,8 +30,8 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 from graft.errors import GraftError
 from graft.settings import Settings
 
-from ..shape import Shape
-from .drafters.fit import check_drafter
+from ..shape import PATH, Shape
+from .drafters.fit import check_drafter, why_unfit
 from .drafters.precision import quantize_drafter
 from .graph_limits import (
     GRAPH_TOKENS,
@@ -46,9 +46,20 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.graft.tree")
 
+_SHAPE = "graft"  # its key among the speculator's options, beside any of a foreign drafter's own
+
 
 def shape_of(spec: SpeculativeConfig) -> Shape:
-    return Shape(**spec.speculator_options)
+    return Shape(**spec.speculator_options[_SHAPE])
+
+
+def has_shape(spec: SpeculativeConfig | None) -> bool:
+    """The drafter's view of the configuration has none."""
+    return spec is not None and _SHAPE in (spec.speculator_options or {})
+
+
+def own_options(spec: SpeculativeConfig) -> dict[str, Any]:
+    return {name: each for name, each in (spec.speculator_options or {}).items() if name != _SHAPE}
 
 
 class _TreeConfig:
@@ -149,11 +160,17 @@ def register_methods() -> None:
 
 def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     spec = config.speculative_config
-    if not hasattr(spec.speculator_config, "builders"):  # unless it is one of ours already
+    model, is_path = config.model_config, settings.tree == PATH
+    is_foreign = is_path and why_no_adapter(spec) is not None
+    if not (is_foreign or hasattr(spec.speculator_config, "builders")):  # one of ours already
         spec.custom_method = _method_for(spec)
     depth = 0 if spec.custom_method == "graft_tree_lookup" else spec.num_speculative_tokens
-    model, can_branch = config.model_config, "branches" in spec.speculator_config.builders
-    shape = Shape.of(settings, depth, can_branch, model.use_mla)
+    if is_path:
+        shape = Shape.of_path(settings, depth, is_recurrent(model), is_foreign)
+    else:
+        shape = Shape.of(
+            settings, depth, "branches" in spec.speculator_config.builders, model.use_mla
+        )
     if shape.is_auto and (reason := _why_not_auto(config)):
         if settings.nodes == "auto":
             raise GraftError(f"--nodes auto does not work with {reason}. Give --nodes a number.")
@@ -164,13 +181,14 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
             f"A tree of {shape.nodes} nodes and its root do not fit in a step. Raise "
             "--max-num-batched-tokens, or lower --nodes."
         )
-    check_drafter(spec, shape.depth)
+    if not is_foreign:
+        check_drafter(spec, shape.depth)
     if spec.custom_method == "graft_tree_dflash" and settings.quantize_drafter != "off":
         quantize_drafter(config)
     is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
-    may_share = is_open and not ranks_step_together(config)
+    may_share = is_open and not is_path and not ranks_step_together(config)
     shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))
-    spec.speculator_options = asdict(shape)
+    spec.speculator_options = (spec.speculator_options or {}) | {_SHAPE: asdict(shape)}
     spec.num_speculative_tokens = shape.nodes
 
     if is_recurrent(model):
@@ -203,7 +221,7 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
     The dict maps rows per request to the largest batch. `widest` is those rows at N nodes.
     """
     spec = config.speculative_config
-    if not spec.speculator_options or not (shape := shape_of(spec)).is_auto:
+    if not has_shape(spec) or not (shape := shape_of(spec)).is_auto:
         return {}
     most, sizes = config.scheduler_config.max_num_seqs, shape.sizes
     if config.additional_config["graft"].get("control"):  # which can ask for the chain
@@ -241,14 +259,20 @@ def layers_config(config: VllmConfig) -> VllmConfig:
     return drafter_config(config) if is_block else config
 
 
-def _method_for(spec: SpeculativeConfig) -> str:
+def why_no_adapter(spec: SpeculativeConfig) -> str | None:
+    """Only vLLM's own speculator can run a drafter for which the result names a reason."""
+    if hasattr(spec.speculator_config, "builders"):
+        return None
+    if _method_for(spec) is None:
+        kind = type(spec.speculator_config).__name__.removesuffix("SpeculatorConfig")
+        return f"a drafter of the kind {kind}"
+    return why_unfit(spec)
+
+
+def _method_for(spec: SpeculativeConfig) -> str | None:
     # Compared exactly: a subclass may draft by another route.
     stock = type(spec.speculator_config)
     for name, config_class in _METHODS.items():
         if stock in config_class.__bases__ and config_class is not LookupTreeConfig:
             return name
-    raise GraftError(
-        "Trees need a DFlash, DFlash2, DSpark, DSpine, EAGLE, MTP or standalone drafter, and "
-        f"{spec.model} is {stock.__name__.removesuffix('SpeculatorConfig')}. Leave out --tree to "
-        "get a chain."
-    )
+    return None

@@ -6,12 +6,13 @@ vLLM loads this module in every process, so the parts that need torch are import
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHooks
 from graft.settings import Settings
 
 from ..metrics import OUTCOMES, PAYOFF
+from ..shape import PATH
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,7 +25,7 @@ class TreeExperiment(Experiment):
     switch = "tree"
     default = "best-first"
     title = "trees"
-    attention_backends = ("FLASH_ATTN", "TRITON_ATTN")
+    attention_backends: ClassVar[tuple[str, ...]] = ("FLASH_ATTN", "TRITON_ATTN")
     needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | PAYOFF
     run_time_settings = ("max_nodes", "memory", "nodes", "quantize_drafter", "scores", "width")
@@ -81,14 +82,25 @@ class TreeExperiment(Experiment):
 
         register_methods()
 
-    def configure(self, config: VllmConfig, settings: Settings) -> Settings:
-        from .config import add_lookup_drafter, shape_of, turn_chain_into_tree
-        from .support import check_config, check_context
+    def resolve(self, config: VllmConfig, settings: Settings) -> Settings:
+        from .choice import choose_tree
+        from .config import add_lookup_drafter
 
-        can_look_up = settings.tree == "best-first" and settings.scores != "drafter"
+        if settings.tree == "auto":
+            settings = settings.with_values(tree=choose_tree(config))
+        can_look_up = settings.tree in ("best-first", PATH) and settings.scores != "drafter"
         if config.speculative_config is None and can_look_up:
             add_lookup_drafter(config)
-        check_config(config)
+        return settings
+
+    def variant(self, settings: Settings) -> Experiment:
+        return _PATHS if settings.tree == PATH else self
+
+    def configure(self, config: VllmConfig, settings: Settings) -> Settings:
+        from .config import shape_of, turn_chain_into_tree
+        from .support import check_config, check_context
+
+        check_config(config, is_path=settings.tree == PATH)
         turn_chain_into_tree(config, settings)
         check_context(config)
         shape = shape_of(config.speculative_config)
@@ -99,14 +111,13 @@ class TreeExperiment(Experiment):
 
     def trim_compile_factors(self, config: VllmConfig, factors: dict[str, Any]) -> None:
         """Of a tree's shape, only the depth is compiled: into a block drafter's layers."""
-        from .config import shape_of
+        from .config import has_shape, own_options, shape_of
 
-        spec = config.speculative_config
-        if spec is not None and spec.speculator_options:
-            factors["speculative"]["speculator_options"] = shape_of(spec).depth
-        elif spec is not None:  # the drafter's view
-            factors["speculative"]["speculator_options"] = spec.num_speculative_tokens
-        factors["additional"]["graft"]["tree"] = True
+        if (spec := config.speculative_config) is not None:
+            # The drafter's view has its depth in place of the nodes.
+            depth = shape_of(spec).depth if has_shape(spec) else spec.num_speculative_tokens
+            factors["speculative"]["speculator_options"] = repr((depth, own_options(spec)))
+        factors["additional"]["graft"]["tree"] = PATH if self is _PATHS else True
 
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
         from .support import check_model
@@ -125,10 +136,10 @@ class TreeExperiment(Experiment):
 
     def latent_rows(self, config: VllmConfig, rows: int) -> int:
         """Triton MLA needs room for K + 1 rows a request, since trees bypass that kernel."""
-        from .config import shape_of
+        from .config import has_shape, shape_of
 
         spec = config.speculative_config
-        if spec is None or not spec.speculator_options:  # a view of the config that has no trees
+        if not has_shape(spec):
             return rows
         return min(rows, config.scheduler_config.max_num_seqs * (shape_of(spec).depth + 1))
 
@@ -166,4 +177,23 @@ class TreeExperiment(Experiment):
         return trees
 
 
-EXPERIMENT = TreeExperiment()
+class PathExperiment(TreeExperiment):
+    """One path is a chain, so the target's layers, their backends and their states stay vLLM's."""
+
+    attention_backends = ()
+    needs_draft_states = True
+
+    def check_model(self, config: VllmConfig, model: nn.Module) -> None: ...
+
+    def latent_rows(self, config: VllmConfig, rows: int) -> int:
+        return rows
+
+    def graph_support(self, runner: GPUModelRunner, stock: Any) -> Any:
+        return stock
+
+    def replace(self, name: str, owner: Any, stock: Any) -> Any:
+        is_for_layers = name in ("attn_groups", "recoverssm")
+        return stock if is_for_layers else super().replace(name, owner, stock)
+
+
+EXPERIMENT, _PATHS = TreeExperiment(), PathExperiment()

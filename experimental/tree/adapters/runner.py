@@ -33,6 +33,7 @@ from ..verify.masks import DeviceMasks
 from .builders import make_builder
 from .config import shape_of
 from .drafters.chain import ChainTreeSpeculator
+from .drafters.foreign import ForeignDrafter
 from .drafters.lookup import LookupSpeculator
 from .drafters.speculator import TreeSpeculator
 from .grammar.worker import TreeSender
@@ -48,7 +49,7 @@ from .shares import RowShares
 
 class TreeRunner(StepHooks):
     # These exist once the model runner has a KV cache.
-    layers: TargetLayers
+    layers: TargetLayers | None = None  # a path leaves them to vLLM
     limits: RowLimits
     slot_mappings: Tensor
     # These are of the step that is under way.
@@ -70,11 +71,13 @@ class TreeRunner(StepHooks):
 
     def __init__(self, runner: GPUModelRunner) -> None:
         self.runner, self.shape = runner, shape_of(runner.speculative_config)
-        self.drafter: TreeSpeculator | LookupSpeculator = runner.speculator
+        self.drafter: TreeSpeculator | LookupSpeculator | ForeignDrafter = runner.speculator
+        if not isinstance(runner.speculator, TreeSpeculator | LookupSpeculator):
+            self.drafter = ForeignDrafter(runner, self.shape.depth)
         builder = make_builder(self.shape, runner)
         # Sharing needs learned chances. With LoRA, vLLM tells each row's adapter on the CPU.
         can_share = self.shape.is_auto and self.shape.is_calibrated and not runner.lora_config
-        can_share &= self.drafter.takes_unequal_trees
+        can_share &= self.drafter.takes_unequal_trees and not self.shape.is_path
         self.step = TreeStep(builder, self.drafter.temperatures, from_first_rank, can_share)
         self.sender, self.media = TreeSender(runner.device, builder.trees), MediaRows()
         self.unused_owners = unused_owners()
@@ -83,7 +86,7 @@ class TreeRunner(StepHooks):
         # A drafter may pad its vocabulary further than the target. Tuned scores leave that out.
         drafted = runner.speculative_config.draft_model_config
         self.may_overshoot = not self.shape.is_calibrated and (
-            drafted.get_vocab_size() > runner.vocab_size
+            drafted is not None and drafted.get_vocab_size() > runner.vocab_size
         )
         # Otherwise vLLM never clears is_padding.
         self.padding_is_dead = envs.VLLM_MOE_SKIP_PADDING
@@ -98,7 +101,8 @@ class TreeRunner(StepHooks):
 
     def attach(self) -> None:
         runner = self.runner
-        self.layers.join(runner)
+        if self.layers:
+            self.layers.join(runner)
         self.slot_mappings = torch.zeros_like(runner.block_tables.slot_mappings)
         graphs, manager = [], runner.cudagraph_manager
         if manager.is_shared and not manager.has_room:
@@ -188,8 +192,11 @@ class TreeRunner(StepHooks):
         hidden_states: Tensor,
         aux_hidden_states: list[Tensor] | None,
     ) -> None:
-        states = aux_hidden_states or [get_drafter_hidden_states(self.runner.model, hidden_states)]
-        self.result = self.step.commit(self.batch, num_sampled, self.layers.kinds, states)
+        kinds, states = [], []  # a path's accepted rows are in place already
+        if self.layers:
+            kinds, model = self.layers.kinds, self.runner.model
+            states = aux_hidden_states or [get_drafter_hidden_states(model, hidden_states)]
+        self.result = self.step.commit(self.batch, num_sampled, kinds, states)
         if self.layout.num_trees and (estimator := self.drafter.acceptance_estimator):
             num_rejected = (batch.cu_num_logits.diff() - num_sampled) * (num_sampled > 0)
             verdict = self.step.grade_chain(self.batch, num_sampled, num_rejected)
@@ -202,6 +209,8 @@ class TreeRunner(StepHooks):
         self.layout, plan = NO_TREES, self.plan
         if not plan.nodes:
             return self.idx_mapping.new_zeros(batch.num_reqs, self.shape.nodes)
+        if isinstance(self.drafter, ForeignDrafter):
+            self.drafter.take(drafts, plan.nodes)
         max_depth = plan.next_mean_nodes or plan.nodes
         candidates = self.drafter.candidates(batch.num_reqs, max_depth, self.step.graphs)
         drafts = self.step.build(self.batch, candidates, self.clues)

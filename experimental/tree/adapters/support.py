@@ -18,7 +18,8 @@ from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
 from ..candidates.lookup import MAX_VOCABULARY
-from .layers import check_layer
+from .config import why_no_adapter
+from .layers import ONE_PATH, OR_ONE_PATH, check_layer
 from .layers.attention.kind import KV_DTYPES
 from .layers.recurrent import config as recurrent
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+Conditions = dict[str, object]  # a true value marks one that holds
+
 _CHAIN = "Leave out --tree to get a chain."
 _WITHOUT = "Serve without that, or leave out --tree to get a chain."
 _GEMMAS = ("gemma3", "gemma4", "gemma4_unified")
@@ -34,35 +37,26 @@ _SPARSE = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")  # others compress 
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
-def check_config(config: VllmConfig) -> None:
+def check_config(config: VllmConfig, is_path: bool) -> None:
     """The configuration is checked before the weights load.
 
     What no flag can mend comes first, so that a remedy does not lead to it.
     """
     spec, model, parallel = config.speculative_config, config.model_config, config.parallel_config
-    cache = config.cache_config
-    graphs = config.compilation_config
-    is_sparse = getattr(model.hf_text_config, "index_topk", None)
     families = {
-        f"the sparse attention of {model.architecture}": (
-            is_sparse and model.architecture not in _SPARSE
-        ),
-        "a model with Engram layers": model_has_engram_layers(model),
         "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
-        "reference sliding windows": model.rswa_window is not None,
         "GPUs before Ampere (sm_80)": _is_before(80),
     }
     _refuse(families, _CHAIN)
+    if not is_path:
+        _refuse(model_needs_path(config), ONE_PATH)
     if spec is None:
         raise GraftError(
-            "--tree needs a drafter, except for best-first with tuned scores. Give --drafter, or a "
-            "speculative config."
+            "--tree needs a drafter, except for best-first or a path with tuned scores. Give "
+            "--drafter, or a speculative config."
         )
-    is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
-    images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
-    _refuse(images, "Give --language-model-only, or leave out --tree to get a chain.")
     _refuse(
         bypasses(config)
         | {
@@ -71,12 +65,6 @@ def check_config(config: VllmConfig) -> None:
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
             "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-            "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
-            # Fused, attention would have to write its output in the next layer's 8-bit scale.
-            "fuse_attn_quant": graphs.pass_config.fuse_attn_quant,
-            "a standalone drafter with MLA": (
-                spec.method == "draft_model" and spec.draft_model_config.use_mla
-            ),
             "use_non_causal": config.attention_config.use_non_causal,
             # A node's sums are taken in another order than those of a token on its own.
             "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
@@ -87,6 +75,9 @@ def check_config(config: VllmConfig) -> None:
             "enable_adaptive_verification": spec.enable_adaptive_verification,
             "use_local_argmax_reduction": spec.use_local_argmax_reduction,
             "prefill_context_kv_only": spec.prefill_context_kv_only,
+            f"{spec.method}, which drafts nothing": (
+                not spec.speculator_config.proposes_draft_tokens
+            ),
             # A graph that is captured without a run before it would compile the tree's kernels.
             "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME=1": envs.VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME,
             f"draft_sample_method={spec.draft_sample_method}": spec.draft_sample_method != "greedy",
@@ -95,26 +86,51 @@ def check_config(config: VllmConfig) -> None:
             ),
         }
     )
-    if recurrent.is_recurrent(model):
-        _refuse(recurrent.conflicts(config))
-    _check_kv_dtype(config)
+    if not is_path:
+        for conditions, remedy in options_need_path(config):
+            _refuse(conditions, f"{remedy}, {OR_ONE_PATH}")
 
 
-def _check_kv_dtype(config: VllmConfig) -> None:
-    model, dtype = config.model_config, config.cache_config.cache_dtype
+def model_needs_path(config: VllmConfig) -> Conditions:
+    """No flag lets such a model run a tree with side branches."""
+    model = config.model_config
+    is_sparse = getattr(model.hf_text_config, "index_topk", None)
+    return {
+        f"the sparse attention of {model.architecture}": (
+            is_sparse and model.architecture not in _SPARSE
+        ),
+        "a model with Engram layers": model_has_engram_layers(model),
+        "reference sliding windows": model.rswa_window is not None,
+    }
+
+
+def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
+    """These choices rule side branches out. Each group has the way to do without it."""
+    spec, model, cache = config.speculative_config, config.model_config, config.cache_config
+    is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
+    images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
+    drafter = spec and why_no_adapter(spec)
+    options = {
+        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        # Fused, attention would have to write its output in the next layer's 8-bit scale.
+        "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
+        **(recurrent.conflicts(config) if recurrent.is_recurrent(model) else {}),
+    }
+    dtype, known = cache.cache_dtype, (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
+    formats = {
+        f"a KV cache in {dtype}": dtype not in known,
+        "an fp8 KV cache before sm_89, where Triton has no fp8 type": (
+            dtype.startswith("fp8") and _is_before(89)
+        ),
+    }
     # The type may come from the checkpoint, so leaving the flag out is no remedy.
     own = str(model.dtype).removeprefix("torch.")
-    remedy = (
-        f"Give --kv-cache-dtype {own if own in KV_DTYPES else 'auto'}, or leave out --tree to get "
-        "a chain."
-    )
-    known = (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
-    _refuse({f"a KV cache in {dtype}": dtype not in known}, remedy)
-    if dtype.startswith("fp8") and _is_before(89):
-        raise GraftError(
-            "Trees read an fp8 KV cache only on GPUs from sm_89 on, since Triton has no fp8 type "
-            f"before that. {remedy}"
-        )
+    return [
+        (images, "Give --language-model-only"),
+        ({drafter: drafter} if drafter else {}, "Use a DFlash, EAGLE or MTP drafter"),
+        (options, "Serve without that"),
+        (formats, f"Give --kv-cache-dtype {own if own in KV_DTYPES else 'auto'}"),
+    ]
 
 
 def _is_before(capability: int) -> bool:
@@ -128,7 +144,7 @@ def check_model(config: VllmConfig, model: nn.Module) -> None:
             check_layer(name, layer).prepare(layer, config)
     state = resolve_model_state_cls(config, model)
     is_foreign = state not in (DefaultModelState, MambaHybridModelState)
-    _refuse({f"a model with a state of its own, {state.__name__}": is_foreign}, _CHAIN)
+    _refuse({f"a model with a state of its own, {state.__name__}": is_foreign}, ONE_PATH)
 
 
 def check_runner(runner: GPUModelRunner) -> None:

@@ -1,4 +1,4 @@
-"""`TunedBuilder` makes best-first trees with `--scores tuned`, and holds what it has learned.
+"""`TunedBuilder` makes best-first trees and paths with tuned scores, and holds what it learns.
 
 Each call learns from the last step's outcome, adds the new tokens to the n-gram tables, and then
 builds the next trees.
@@ -99,4 +99,5 @@ class TunedBuilder(Builder):
             candidates.depth,
             clues.sketches,
             self.vocab_size,
+            self.shape.is_path,
         )

@@ -95,6 +95,7 @@ def _tuned_kernel(
     memory: tl.tuple,  # or None
     sketches: tl.tuple,  # or None
     grammars_ptr: tl.tensor,
+    IS_PATH: tl.constexpr,
     VOCABULARY: tl.constexpr,
     SIZE: tl.constexpr,
     MAX_DEPTH: tl.constexpr,
@@ -204,7 +205,8 @@ def _tuned_kernel(
         own_list = tl.load(child_lists_ptr + entry * LANES + (key & 31))
         depth = tl.load(depths_ptr + entry) + 1
         hashes = extend(tl.load(hashes_ptr + entry * ORDERS + order), own_token, order)
-        next_sibling = tl.min(tl.where((siblings > key) & ~is_chain, siblings, _NONE), 1)
+        is_next = (siblings > key) & ~is_chain & (not IS_PATH)
+        next_sibling = tl.min(tl.where(is_next, siblings, _NONE), 1)
         offers = tl.where(node == parent, next_sibling[:, None], offers)
 
     is_live = (node > 0) & (taken != _NONE)
@@ -212,6 +214,8 @@ def _tuned_kernel(
     tokens = tl.load(evidence[0] + (slot * SIZE + parents) * LANES + (taken & 31), is_live, -1)
     survival = tl.where(taken == _NONE, 0.0, tl.exp((taken >> 13) * (-1.0 / _NAT)))
     tl.store(drafts_ptr + request * (SIZE - 1) + node - 1, tokens, (node > 0) & (node < SIZE))
+    if IS_PATH:  # a dead node too keeps the position that vLLM gives it
+        parents = tl.maximum(node - 1, 0) + tl.zeros_like(parents)
     tl.store(parents_ptr + slot * SIZE + node, parents, node < SIZE)
     tl.store(survival_ptr + slot * SIZE + node, survival, node < SIZE)
 
@@ -231,6 +235,7 @@ def build_tuned(
     depth: int | None = None,  # the lists that are filled, if not all. Needs `follows` to be None.
     grammar_sketches: GrammarSketches | None = None,
     vocabulary: int = MAX_VOCABULARY,  # the target's. No node gets a token past it.
+    is_path: bool = False,  # each node gets only its likeliest child
 ) -> Tensor:
     """The parents go to `trees`. The tokens are returned as [requests, N], likeliest first."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
@@ -260,6 +265,7 @@ def build_tuned(
         memory and (memory.table, memory.owners, memory.expired),
         sketches,
         grammars,
+        IS_PATH=is_path,
         VOCABULARY=vocabulary,
         SIZE=trees.size,
         MAX_DEPTH=trees.max_depth,

@@ -50,6 +50,8 @@ class DSparkTreeSpeculator(BlockTreeSpeculator, DSparkSpeculator):
         parents = roots[:, None].expand(-1, self.parents)
         for step in range(depth):
             logits = self._in_target_vocabulary(self._logits_after(parents, unbiased[:, step]))
+            along_chain = (logits[:: self.parents], idx_mapping[step][:: self.parents])
+            self._maybe_predict_acceptance(*along_chain, self._step_cols[step])
             # Cloned, since a row's alignment would make Triton compile the kernels again.
             ranked = self.rank(logits, idx_mapping[step].clone(), positions[step].clone())
             for kept, new in zip((tokens, scores), ranked, strict=True):

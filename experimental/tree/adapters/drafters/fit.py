@@ -1,4 +1,4 @@
-"""DSpark and DSpine give trees only with some configs, which are checked before weights load."""
+"""Some kinds of drafter fit their adapter only with some configs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from vllm.v1.worker.gpu.spec_decode.dspine.config import DSpineSpeculatorConfig
 
 from graft.errors import GraftError
 
+from ..layers.recurrent.config import is_recurrent
+
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
@@ -15,13 +17,16 @@ if TYPE_CHECKING:
 _DSPARK_MODELS = ("Qwen3DSparkModel", "Gemma4DSparkModel")
 
 
+def why_unfit(spec: SpeculativeConfig) -> str | None:
+    drafter = spec.draft_model_config
+    if spec.method == "dspark" and drafter.architecture not in _DSPARK_MODELS:
+        return f"the DSpark drafter {drafter.architecture}"
+    if spec.method == "draft_model" and (drafter.use_mla or is_recurrent(drafter)):
+        return f"a standalone drafter with {'MLA' if drafter.use_mla else 'recurrent layers'}"
+    return None
+
+
 def check_drafter(spec: SpeculativeConfig, depth: int) -> None:
-    if spec.method == "dspark" and spec.draft_model_config.architecture not in _DSPARK_MODELS:
-        raise GraftError(
-            f"Trees take DSpark drafters of the architectures {' and '.join(_DSPARK_MODELS)}, and "
-            f"{spec.model} is a {spec.draft_model_config.architecture}. Leave out --tree to get a "
-            "chain."
-        )
     if isinstance(spec.speculator_config, DSpineSpeculatorConfig):
         config = spec.draft_model_config.hf_config
         block = config.dflash_config.get("block_size", getattr(config, "block_size", depth + 1))

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from ...layers import LayerKind
     from ...trees import Trees
 
+# The remedy for whatever stands only in the way of side branches.
+ONE_PATH = "Give --tree auto, or path, to verify one path."
+OR_ONE_PATH = "or give --tree auto, or path, to verify one path."
+
 
 def kinds() -> list[type[LayerKind]]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
@@ -34,8 +38,7 @@ def check_layer(name: str, layer: Any) -> type[LayerKind]:
             kind.check(layer)
             return kind
     raise GraftError(
-        f"Trees do not work with {type(layer).__name__} layers, such as {name}. Leave out --tree "
-        "to get a chain."
+        f"Trees do not work with {type(layer).__name__} layers, such as {name}. {ONE_PATH}"
     )
 
 

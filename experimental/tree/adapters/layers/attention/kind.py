@@ -27,6 +27,7 @@ from ....layers.attention.portable import TritonBackend
 from ....layers.rows import TreeRows
 from ....trees import Trees
 from ...experiment import EXPERIMENT
+from .. import ONE_PATH, OR_ONE_PATH
 from ..per_pass import PerPass
 from .rest import metadata_after, metadata_beside
 
@@ -55,15 +56,15 @@ class TreeAttention(LayerKind):
             "keys and values of different sizes": layer.head_size != layer.head_size_v,
             "heads wider than 512": layer.head_size > 512,
         }
-        refuse_any(conditions, "Trees do not work with {}. Leave out --tree to get a chain.")
+        refuse_any(conditions, f"Trees do not work with {{}}. {ONE_PATH}")
         if layer.kv_cache_dtype not in KV_DTYPES:
             raise GraftError(
                 f"Trees do not work with a KV cache in {layer.kv_cache_dtype}. Serve without that, "
-                "or leave out --tree to get a chain."
+                f"{OR_ONE_PATH}"
             )
         if (backend := layer.attn_backend.get_name()) not in EXPERIMENT.attention_backends:
             asked = get_current_vllm_config().attention_config
-            remedy = "Leave out --tree to get a chain."  # graft found no backend that would do
+            remedy = ONE_PATH  # graft found no backend that would do
             if asked.backend_per_kind:
                 remedy = "Take backend_per_kind out of --attention-config."
             elif asked.backend:

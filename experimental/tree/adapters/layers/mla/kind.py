@@ -25,15 +25,14 @@ from ....layers.attention.cache import CacheTable
 from ....layers.attention.portable import TritonBackend
 from ....layers.rows import TreeRows
 from ....trees import Trees
+from .. import ONE_PATH, OR_ONE_PATH
 from ..attention.kind import KV_DTYPES
 from ..metadata import TreeMetadata, TreeMetadataBuilder
 from ..per_pass import PerPass
 from .flash import FlashBackend
 
-_REFUSAL = "Trees do not work with {}. Leave out --tree to get a chain."
-_WITHOUT_LORA = (
-    "Trees do not work with {}. Serve without --enable-lora, or leave out --tree to get a chain."
-)
+_REFUSAL = f"Trees do not work with {{}}. {ONE_PATH}"
+_WITHOUT_LORA = f"Trees do not work with {{}}. Serve without --enable-lora, {OR_ONE_PATH}"
 
 
 class TreeLatentAttention(LayerKind):

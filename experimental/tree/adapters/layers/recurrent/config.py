@@ -25,12 +25,9 @@ def is_recurrent(model: ModelConfig) -> bool:
 
 def conflicts(config: VllmConfig) -> dict[str, object]:
     """Trees refuse these settings on a recurrent model. A true value marks one that is set."""
-    offload, spec = config.offload_config, config.speculative_config
+    offload = config.offload_config
     state_dtype = config.cache_config.mamba_ssm_cache_dtype
     return {
-        "a standalone drafter that has recurrent layers": (
-            spec.method == "draft_model" and is_recurrent(spec.draft_model_config)
-        ),
         "--use-replayssm": config.cache_config.use_replayssm,
         f"--mamba-ssm-cache-dtype {state_dtype}": state_dtype not in _STATE_DTYPES,
         "--enable-mamba-cache-stochastic-rounding": config.mamba_config.enable_stochastic_rounding,

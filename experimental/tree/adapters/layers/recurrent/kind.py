@@ -28,6 +28,7 @@ from ....layers.recurrent.forward import Pass
 from ....layers.recurrent.scan import kernel_shapes
 from ....layers.recurrent.sequences import Sequences
 from ....trees import Trees
+from .. import OR_ONE_PATH
 from ..metadata import TreeMetadata
 from ..per_pass import PerPass
 from .config import check_chunks
@@ -70,7 +71,7 @@ class TreeRecurrence(LayerKind):
         if mixer is ShortConvolution and config.lora_config:
             raise GraftError(
                 "Trees do not work with LoRA on a model with short convolutions. Serve without "
-                "--enable-lora, or leave out --tree to get a chain."
+                f"--enable-lora, {OR_ONE_PATH}"
             )
         LayerState.of(layer).reserved = mixer(layer, config)
 

@@ -27,9 +27,10 @@ from ....layers import LayerKind
 from ....layers.attention.cache import CacheTable
 from ....layers.sparse import select_on_paths
 from ...config import shape_of
+from .. import OR_ONE_PATH
 
 _SCALE_BYTES = 4  # of each token in the indexer's cache
-_REFUSAL = "Trees do not work with {}. Serve without that, or leave out --tree to get a chain."
+_REFUSAL = f"Trees do not work with {{}}. Serve without that, {OR_ONE_PATH}"
 
 
 class TreeSparseAttention(LayerKind):

@@ -1,0 +1,68 @@
+"""`--tree auto` becomes best-first where side branches can run, and otherwise one path.
+
+The choice shapes the KV cache, so it comes before any layer is built. architectures.json, which
+scripts/sweep.py writes, lists the models whose layers were built and passed. Any other gets a path.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vllm.logger import init_logger
+
+from ..shape import PATH
+from .experiment import EXPERIMENT
+from .support import Conditions, model_needs_path, options_need_path
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = init_logger("vllm.graft.tree")
+
+ARCHITECTURES = Path(__file__).with_name("architectures.json")
+
+
+def choose_tree(config: VllmConfig) -> str:
+    conditions = model_needs_path(config) | _layers_need_path(config)
+    for each, _ in options_need_path(config):
+        conditions |= each
+    architecture = config.model_config.architecture
+    if reasons := [name for name, holds in conditions.items() if holds]:
+        why = f"side branches do not work with {'; '.join(reasons)}"
+    elif architecture not in json.loads(ARCHITECTURES.read_text()):
+        why = f"the layers of {architecture} are not known to run side branches"
+    else:
+        logger.info("graft: --tree auto is best-first, since these layers run side branches.")
+        return "best-first"
+    logger.info("graft: --tree auto is one path, since %s.", why)
+    return PATH
+
+
+def _layers_need_path(config: VllmConfig) -> Conditions:
+    """The layers of a listed architecture would be refused for these, once they were built."""
+    model, attention = config.model_config, config.attention_config
+    text, is_latent = model.hf_text_config, model.use_mla
+    is_sparse, head_size = hasattr(text, "index_topk"), model.get_head_size()
+    backends = {
+        each.name for each in (attention.backend, *attention.backend_per_kind.values()) if each
+    }
+    kinds = str(getattr(text, "layer_types", None))
+    others = sorted(backends - {*EXPERIMENT.attention_backends})
+    return {
+        "block-sparse attention": (
+            getattr(text, "sparse_attention_config", None) or ("sparse" in kinds and not is_sparse)
+        ),
+        "ALiBi": model.uses_alibi,
+        "chunked attention": getattr(text, "attention_chunk_size", None),
+        "heads wider than 512": head_size > 512 and not is_latent,
+        "keys and values of different sizes": (
+            not is_latent and getattr(text, "v_head_dim", None) not in (None, head_size)
+        ),
+        f"the attention backend {', '.join(others)}": others and not is_latent,
+        "MLA with a sliding window": is_latent and model.get_sliding_window(),
+        "LoRA on a model with MLA": config.lora_config and is_latent and not is_sparse,
+        "LoRA on short convolutions": config.lora_config and hasattr(text, "conv_L_cache"),
+        "sparse_mla_shard_q_mode=fuse_sp": attention.sparse_mla_shard_q_mode == "fuse_sp",
+    }
