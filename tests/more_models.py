@@ -8,14 +8,14 @@ import transformers
 
 from scripts.lib.shapes import write_config
 from tests import image_models
-from tests.latent_models import LatentModels
+from tests.family_models import FamilyModels
 from tests.models import SHAPE, VOCABULARY
 
 ONE_LAYER = SHAPE | {"num_hidden_layers": 1}
 MARKOV = {"block_size": 3, "markov_rank": 16, "mask_token_id": 1, "target_layer_ids": [0, 1]}
 
 
-class MoreModels(LatentModels):
+class MoreModels(FamilyModels):
     """The drafters are configs with no weights."""
 
     @functools.cached_property

@@ -5,7 +5,7 @@ slot is a request's index in vLLM's per-request buffers, to which `idx_mapping` 
 requests. A row is one token of the batch. A dead node keeps its row, but can never be accepted.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,3 +61,14 @@ class Trees:
     @property
     def max_depth(self) -> int:
         return self.paths.shape[1] - 1
+
+    def as_chains(self) -> "Trees":
+        """In every slot of the result, each node follows the one before it."""
+        max_num_reqs, size, words = self.ancestors.shape
+        node, first = torch.arange(size), 32 * torch.arange(words)
+        ancestors = (1 << (node[:, None] + 1 - first).clamp(0, 32)) - 1
+        return replace(
+            self,
+            depths=node.to(self.depths).repeat(max_num_reqs, 1),
+            ancestors=ancestors.to(self.ancestors).repeat(max_num_reqs, 1, 1),
+        )

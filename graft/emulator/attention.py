@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backends import triton_attn
+from vllm.v1.attention.backends import triton_attn, triton_attn_diffkv
 
 from graft.errors import GraftError
 
@@ -16,6 +16,12 @@ from graft.errors import GraftError
 def install() -> None:
     triton_attn.unified_attention = _attend
     triton_attn.triton_reshape_and_cache_flash = _write_cache
+    triton_attn_diffkv.unified_attention_diffkv = _attend
+    triton_attn_diffkv.triton_reshape_and_cache_flash_diffkv = _write_packed
+
+
+def _write_packed(key: Tensor, value: Tensor, cache: Tensor, *others: Any) -> None:
+    _write_cache(key, value, *cache.split([key.shape[2], value.shape[2]], 3), *others)
 
 
 def _write_cache(
@@ -48,18 +54,21 @@ def _attend(
     causal: bool,
     window_size: tuple[int, int],  # keys before the query's own; -1 for all
     softcap: float,
-    k_descale: Tensor,  # [requests, KV heads]
-    v_descale: Tensor,
+    k_descale: Tensor | None,  # [requests, KV heads], or one for all
+    v_descale: Tensor | None,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
-    mm_prefix_range: Tensor | None,  # [requests, images, 2]: first and last positions
-    mm_prefix_clamp_sliding_window: bool,
-    chunk_lookback: int,
+    mm_prefix_range: Tensor | None = None,  # [requests, images, 2]: first and last positions
+    mm_prefix_clamp_sliding_window: bool = False,
+    chunk_lookback: int = -1,
     **unused: Any,
 ) -> None:
     if alibi_slopes is not None or chunk_lookback >= 0:
-        raise GraftError("The emulator has no ALiBi or chunked attention. Use a GPU.")
+        raise GraftError("The emulator has no ALiBi, nor chunks that look back. Use a GPU.")
     block_size, kv_heads = k.shape[1:3]
+    k_scale, v_scale = (
+        1 if each is None else torch.atleast_2d(each)[0, :, None] for each in (k_descale, v_descale)
+    )
     spans = pairwise(cu_seqlens_q.tolist())
     requests = zip(spans, seqused_k.tolist(), block_table, strict=False)
     for request, ((start, end), length, blocks) in enumerate(requests):
@@ -71,8 +80,8 @@ def _attend(
         places = (blocks[key_positions // block_size], key_positions % block_size)
 
         queries = q[start:end].unflatten(1, (kv_heads, -1))
-        keys = k[places].float() * k_descale[0, :, None]
-        values = v[places].float() * v_descale[0, :, None]
+        keys = k[places].float() * k_scale
+        values = v[places].float() * v_scale
         scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * softmax_scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)

@@ -31,8 +31,8 @@ def run_unchanged(
     return run
 
 
-def assert_greedy_in_transformers(model, run, prompts=PROMPTS):
-    reference = AutoModelForCausalLM.from_pretrained(model)
+def assert_greedy_in_transformers(model, run, prompts=PROMPTS, **options):
+    reference = AutoModelForCausalLM.from_pretrained(model, **options)
     for prompt, tokens in zip(prompts, run.tokens, strict=True):
         logits = reference(
             torch.tensor([prompt["prompt_token_ids"] + tokens]), use_cache=False

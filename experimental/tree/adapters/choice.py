@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 
 from ..shape import PATH
-from .experiment import EXPERIMENT
+from .layers.attention.kind import can_run_on
 from .support import Conditions, model_needs_path, options_need_path
 
 if TYPE_CHECKING:
@@ -49,17 +49,13 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
         each.name for each in (attention.backend, *attention.backend_per_kind.values()) if each
     }
     kinds = str(getattr(text, "layer_types", None))
-    others = sorted(backends - {*EXPERIMENT.attention_backends})
+    others = sorted(name for name in backends if not can_run_on(name))
     return {
         "block-sparse attention": (
             getattr(text, "sparse_attention_config", None) or ("sparse" in kinds and not is_sparse)
         ),
         "ALiBi": model.uses_alibi,
-        "chunked attention": getattr(text, "attention_chunk_size", None),
         "heads wider than 512": head_size > 512 and not is_latent,
-        "keys and values of different sizes": (
-            not is_latent and getattr(text, "v_head_dim", None) not in (None, head_size)
-        ),
         f"the attention backend {', '.join(others)}": others and not is_latent,
         "MLA with a sliding window": is_latent and model.get_sliding_window(),
         "LoRA on a model with MLA": config.lora_config and is_latent and not is_sparse,

@@ -10,13 +10,19 @@ FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
+def first_visible(position, spec):
+    if spec.chunk_size:
+        return position - position % spec.chunk_size
+    return max(0, position + 1 - (spec.sliding_window or 10**6))
+
+
 def reference(query, keys, values, parents, spec):
     """Each node alone, as the last token of a plain sequence."""
     context, groups, cap = len(keys) - len(parents), (keys.shape[1], -1), spec.soft_cap
     rows = []
     for node in range(len(parents)):
         seen = [*range(context), *(context + step for step in path_to(parents, node))]
-        seen = torch.tensor(seen[-spec.sliding_window :] if spec.sliding_window else seen)
+        seen = torch.tensor(seen[first_visible(len(seen) - 1, spec) :])
         scores = torch.einsum("hgd,khd->hgk", query[node].unflatten(0, groups), keys[seen])
         scores = spec.scale * scores.flatten(0, 1)
         scores = cap * (scores / cap).tanh() if cap else scores
@@ -65,7 +71,7 @@ class Case:
             requests.append((len(requests), starts[-1], [0, *range(rows - 1)]))
             starts, contexts = [*starts, starts[-1] + rows], [*contexts, context]
         longest = max([max(contexts) + nodes, *map(sum, sequences)])
-        pages, width = longest // page + 1, size + (rope or size)
+        pages, width = longest // page + 1, size + (rope or spec.value_size)
         table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
         # Whatever a node must not read is NaN.
         cache = torch.full((table.numel(), page, kv_heads, width), torch.nan, device=device)
@@ -85,14 +91,15 @@ class Case:
             kv = torch.randn(lengths[-1], kv_heads, width, device=device).to(dtype)
             kv[len(kv) // 2, :, :size] *= peak
             kv = kv.to(FP8).to(dtype) if fp8 else kv
-            evicted = max(0, contexts[request] + 1 - (spec.sliding_window or 10**6))
+            evicted = first_visible(contexts[request], spec)
             position = torch.arange(evicted, lengths[-1], device=device)
             cache[table[request, position // page], :, position % page] = kv[evicted:]
-            keys, values = (kv, kv[..., :size]) if rope else kv.split(size, -1)
+            keys, values = (kv, kv[..., :size]) if rope else kv.tensor_split([size], -1)
             keys, values = keys.float() * key_scale[:, None], values.float() * value_scale[:, None]
             inputs = (part.cpu() for part in (true_query[start:], keys, values))
             expected.append(reference(*inputs, parents, spec))
-        self.expected = torch.cat([*expected, torch.full((others, heads, size), torch.nan)])
+        untouched = torch.full((others, heads, spec.value_size), torch.nan)
+        self.expected = torch.cat([*expected, untouched])
 
         # A CUDA graph pads the batch with requests that have no rows.
         self.rows = TreeRows(
@@ -103,7 +110,7 @@ class Case:
             is_on_device=is_on_device,
             has_sequences=bool(sequences),
         )
-        output = torch.empty(len(query), heads, size, dtype=dtype, device=device)
+        output = torch.empty(len(query), heads, spec.value_size, dtype=dtype, device=device)
         cache, q_pe = cache.to(FP8) if fp8 else cache, query[..., size:] if rope else None
         self.inputs, self.trees = Inputs(query[..., :size], cache, output, q_pe), batch.trees
 

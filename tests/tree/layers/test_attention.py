@@ -79,6 +79,26 @@ def test_a_sliding_window_counts_depth(device, dtype, window, splits):
     check(Case(device, dtype, 40, 4, 2, 64, sliding_window=window), splits)
 
 
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("chunk", [2, 32, 144])
+def test_a_nodes_chunk_goes_by_its_depth(device, dtype, chunk, splits):
+    contexts = (287, 1, 29, 144)
+    check(Case(device, dtype, 40, 4, 2, 64, chunk_size=chunk, contexts=contexts), splits)
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size", "splits", "options"),
+    [
+        (192, 128, 1, {"sliding_window": 4, "sinks": True}),
+        (192, 128, 3, {"fp8": 2}),
+        (128, 96, 3, {"is_on_device": True}),
+        (32, 64, 1, {}),
+    ],
+)
+def test_values_may_have_another_size_than_keys(device, dtype, size, value_size, splits, options):
+    check(Case(device, dtype, 40, 8, 2, size, head_size_v=value_size, **options), splits)
+
+
 @pytest.mark.parametrize("splits", [1, 16])
 def test_soft_caps_apply_and_sinks_count_once(device, dtype, splits):
     check(Case(device, dtype, 20, 2, 1, 64, soft_cap=2.0, sinks=True), splits)

@@ -32,6 +32,8 @@ class LayerSpec:
     scale: float
     rope_dim: int = 0  # with MLA, a power of 2: the width of `q_pe`
     sliding_window: int | None = None  # counts depth, and includes the node itself
+    chunk_size: int | None = None  # a node sees no key before the start of its position's chunk
+    head_size_v: int | None = None  # if the values have another size than the keys
     soft_cap: float = 0.0
     sinks: Tensor | None = None  # [heads]
     scales: Scales | None = None  # for an fp8 cache
@@ -42,9 +44,17 @@ class LayerSpec:
         return self.num_heads // self.num_kv_heads
 
     @property
+    def value_size(self) -> int:
+        return self.head_size_v or self.head_size
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.sliding_window or self.chunk_size)
+
+    @property
     def is_plain(self) -> bool:
         """A plain layer's softmax has no mask, cap, sink or scale of the layer's own."""
-        return not (self.sliding_window or self.soft_cap or self.scales) and self.sinks is None
+        return not (self.is_local or self.soft_cap or self.scales) and self.sinks is None
 
 
 class Inputs(NamedTuple):
@@ -52,7 +62,7 @@ class Inputs(NamedTuple):
     # [blocks, KV heads, block size, K and V], which holds the nodes already. With MLA, the last
     # axis holds the latent, which is the value and the start of the key, and then `k_pe`.
     cache: Tensor
-    output: Tensor  # [rows or more, heads, head size], contiguous
+    output: Tensor  # [rows or more, heads, value size], contiguous
     q_pe: Tensor | None = None  # [rows, heads, rope_dim], with MLA
 
 

@@ -68,7 +68,8 @@ class HopperBackend(TritonBackend):
 
     @staticmethod
     def supports(spec: LayerSpec) -> bool:
-        fits = spec.head_size == _HEAD and not spec.rope_dim and spec.block_size % _PAGE_STEP == 0
+        fits = spec.head_size == spec.value_size == _HEAD and spec.block_size % _PAGE_STEP == 0
+        fits &= not spec.rope_dim
         return fits and spec.is_plain and is_half_on_hopper(spec)
 
     def run(self, inputs: Inputs, rows: TreeRows, plan: WorkList | None) -> None:

@@ -28,7 +28,7 @@ def _attend_tile(
 ) -> tl.tuple:
     """The online softmax takes in one tile of keys, in base 2."""
     maximum, total, weighted = state
-    head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride = paged
+    head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride, by_value = paged
     block = tl.load(table_ptr + key // PAGE, exists, None if exists is None else 0).to(tl.int64)
     offsets = (block * block_stride + key % PAGE * token_stride)[:, None]
     query, keys_at = queries[0], columns_ptr + offsets
@@ -47,6 +47,9 @@ def _attend_tile(
     new_maximum = tl.maximum(maximum, tl.max(scores, 1) * factor)
     weights = tl.exp2(scores * factor - new_maximum[:, None])
     decay = tl.exp2(maximum - new_maximum)
+    if len(by_value) > 0:  # which has other columns than the keys
+        keys_at = head_ptr + by_value[0] + offsets
+        load_mask = by_value[1] if exists is None else exists[:, None] & by_value[1]
     values = keys if len(queries) > 1 else tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
     weighted = tl.dot(
         weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
@@ -86,12 +89,15 @@ def attention_kernel(
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
     SIZE: tl.constexpr,
     WORDS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
+    HEAD_V: tl.constexpr,
+    PADDED_HEAD_V: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -131,6 +137,11 @@ def attention_kernel(
     if ROPE_DIM > 0:
         q_pe_at = q_pe[0] + ((start + row) * q_pe[1] + head * q_pe[2])[:, None]
         queries = (query, tl.load(q_pe_at + tl.arange(0, ROPE_DIM)[None, :]).to(query.dtype))
+    out_column, in_out, by_value = column, in_head, ()
+    if HEAD_V != HEAD:
+        out_column = tl.arange(0, PADDED_HEAD_V)[None, :]
+        in_out = out_column < HEAD_V
+        by_value = (out_column, in_out)  # type: ignore[assignment]
     scale, value_scale = SCALE, 1.0
     for index in tl.static_range(len(scales)):
         factor = tl.load(scales[index] + kv_head * scale_strides[index]).to(tl.float32)
@@ -144,6 +155,9 @@ def attention_kernel(
     if WINDOW > 0:
         low = tl.maximum(context - WINDOW + 1, 0)
         horizon = (context + tl.load(depths_ptr + tree + node) - WINDOW)[:, None]
+    if CHUNK > 0:
+        low = context // CHUNK * CHUNK
+        horizon = ((context + tl.load(depths_ptr + tree + node)) // CHUNK * CHUNK - 1)[:, None]
     if lse_ptr is not None:
         low = context + 1
     high = context + reach
@@ -171,19 +185,19 @@ def attention_kernel(
         sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
         maximum = tl.where(split == 0, tl.maximum(sink, maximum), maximum)
         total = tl.where(split == 0, tl.exp2(sink - maximum), total)
-    weighted = tl.zeros([BLOCK_Q, PADDED_HEAD], tl.float32)
+    weighted = tl.zeros([BLOCK_Q, PADDED_HEAD_V], tl.float32)
     if lse_ptr is not None:
         maximum = tl.load(lse_ptr + head * lse_stride + start + row) * _LOG2_E
         total += 1
-        weighted += tl.load(output_ptr + entry[:, None] * HEAD + column, in_head, 0.0)
+        weighted += tl.load(output_ptr + entry[:, None] * HEAD_V + out_column, in_out, 0.0)
     state = (maximum, total, weighted)
     head_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride
     columns_ptr, table_ptr = head_ptr + column, block_table_ptr + request * table_stride
-    paged = (head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride)
+    paged = (head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride, by_value)
 
     for first in range(low, middle, BLOCK_K):  # tiles of context alone
         key = first + tl.arange(0, BLOCK_K)
-        if WINDOW > 0:
+        if WINDOW + CHUNK > 0:
             visible = key[None, :] > horizon
             state = _attend_tile(
                 queries, paged, key, None, visible, state, scale, SOFT_CAP, HEAD, PAGE
@@ -206,7 +220,7 @@ def attention_kernel(
         if num_trees_ptr is not None:
             is_earlier = exists[None, :] & (other[None, :] <= row[:, None])
             visible = tl.where(is_sequence, is_earlier, visible)
-        if WINDOW > 0:
+        if WINDOW + CHUNK > 0:
             position = tl.minimum(key, context) + tl.load(depths_ptr + tree + other)
             visible &= position[None, :] > horizon
         state = _attend_tile(
@@ -216,8 +230,12 @@ def attention_kernel(
     maximum, total, weighted = state
     result = weighted * (value_scale / tl.where(total > 0, total, 1.0))[:, None]
     if splits == 1:
-        tl.store(output_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
+        tl.store(
+            output_ptr + entry[:, None] * HEAD_V + out_column, result, is_real[:, None] & in_out
+        )
     else:
         entry = entry * splits + split
-        tl.store(partial_ptr + entry[:, None] * HEAD + column, result, is_real[:, None] & in_head)
+        tl.store(
+            partial_ptr + entry[:, None] * HEAD_V + out_column, result, is_real[:, None] & in_out
+        )
         tl.store(lse_parts_ptr + entry, maximum + tl.log2(total), is_real)

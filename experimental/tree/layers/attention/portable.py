@@ -27,10 +27,11 @@ _FOR_NODES_ALONE = Tiling(16, 16, 1)
 def _tiling_on_a_gpu(spec: LayerSpec) -> Tiling:
     properties: Any = torch.cuda.get_device_properties(spec.device)
     is_roomy = properties.shared_memory_per_block_optin > 200_000
-    head_bytes = pad_head(spec.head_size) * spec.dtype.itemsize
+    width = pad_head(max(spec.head_size, spec.value_size))
+    head_bytes = width * spec.dtype.itemsize
     if spec.rope_dim and is_roomy and head_bytes <= 1024:
         return Tiling(32, 32, 5, warps=8)
-    if pad_head(spec.head_size) > 256:
+    if width > 256:
         return Tiling(16, 32 if is_roomy and head_bytes <= 1024 else 16, 3, warps=8)
     keys = 64 if head_bytes <= 256 else 32
     return Tiling(64, keys, 5 if is_roomy and head_bytes <= 512 else 3)
@@ -46,12 +47,15 @@ class TritonBackend(Backend):
             "SCALE": spec.scale,
             "SOFT_CAP": float(spec.soft_cap),
             "WINDOW": spec.sliding_window or 0,
+            "CHUNK": spec.chunk_size or 0,
             "SIZE": trees.size,
             "WORDS": trees.ancestors.shape[2],
             "KV_HEADS": spec.num_kv_heads,
             "GROUP": spec.group,
             "HEAD": spec.head_size,
             "PADDED_HEAD": pad_head(spec.head_size),
+            "HEAD_V": spec.value_size,
+            "PADDED_HEAD_V": pad_head(spec.value_size),
             "ROPE_DIM": spec.rope_dim,
             "PAGE": spec.block_size,
         }
@@ -70,14 +74,14 @@ class TritonBackend(Backend):
         tiling, kv_heads = self._tiling(rows), self.spec.num_kv_heads
         if plan:
             parts = max(1, self._places(rows) * tiling.queries * kv_heads)
-            partials = Partials.of_size(inputs.query, parts)
+            partials = Partials.of_size(inputs.output, parts)
             self._launch(inputs, rows, tiling, partials, 0, work=plan.work)
             merge_planned(partials, inputs.output, plan.totals)
             return
         splits = self.num_splits or splits_to_fill(
             2 * self.num_sms, self.busy_programs(rows, tiling.queries)
         )
-        partials = Partials.allocate(inputs.query, splits)
+        partials = Partials.allocate(inputs.output[: len(inputs.query)], splits)
         self._launch(inputs, rows, tiling, partials, splits)
         merge(partials, inputs.output, splits)
 
@@ -119,7 +123,7 @@ class TritonBackend(Backend):
         (query, cache, output, q_pe), spec, trees = inputs, self.spec, self.trees
         assert query.stride(2) == cache.stride(3) == rows.block_table.stride(1) == 1
         assert output.is_contiguous() and query.shape[1:] == (spec.num_heads, spec.head_size)
-        assert not (rows.has_sequences and spec.sliding_window)
+        assert not (rows.has_sequences and spec.is_local)
         scales = tuple(spec.scales or ())[: 3 if query.dtype == torch.float8_e4m3fn else 2]
         if work is None:
             tiles = cdiv(rows.max_query_len * spec.group, tiling.queries)

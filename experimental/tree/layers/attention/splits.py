@@ -20,14 +20,15 @@ class Partials(NamedTuple):
     lse_parts: Tensor  # [rows * heads * splits], in base 2; -inf for a split with no keys
 
     @classmethod
-    def allocate(cls, query: Tensor, splits: int) -> "Partials":
-        rows, heads, _ = query.shape
-        return cls.of_size(query, rows * heads * splits if splits > 1 else 1)
+    def allocate(cls, like: Tensor, splits: int) -> "Partials":
+        """`like` has the shape of the trees' rows of the output."""
+        rows, heads, _ = like.shape
+        return cls.of_size(like, rows * heads * splits if splits > 1 else 1)
 
     @classmethod
-    def of_size(cls, query: Tensor, parts: int) -> "Partials":
-        sizes = ((parts, query.shape[2]), (parts,))
-        return cls(*(query.new_empty(size, dtype=torch.float32) for size in sizes))
+    def of_size(cls, like: Tensor, parts: int) -> "Partials":
+        sizes = ((parts, like.shape[2]), (parts,))
+        return cls(*(like.new_empty(size, dtype=torch.float32) for size in sizes))
 
 
 @functools.cache

@@ -4,6 +4,8 @@ Uses vllm.v1.attention.backends.flash_attn.FlashAttentionMetadata
 Uses vllm.v1.attention.backends.triton_attn.TritonAttentionMetadata
 Mirrors vllm.v1.attention.backends.flash_attn.FlashAttentionImpl.forward
 Mirrors vllm.v1.attention.backends.triton_attn.TritonAttentionImpl.forward
+Mirrors vllm.v1.attention.backends.flash_attn_diffkv.FlashAttentionDiffKVImpl.forward
+Mirrors vllm.v1.attention.backends.triton_attn_diffkv.TritonAttentionDiffKVImpl.forward
 Uses vllm.v1.attention.backends.flash_attn.FlashAttentionImpl
 """
 
@@ -52,9 +54,8 @@ class TreeAttention(LayerKind):
         conditions = {
             f"{layer.attn_type} attention": layer.attn_type != "decoder",
             "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
-            "chunked attention": getattr(layer.impl, "chunk_lookback", -1) >= 0,
-            "keys and values of different sizes": layer.head_size != layer.head_size_v,
-            "heads wider than 512": layer.head_size > 512,
+            "chunks that look back": getattr(layer.impl, "chunk_lookback", -1) >= 0,
+            "heads wider than 512": max(layer.head_size, layer.head_size_v) > 512,
         }
         refuse_any(conditions, f"Trees do not work with {{}}. {ONE_PATH}")
         if layer.kv_cache_dtype not in KV_DTYPES:
@@ -62,7 +63,7 @@ class TreeAttention(LayerKind):
                 f"Trees do not work with a KV cache in {layer.kv_cache_dtype}. Serve without that, "
                 f"{OR_ONE_PATH}"
             )
-        if (backend := layer.attn_backend.get_name()) not in EXPERIMENT.attention_backends:
+        if not can_run_on(backend := layer.attn_backend.get_name()):
             asked = get_current_vllm_config().attention_config
             remedy = ONE_PATH  # graft found no backend that would do
             if asked.backend_per_kind:
@@ -121,6 +122,11 @@ class TreeAttention(LayerKind):
         return rows, backend.plan(rows), rest
 
 
+def can_run_on(backend: str) -> bool:
+    """A model whose values have another size than its keys picks a variant of either backend."""
+    return backend.removesuffix("_DIFFKV") in EXPERIMENT.attention_backends
+
+
 def backend_for(spec: LayerSpec, trees: Trees) -> Backend:
     return next(each for each in _BACKENDS if each.supports(spec))(spec, trees)
 
@@ -140,6 +146,8 @@ def describe(layer: Attention) -> LayerSpec:
         block_size=layer.kv_cache.shape[2],
         scale=layer.impl.scale,
         sliding_window=layer.sliding_window,
+        chunk_size=getattr(layer, "attention_chunk_size", None),
+        head_size_v=layer.head_size_v,
         soft_cap=layer.impl.logits_soft_cap,
         sinks=layer.impl.sinks,
         scales=scales,

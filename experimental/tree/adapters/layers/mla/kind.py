@@ -4,7 +4,6 @@ Uses vllm.model_executor.layers.attention.Attention
 Mirrors vllm.model_executor.layers.attention.mla_attention.MLAAttention.forward_impl
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +66,7 @@ class TreeLatentAttention(LayerKind):
 
     def attach(self, runner: GPUModelRunner) -> None:
         """A drafter's first pass takes the target's metadata. Branches may take its others."""
-        self.dtype, chains = runner.dtype, _chains_like(self.trees)
+        self.dtype, chains = runner.dtype, self.trees.as_chains()
         layers = runner.compilation_config.static_forward_context
         for layer in (layers[name] for name in runner.speculator.draft_attn_layer_names):
             if self.handles(layer):
@@ -134,16 +133,6 @@ def _backend_for(layer: MLAAttention, trees: Trees, dtype: torch.dtype) -> Backe
     spec = describe_latent(layer, dtype)
     is_flash = layer.attn_backend.get_name() == "FLASH_ATTN_MLA" and FlashBackend.supports(spec)
     return FlashBackend(spec, trees) if is_flash else TritonBackend(spec, trees)
-
-
-def _chains_like(trees: Trees) -> Trees:
-    """In every slot, each node follows the one before it."""
-    max_num_reqs, size, words = trees.ancestors.shape
-    node, first = torch.arange(size)[:, None], 32 * torch.arange(words)
-    ancestors = (1 << (node + 1 - first).clamp(0, 32)) - 1
-    return dataclasses.replace(
-        trees, ancestors=ancestors.to(trees.ancestors).repeat(max_num_reqs, 1, 1)
-    )
 
 
 KIND = TreeLatentAttention
