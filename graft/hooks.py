@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from vllm import SamplingParams
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
-    from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -309,13 +308,11 @@ def before_forward(
         step.before_forward(batch, slot_mappings)
 
 
-def attend(
-    layer: Attention, query: Tensor, key: Tensor, value: Tensor, metadata: Any, output: Tensor
-) -> bool:
-    """True means that an experiment has filled `output`."""
+def attend(layer: nn.Module, *inputs: Any) -> bool:
+    """The patches attend* call this. True means that the last input, the output, is filled."""
     state = LayerState.of(layer)
     for function in (state.attend, state.attend_otherwise):
-        if function is not None and function(layer, query, key, value, metadata, output):
+        if function is not None and function(layer, *inputs):
             return True
     return False
 
@@ -326,12 +323,10 @@ def recur(layer: nn.Module, *tensors: Tensor) -> bool:
     return function is not None and function(layer, *tensors)
 
 
-def select_keys(
-    layer: nn.Module, selector: SparseIndexerTopk, scores: Tensor, ends: Tensor, out: Tensor
-) -> bool:
-    """True means that an experiment has filled `out`. The layer is the indexer's cache."""
+def select_keys(layer: nn.Module, selector: SparseIndexerTopk, *inputs: Any) -> bool:
+    """The patches select_* call this for an indexer's cache. True means that the ids are filled."""
     function = LayerState.of(layer).select
-    return function is not None and function(layer, selector, scores, ends, out)
+    return function is not None and function(layer, selector, *inputs)
 
 
 def after_experts(layer: nn.Module, output: Any) -> None:
@@ -405,7 +400,7 @@ def topk_is_replaced(selector: SparseIndexerTopk | None = None) -> bool:
 
 
 def topk_prefill(
-    selector: SparseIndexerTopk,
+    selector: SparseIndexerTopk | None,
     scores: Tensor,
     starts: Tensor | None,
     ends: Tensor,
@@ -426,6 +421,14 @@ def topk_decode(
     return topk_is_replaced(selector) and topk_prefill(
         selector, scores, None, selector._row_ends(lengths, next_n, len(scores)), out, k
     )
+
+
+def topk_blocks(scores: Tensor, ends: Tensor, first: int, last: int, out: Tensor) -> bool:
+    if is_replaced := topk_is_replaced():
+        from graft.topk.blocks import select_blocks
+
+        select_blocks(scores, ends, first, last, out)
+    return is_replaced
 
 
 @functools.cache

@@ -91,10 +91,10 @@ class TreeStep:
 
         def commit() -> None:
             self.trees.num_trees.zero_()  # a dummy run may replay the target's graph
-            for kind in layers:
-                kind.commit(batch, num_sampled)
             paths = (batch.query_start_loc, batch.tree_idx_mapping, num_sampled, self.trees)
             compact_rows(rows, *paths)
+            for kind in layers:
+                kind.commit(batch, num_sampled)
             self.counts.add(batch, num_sampled, self.node_numbers)
 
         if layout.num_trees:

@@ -19,9 +19,15 @@ def install() -> None:
     deepseek_v32.DeepseekV32ForCausalLM = deepseek_v32.GlmMoeDsaForCausalLM = DeepseekV32ForCausalLM
     deepseek_v32.DeepseekV32MTP = DeepseekV32MTP
     torch.cuda.is_current_stream_capturing = lambda: False
-    indexer.fp8_fp4_mqa_logits, indexer.fp8_fp4_paged_mqa_logits = _prefill_scores, _decode_scores
+    stand_in_for(indexer)
     for operator in (cp_gather_indexer_k_quant_cache, top_k_per_row_prefill, top_k_per_row_decode):
         setattr(_custom_ops, operator.__name__, operator)
+
+
+def stand_in_for(module: Any) -> None:
+    """An indexer's module has imported DeepGEMM's kernels for the scores."""
+    module.ops = _custom_ops
+    module.fp8_fp4_mqa_logits, module.fp8_fp4_paged_mqa_logits = _prefill_scores, _decode_scores
 
 
 def _read(cache: Tensor, blocks: Tensor, length: int) -> list[Tensor]:

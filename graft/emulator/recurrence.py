@@ -28,14 +28,19 @@ def install() -> None:
     context.compute_aligned_state_indices = lambda self, lengths, *others: find_blocks(
         self, lengths.as_subclass(_AsOnGpu), *others
     )
-    # It may have taken Triton's functions before the interpreter replaced them.
-    fused_recurrent.exp, fused_recurrent.log = tl.exp, tl.log
-    for module in (delta_net, mamba_mixer2, short_conv):
-        module.causal_conv1d_fn = _convolve
-    delta_net.gather_initial_states = _gather
-    delta_net.scatter_states = _scatter
+    vars(_scatter)["register_warmup"] = lambda **shapes: None
+    stand_in_for(delta_net, mamba_mixer2, short_conv, decode=fused_recurrent)
     delta_net.fla_chunk_gated_delta_rule = _delta_rule
     mamba_mixer2.mamba_chunk_scan_combined_varlen = _selective_scan
+
+
+def stand_in_for(*modules: Any, decode: Any) -> None:
+    """Each module of a recurrent layer has imported some of these kernels."""
+    # The decode kernel's module may have taken Triton's functions before the interpreter's.
+    decode.exp, decode.log = tl.exp, tl.log
+    for module in modules:
+        module.causal_conv1d_fn = _convolve
+        module.gather_initial_states, module.scatter_states = _gather, _scatter
 
 
 def _convolve(

@@ -5,6 +5,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
 import gc
+import importlib
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -20,24 +21,9 @@ class EmulatedWorker(gpu_worker.Worker):
         interpreter.install()
         operators.install()
         attention.install()
-        if self.vllm_config.kv_transfer_config is not None:
-            from graft.emulator import offloading  # which few engines need
-
-            offloading.install()
-        spec, models = self.speculative_config, [self.model_config]
-        models += [spec.draft_model_config] if spec and spec.method == "draft_model" else []
-        if any(each.is_hybrid or each.is_attention_free for each in models):
-            from graft.emulator import recurrence
-
-            recurrence.install()
-        if any(each.use_mla for each in models):
-            from graft.emulator import latent
-
-            latent.install()
-        if hasattr(self.model_config.hf_text_config, "index_topk"):
-            from graft.emulator import indexer
-
-            indexer.install()
+        for name, is_needed in self._stand_ins().items():
+            if is_needed:
+                importlib.import_module(f"graft.emulator.{name}").install()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -46,6 +32,20 @@ class EmulatedWorker(gpu_worker.Worker):
         self._init_workspace_and_model_runner()
         # vLLM collects garbage around each model that it loads, which would search all its modules.
         gc.freeze()
+
+    def _stand_ins(self) -> dict[str, bool]:
+        """These modules import much of vLLM, so each is installed only where it is needed."""
+        spec, models = self.speculative_config, [self.model_config]
+        models += [spec.draft_model_config] if spec and spec.method == "draft_model" else []
+        text = self.model_config.hf_text_config
+        return {
+            "offloading": self.vllm_config.kv_transfer_config is not None,
+            "recurrence": any(each.is_hybrid or each.is_attention_free for each in models),
+            "latent": any(each.use_mla for each in models),
+            "indexer": hasattr(text, "index_topk"),
+            "glm": text.model_type == "glm5_next_text",
+            "kimi": text.model_type == "kimi_linear",
+        }
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes

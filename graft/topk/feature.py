@@ -2,6 +2,8 @@
 
 Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward
 Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward_prefill
+Mirrors vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer.dsv41_hopper_sparse_attn_indexer
+Mirrors vllm.models.minimax_m3.common.indexer.select_indexer_impl_cls
 """
 
 from __future__ import annotations
@@ -20,15 +22,22 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-# The models whose every top-k passes through SparseIndexerTopk.
+# The models whose every top-k passes through a patch, or is a sort and so repeats as it is.
 COVERED = (
     "DeepseekV32ForCausalLM",
+    "DeepseekV41ForCausalLM",
     "DeepseekV4ForCausalLM",
     "DeepseekV4ForConditionalGeneration",
     "GlmMoeDsaForCausalLM",
     "Glm5NextForCausalLM",
     "Glm5NextForConditionalGeneration",
+    "MiniMaxM3SparseForCausalLM",
+    "MiniMaxM3SparseForConditionalGeneration",
+    "Qwen4ExpForCausalLM",
+    "Qwen4ExpForConditionalGeneration",
 )
+_V41 = "DeepseekV41ForCausalLM"
+_SIGNS = ("index_topk", "indexer_budget", "sparse_attention_config")  # of it, in a config
 
 
 class StableTopk(Experiment):
@@ -42,17 +51,24 @@ class StableTopk(Experiment):
         "compile_factors",
         "configure",
         "may_fuse_topk",
+        "topk_blocks_flashinfer",
+        "topk_blocks_msa",
         "topk_decode",
+        "topk_deep_select",
         "topk_is_replaced",
         "topk_prefill",
+        "topk_qsa",
     )
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
         if not self.why_idle(config):
             _check_sparse_model(config)
+        kernels, is_v41 = config.kernel_config, config.model_config.architecture == _V41
+        if is_v41 and kernels.sparse_indexer_topk_backend == "auto":
+            kernels.sparse_indexer_topk_backend = "per_row"  # on Hopper, auto is its own kernels
 
     def why_idle(self, config: VllmConfig) -> str | None:
-        is_sparse = getattr(config.model_config.hf_text_config, "index_topk", None)
+        is_sparse = any(getattr(config.model_config.hf_text_config, name, None) for name in _SIGNS)
         return None if is_sparse else "The model has no sparse attention, so it needs none."
 
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
@@ -89,10 +105,18 @@ def _check_sparse_model(config: VllmConfig) -> None:
         raise _refusal("--monokernel, which selects the keys inside its own kernel")
     if config.parallel_config.decode_context_parallel_size > 1:
         raise _refusal("decode context parallelism, which merges the ranks' keys in any order")
+    if model.architecture == _V41 and current_platform.is_device_capability_family(80):
+        raise _refusal("DeepSeek-V4.1 before Hopper, where it has kernels of its own")
+    if (
+        model.architecture.startswith("MiniMax")
+        and config.attention_config.indexer_kv_dtype == "nvfp4"
+    ):
+        raise _refusal("MiniMax-M3's indexer in nvfp4")
     # Past this width, vLLM packs the selected ids with atomics, in an order that varies. An indexer
     # that pools its keys also selects the tokens of the last, incomplete pool.
     text = model.hf_text_config
-    if text.index_topk + (getattr(text, "index_kpool", None) or 1) - 1 > MAX_K:
+    tail = (getattr(text, "index_kpool", None) or 1) - 1
+    if (getattr(text, "index_topk", None) or 0) + tail > MAX_K:
         raise _refusal(f"more than {MAX_K} selected keys a token")
 
 

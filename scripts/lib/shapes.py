@@ -198,6 +198,33 @@ DEEPSEEK_V32_DFLASH = QWEN3_8B_DFLASH | {
 }
 
 
+# GLM-5.3-Flash on one of 4 GPUs, with 8 layers of its 45 and 16 experts of its 288.
+GLM_5_3_FLASH_RANK = {
+    "architectures": ["Glm5NextForConditionalGeneration"],
+    "model_type": "glm5_next",
+    "dtype": "bfloat16",
+    "vision_config": {"depth": 1},
+    "text_config": {
+        "vocab_size": 32000,
+        "pad_token_id": None,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "linear_num_heads": 16,
+        "intermediate_size": 3072,
+        "moe_intermediate_size": 512,
+        "n_routed_experts": 16,
+        "index_kpool": 4,
+        "num_nextn_predict_layers": 1,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "mhc": True,
+        "mla_use_nope": True,
+        "indexer_rope_interleave": True,
+    },
+}
+
+
 def write_config(folder: Path, config: dict[str, Any]) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -61,6 +61,7 @@ def write_configs(folder, families):
         "assistant": shapes.GEMMA4_ASSISTANT,
         "eagle3": shapes.QWEN3_8B_EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
         "kda": KDA,
+        "glm-flash": shapes.GLM_5_3_FLASH_RANK,
         "narrow-values": NARROW_VALUES,
         "prefix-lm": family_config("Qwen3_5ForConditionalGeneration") | {"is_mm_prefix_lm": True},
         "chunked": family_config("Llama4ForCausalLM"),

@@ -39,7 +39,6 @@ REFUSED = {
     f"dense --tree best-first --kv-transfer-config {CONNECTOR}": "connector ExampleConnector",
     "moe --trunc 0.3": "Give --drafter",
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "Leave out --moe-b",
-    "kda --tree best-first": "do not work with KimiK3DeltaAttention layers",
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
     "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
@@ -48,7 +47,6 @@ REFUSED = {
     f"dense --tree best-first --gpu A100 {FP8_KV} --dtype half": "Give --kv-cache-dtype float16",
     "prefix-lm --tree best-first": "Give --language-model-only",
     # In these, mending the flags would only lead to the model's or the GPU's refusal.
-    "narrow-values --tree best-first": "keys and values of different sizes",
     "pooled --tree star": "the sparse attention of DeepseekV4ForCausalLM",
     "chunked --trunc 0.3": "sends dead drafts to experts",
     "dense --tree star --gpu T4": "before Ampere",
@@ -58,6 +56,8 @@ WRONG = {
     "dense --drafter moe-dflash": "was not made for",
     "dense --max-model-le x": "vllm serve: argument --max-model-len",
     "dense --tree best-first --max-model-len 258": "63 nodes need a context of 259 tokens",
+    "glm-flash --tree branches --drafter glm-flash": "pooled indexer cannot draft branches",
+    "kda --tree best-first --nodes 64": "at most 63 nodes",
     "dense --enable-auto-tool-choice": "requires --tool-call-parser",
     "dense --gpu T4 --dtype bfloat16": "Bfloat16 is only supported",
     "sparse --tree best-first -pp 2 --gpu A100": "No valid attention backend",
@@ -100,6 +100,12 @@ ALLOWED = [
     "sparse --tree best-first --stable-topk -tp 8",
     "latent --tree best-first --trunc 0.3 --drafter latent-drafter",
     "moe --tree best-first -dp 2 -ep",
+    "kda --tree best-first",
+    *(
+        f"glm-flash --tree {tree} --trunc 0.3 --stable-topk --drafter glm-flash"
+        for tree in ("best-first", "path")
+    ),
+    "pooled --tree auto --trunc 0.3 --stable-topk",
     *(f"{name} --tree best-first --drafter {name}-dflash" for name in ("delta", "mamba", "rank")),
     *(
         f"{name} --tree best-first {flags}"
@@ -120,10 +126,10 @@ AUTO = {
     "dense --tree auto": None,
     "delta --tree auto --drafter delta-dflash": None,
     "sparse --tree auto": None,
-    "kda --tree auto": "KimiK3DeltaAttention layers",
+    "kda --tree auto": "One path, but --tree best-first works too",
     "pooled --tree auto": "the sparse attention of DeepseekV4ForCausalLM",
-    "chunked --tree auto": "ChunkedLocalAttention layers",
-    "narrow-values --tree auto": "keys and values of different sizes",
+    "chunked --tree auto": None,
+    "narrow-values --tree auto": None,
     "prefix-lm --tree auto": "bidirectional attention over images",
     "latent --tree auto --enable-lora": "LoRA on a model with MLA",
     "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "the FLASHINFER attention",

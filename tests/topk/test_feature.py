@@ -25,7 +25,7 @@ pytestmark = pytest.mark.emulated
 
 
 class Indexer(torch.nn.Module):
-    """The emulator cannot run a sparse model, so this stands for one in a runner."""
+    """This stands for a sparse model in a runner."""
 
 
 def configure(model, **arguments):

@@ -2,10 +2,16 @@
 
 import pytest
 
-from scripts.lib.shapes import SPARSE_MLA, write_config
+from scripts.lib.shapes import GLM_5_3_FLASH_RANK, SPARSE_MLA, write_config
 from tests.engines import engine, greedy
 
 pytestmark = pytest.mark.gpu
+
+each_family = pytest.mark.parametrize(
+    "config",
+    [SPARSE_MLA | {"num_nextn_predict_layers": 1}, GLM_5_3_FLASH_RANK],
+    ids=["deepseek-v3.2", "glm-5.3-flash"],
+)
 
 
 @pytest.mark.parametrize(
@@ -13,12 +19,14 @@ pytestmark = pytest.mark.gpu
     [(True, True), (True, False), (False, False)],
     ids=["eager", "graphs", "feature-off"],
 )
+@each_family
 def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
-    tmp_path, monkeypatch, stable, eager
+    tmp_path, monkeypatch, stable, eager, config
 ):
     monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
     with engine(
-        write_config(tmp_path, SPARSE_MLA),
+        write_config(tmp_path, config),
+        language_model_only=True,
         settings={"stable_topk": stable},
         enforce_eager=eager,
         load_format="dummy",
@@ -40,14 +48,16 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
             assert (runs[-1].counts["graph_replays"] == 0) == eager
 
 
-def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, monkeypatch):
+@each_family
+def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, monkeypatch, config):
     monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
-    model = write_config(tmp_path, SPARSE_MLA | {"num_nextn_predict_layers": 1})
+    model = write_config(tmp_path, config)
     settings = {"tree": "star", "nodes": 15, "scores": "drafter", "trunc": 0, "live": 11}
     with engine(
         model,
         model,
         settings=settings | {"stable_topk": True},
+        language_model_only=True,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,

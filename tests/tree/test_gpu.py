@@ -18,6 +18,7 @@ from tests.engines import (
     greedy,
     random_prompts,
 )
+from tests.family_models import CHUNK
 from tests.image_models import IMAGES_ONLY, image_prompts
 from tests.latent_models import SELECTED
 from tests.near_ties import ALL_LOGPROBS, seeded_gaps
@@ -45,6 +46,7 @@ BOTH = {
     "float16": TRITON | {"dtype": "float16"},
     "sparse-fp8": {"kv_cache_dtype": "fp8"},
     "latent-triton": {"attention_backend": "TRITON_MLA"},
+    "chunked": {"block_size": CHUNK},
     "lora": {"enable_lora": True},
     "shared-kv": TRITON,
     "assistant": TRITON,
@@ -105,6 +107,10 @@ SETUPS = {
     "latent-shared": ("latent_with_mtp", "latent_with_mtp", RAGGED, COMPILED),
     "sparse": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
     "sparse-fp8": ("sparse_with_mtp", "sparse_with_mtp", {"tree": "star"}, DECODE_GRAPHS),
+    "chunked": ("llama4", "standalone", BEST_FIRST, COMPILED),
+    "narrow-values": ("mimo", "standalone", RAGGED, {}),
+    "kda": ("kimi_linear", None, RAGGED, DECODE_GRAPHS),
+    "kda-bounded": ("kimi_k3", None, RAGGED, DECODE_GRAPHS),
     "delta-shared": ("qwen3_5_with_mtp", "dflash", RAGGED, {}),
     "mamba-shared": ("nemotron_h", "standalone", RAGGED, {}),
     "convolution-shared": ("lfm2", "standalone", RAGGED, {}),
@@ -163,6 +169,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     paths = ["side_branches", "mixed_steps", "graph_replays"]
     paths += ["ragged_replays"] if settings is RAGGED else []
     is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]
+    if setup == "chunked":  # which vLLM runs only in pieces of graphs
+        paths, is_shared = paths[:2], False
     for name in paths + (["mixed_replays"] if is_shared else []):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name
     if drafter == "assistant":  # large batches take the loop

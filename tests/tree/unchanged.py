@@ -31,8 +31,10 @@ def run_unchanged(
     return run
 
 
-def assert_greedy_in_transformers(model, run, prompts=PROMPTS, **options):
-    reference = AutoModelForCausalLM.from_pretrained(model, **options)
+def assert_greedy_in_transformers(
+    model, run, prompts=PROMPTS, kind=AutoModelForCausalLM, **options
+):
+    reference = kind.from_pretrained(model, **options)
     for prompt, tokens in zip(prompts, run.tokens, strict=True):
         logits = reference(
             torch.tensor([prompt["prompt_token_ids"] + tokens]), use_cache=False

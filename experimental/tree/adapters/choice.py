@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 
 from ..shape import PATH
 from .layers.attention.kind import can_run_on
+from .layers.recurrent.config import has_kda
 from .support import Conditions, model_needs_path, options_need_path
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
         "block-sparse attention": (
             getattr(text, "sparse_attention_config", None) or ("sparse" in kinds and not is_sparse)
         ),
+        "KDA layers, unless --tree best-first asks for them": has_kda(model),
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
         f"the attention backend {', '.join(others)}": others and not is_latent,

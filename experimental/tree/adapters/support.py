@@ -33,7 +33,14 @@ Conditions = dict[str, object]  # a true value marks one that holds
 _CHAIN = "Leave out --tree to get a chain."
 _WITHOUT = "Serve without that, or leave out --tree to get a chain."
 _GEMMAS = ("gemma3", "gemma4", "gemma4_unified")
-_SPARSE = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")  # others compress or mix their tokens
+_SPARSE = (  # others compress or mix their tokens
+    "DeepseekV32ForCausalLM",
+    "Glm5NextForCausalLM",
+    "Glm5NextForConditionalGeneration",
+    "GlmMoeDsaForCausalLM",
+)
+# These add only a monokernel to the hybrids' state. Their modules are slow to import.
+_HYBRID_STATES = ("Glm5NextModelState", "KimiK3ModelState")
 _STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
@@ -144,6 +151,7 @@ def check_model(config: VllmConfig, model: nn.Module) -> None:
             check_layer(name, layer).prepare(layer, config)
     state = resolve_model_state_cls(config, model)
     is_foreign = state not in (DefaultModelState, MambaHybridModelState)
+    is_foreign &= state.__name__ not in _HYBRID_STATES
     _refuse({f"a model with a state of its own, {state.__name__}": is_foreign}, ONE_PATH)
 
 
@@ -165,6 +173,7 @@ def why_not_shared(runner: GPUModelRunner) -> str | None:
     kinds = {
         "a realtime model": supports_realtime(runner.model),  # which has audio in every step
         "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "KDA layers": recurrent.has_kda(model),
         # vLLM's prefill attends to its own rows as they were before the cache rounded them.
         "MLA with an fp8 cache": model.use_mla and is_fp8,
     }

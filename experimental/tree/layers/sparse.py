@@ -14,7 +14,7 @@ from torch import Tensor
 from ..rounding import next_power_of_2
 from ..trees import Trees
 
-_NO_TREE = tl.constexpr(2**31 - 1)
+NO_TREE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit(do_not_specialize=["requests", "first_node"])
@@ -38,10 +38,10 @@ def _straighten_kernel(
 ) -> None:
     row, each = tl.program_id(0), tl.arange(0, REQUESTS)
     request = tl.sum(
-        (tl.load(query_start_loc_ptr + 1 + each, each < requests, _NO_TREE) <= row).to(tl.int32)
+        (tl.load(query_start_loc_ptr + 1 + each, each < requests, NO_TREE) <= row).to(tl.int32)
     )
     end, paths_ptr = tl.load(ends_ptr + row), paths_ptr + row * PATH
-    tl.store(paths_ptr, _NO_TREE)
+    tl.store(paths_ptr, NO_TREE)
     if request < requests:
         node = first_node + row - tl.load(query_start_loc_ptr + request)
         tree = tl.load(idx_mapping_ptr + request) * SIZE
@@ -107,7 +107,12 @@ def select_on_paths(
         REQUESTS=next_power_of_2(len(trees.idx_mapping)),
         num_warps=1,
     )
+    top_k(scores, new_ends, 1, ids, ids.shape[1], longest)
+    map_back(ids, paths)
+
+
+def map_back(ids: Tensor, paths: Tensor) -> None:
+    """Positions become places in the cache. `paths` has those of each row's path, by depth."""
     k = ids.shape[1]
-    top_k(scores, new_ends, 1, ids, k, longest)
-    block = next_power_of_2(k)
-    _map_back_kernel[(len(scores),)](ids, ids.stride(0), paths, k, paths.shape[1], block)
+    sizes = (k, paths.shape[1], next_power_of_2(k))
+    _map_back_kernel[(len(paths),)](ids, ids.stride(0), paths, *sizes)

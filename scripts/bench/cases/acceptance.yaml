@@ -23,6 +23,21 @@ builders:
     star: {graft: {tree: star, width: 4, nodes: 16}}
     branches: {graft: {tree: branches, width: 4, nodes: 16}}
     best-first: {graft: {tree: best-first, width: 4, nodes: 16}}
+one-path:
+  title: "One path: tokens a step"
+  method: >-
+    All have 7 drafts, from the same drafter. `stock block` has probabilistic drafts and block
+    rejection.
+  <<: *smol
+  depth: 7
+  prompts: [chat, edit, agent]
+  temperatures: [1]
+  tokens: 64
+  engines:
+    one path: {graft: {tree: path, nodes: 7}}
+    stock chain: {}
+    stock block: {chain: {draft_sample_method: probabilistic, rejection_sample_method: block}}
+  ratios: {one path: stock block}
 memory:
   title: "Memory: tokens a step"
   method: >-

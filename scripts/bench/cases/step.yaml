@@ -13,6 +13,16 @@ dense:
     graft:
       graft: {tree: best-first, max_nodes: 127}
       controls: [nodes 63, nodes 127]
+one-path:
+  title: "One path: ms a step"
+  method: Both sides have a DFlash drafter, and 15 drafts.
+  pairs: *qwen3
+  prepare: [scramble]
+  tokens: 64
+  loads: [{batch: [1, 8, 32], context: 1024}]
+  engines:
+    stock chain: {}
+    one path: {graft: {tree: path, nodes: 15}}
 no-acceptance:
   title: "When no draft is accepted: tokens a second"
   method: The drafter is always wrong, so graft turns speculation off. There is no HTTP server.
@@ -113,6 +123,23 @@ mla-mtp:
     graft:
       graft: {tree: best-first, max_nodes: 15, trunc: 0}
       controls: [nodes 7 tau 0, nodes 7 live 3, nodes 15 tau 0, nodes 15 live 7]
+kda:
+  title: "GLM-5.3-Flash: ms a step"
+  method: All sides draft with the MTP head, as deep as they have drafts.
+  pairs:
+    8 layers of one of GLM-5.3-Flash's four ranks:
+      {target: GLM_5_3_FLASH_RANK, drafter: GLM_5_3_FLASH_RANK}
+  llm: {language_model_only: true}
+  prepare: [scramble]
+  tokens: 32
+  together: 4
+  loads: [{batch: [1, 8], context: 6000}]
+  engines:
+    stock chain of 7: {chain: &deep {num_speculative_tokens: 7}}
+    7 nodes: {chain: *deep, graft: {tree: best-first, nodes: 7}}
+    stock chain of 15: {chain: &deeper {num_speculative_tokens: 15}}
+    15 nodes: {chain: *deeper, graft: {tree: best-first, nodes: 15}}
+  ratios: {7 nodes: stock chain of 7, 15 nodes: stock chain of 15}
 
 eagle3: &branches
   title: "Branches with EAGLE-3: ms of drafting"

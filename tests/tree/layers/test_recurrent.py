@@ -7,7 +7,7 @@ import torch
 
 from graft.experimental.tree.layers.recurrent.commit import Stack, commit
 from graft.experimental.tree.layers.recurrent.convolve import convolve, list_taps
-from graft.experimental.tree.layers.recurrent.scan import scan
+from graft.experimental.tree.layers.recurrent.forward import Pass
 from graft.experimental.tree.layers.rows import TreeRows
 from tests.tree.layers.recurrent_reference import Layer
 from tests.tree.random_trees import path_to, random_batch
@@ -15,6 +15,8 @@ from tests.tree.random_trees import path_to, random_batch
 KINDS = ("delta", "mamba", "convolution")
 ODD = (2, 4, 24, 20)  # key heads, heads, key size, value size
 REAL = {"delta": (16, 32, 128, 128), "mamba": (8, 128, 128, 80), "convolution": (4, 8, 128, 128)}
+KDAS = ("kda", "bounded")
+REAL |= dict.fromkeys(KDAS, (16, 16, 128, 128))
 COLUMNS = 3
 
 
@@ -32,7 +34,7 @@ class Step:
         self.tables = [
             (1 + torch.randperm(blocks - 1)).view(-1, COLUMNS).int().to(device) for _ in range(2)
         ]
-        width = self.layers[0].channels + 2 * self.layers[0].heads
+        width = self.layers[0].channels + self.layers[0].times + self.layers[0].heads
         self.rows = torch.randn(2, len(batch.input_ids), width).to(device, dtype)
         self.tokens = batch.trees.tokens[batch.idx_mapping].tolist()
         for request, start, parents in batch.requests():
@@ -52,7 +54,7 @@ class Step:
         layer, trees, starts = self.layers[index], self.batch.trees, self.batch.query_start_loc
         sizes = (self.block_size, (self.mean_rows or trees.size) * len(self.lengths), trees.size)
         rows = TreeRows(starts, self.lengths, self.tables[index], *sizes)
-        inputs, times, steps = self.rows[index].split([layer.channels, *[layer.heads] * 2], 1)
+        inputs, times, steps = self.rows[index].split([layer.channels, layer.times, layer.heads], 1)
         taps = list_taps(
             rows._replace(num_tokens=len(inputs)), trees, layer.convolution.weight.shape[1]
         )
@@ -60,15 +62,8 @@ class Step:
         if layer.recurrence is None:
             return mixed
         out = mixed.new_empty(len(mixed), *layer.recurrence.states.shape[1:3])
-        scan(
-            mixed,
-            times,
-            steps if layer.kind == "delta" else None,
-            out,
-            layer.recurrence,
-            rows,
-            trees,
-        )
+        steps = None if layer.kind == "mamba" else steps
+        Pass(trees, rows, taps, None).recur(layer.recurrence, mixed, times, steps, out)
         return out.flatten(1)
 
     def reference(self, index, request):
@@ -132,6 +127,23 @@ def test_each_node_gets_the_output_of_its_own_path(device, kind, nodes):
     Step(device, kind, nodes, contexts=[5, 0, 15]).check_forward(2e-5)
 
 
+@pytest.mark.parametrize("kind", KDAS)
+@pytest.mark.parametrize("nodes", [1, 20, 63])
+def test_so_it_does_with_a_decay_for_each_channel(device, kind, nodes):
+    Step(device, kind, nodes, contexts=[5, 0, 15]).check_forward(2e-5)
+
+
+def test_the_strongest_decay_does_not_overflow_on_a_deep_path(device):
+    step = Step(device, "bounded", 63, contexts=[5], depth=63)
+    trees, slot = step.batch.trees, step.batch.idx_mapping[0]
+    step.batch.parents[0], step.tokens = [0, *range(63)], [[0] * 64]
+    trees.parents[slot], trees.depths[slot] = torch.tensor(step.batch.parents[0]), torch.arange(64)
+    trees.tokens.zero_()
+    step.rows.normal_()
+    step.layers[0].recurrence.time_bias[::2] = 1000  # a log-decay of -5, and of -315 in all
+    step.check_forward(2e-5)
+
+
 @pytest.mark.parametrize("kind", ["delta", "mamba"])
 @pytest.mark.parametrize(("nodes", "mean_rows"), [(31, 8), (63, 16), (63, 32)])
 def test_a_tree_far_above_the_steps_mean_is_solved_in_tiles(device, kind, nodes, mean_rows):
@@ -151,7 +163,7 @@ def test_a_deep_path_that_repeats_one_key_keeps_its_precision(device):
     step.check_forward(2e-5)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "bounded"])
 @pytest.mark.parametrize("nodes", [1, 7, 15])
 def test_the_commit_leaves_the_state_of_the_path_and_that_at_a_blocks_end(device, kind, nodes):
     step = Step(device, kind, nodes, contexts=[15, 0, 14, 16, 13, 31])
@@ -217,3 +229,10 @@ def test_real_shapes_in_bfloat16(device, kind, nodes):
     step = Step(device, kind, nodes, [nodes - 1, 0, 5], REAL[kind], torch.bfloat16)
     step.check_forward(0.02)
     step.check_commit(random.Random(nodes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KDAS)
+@pytest.mark.parametrize("nodes", [7, 15, 31, 63])
+def test_kda_at_its_real_shape_in_bfloat16(device, kind, nodes):
+    test_real_shapes_in_bfloat16(device, kind, nodes)

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from vllm.forward_context import ForwardContext
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -67,6 +68,15 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
     def plain_from(self, request: int) -> AttentionMetadataBuilder:
         """vLLM's builder is made ready for the batch's requests from `request` on."""
         return self.plain
+
+
+def context_of_rest(context: ForwardContext) -> ForwardContext:
+    """The new context gives vLLM's layers the metadata of the requests that have no tree."""
+    metadata, slots = dict(context.attn_metadata), dict(context.slot_mapping)
+    for name, each in context.attn_metadata.items():
+        if isinstance(each, TreeMetadata):
+            metadata[name], slots[name] = each.rest, _from(each.num_decode_tokens, slots.get(name))
+    return dataclasses.replace(context, attn_metadata=metadata, slot_mapping=slots)
 
 
 def _after(batch: CommonAttentionMetadata, requests: int, tokens: int) -> CommonAttentionMetadata:

@@ -139,6 +139,7 @@ def _commit_states_kernel(
     HEADS: tl.constexpr,
     V: tl.constexpr,
     K: tl.constexpr,
+    GATES: tl.constexpr,
     HAS_SILU: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -183,7 +184,7 @@ def _commit_states_kernel(
     states = (
         _own(addresses_ptr, 5, states_ptr, ALIGNMENT) + (head * V + v[:, None]) * K + k[None, :]
     )
-    gates = _own(addresses_ptr, 6, gates_ptr, ALIGNMENT) + (start * HEADS + head) * 2
+    gates = _own(addresses_ptr, 6, gates_ptr, ALIGNMENT) + (start * HEADS + head) * GATES
     exists = has_v[:, None] & has_k[None, :]
     state = tl.load(states + block * states_stride, exists & has_context, 0).to(tl.float32)
     for depth in range(accepted):
@@ -192,12 +193,15 @@ def _commit_states_kernel(
         value = _inputs(recorded, depths, is_tap, value_at, has_v, SIZE, CHANNELS)
         key = _convolved(key, key_weights, key_bias, HAS_SILU)
         value = _convolved(value, value_weights, value_bias, HAS_SILU)
-        own_gates = gates + tl.load(path_ptr + depth, depth > 0, 0) * HEADS * 2
-        state *= tl.exp(tl.load(own_gates))
+        own_gates = gates + tl.load(path_ptr + depth, depth > 0, 0) * HEADS * GATES
+        if GATES > 2:
+            state *= tl.exp(tl.load(own_gates + k, has_k, 0))[None, :]
+        else:
+            state *= tl.exp(tl.load(own_gates))
         if IS_DELTA:
             key *= inverse_length(key, 0)
             value -= tl.sum(state * key[None, :], 1)
-        state += (tl.load(own_gates + 1) * value)[:, None] * key[None, :]
+        state += (tl.load(own_gates + (GATES - 1)) * value)[:, None] * key[None, :]
         if depth + 1 == to_its_end:
             tl.store(states + ending_block * states_stride, state, exists)
     tl.store(states + block * states_stride, state, exists)
@@ -284,7 +288,7 @@ def commit(
             windows.stride(0),
             recurrence.states.stride(0),
             *(rule.is_delta, rule.key_heads, rule.keys, rule.values),
-            *(heads, value_size, key_size),
+            *(heads, value_size, key_size, recurrence.gates.shape[2]),
             convolution.has_silu,
             *(block_v, next_power_of_2(key_size)),
             *constants,

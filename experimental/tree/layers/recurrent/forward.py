@@ -8,6 +8,7 @@ from ...trees import Trees
 from ..rows import TreeRows
 from .advance import advance
 from .convolve import convolve
+from .kda import scan_kda
 from .scan import scan
 from .sequences import Sequences
 from .tensors import Convolution, Recurrence
@@ -31,6 +32,10 @@ class Pass(NamedTuple):
     def recur(
         self, layer: Recurrence, mixed: Tensor, times: Tensor, steps: Tensor | None, out: Tensor
     ) -> None:
+        if layer.is_kda:
+            assert steps is not None and not self.sequences
+            scan_kda(mixed, times, steps, out, layer, self.rows, self.trees)
+            return
         scan(mixed, times, steps, out, layer, self.rows, self.trees)
         if self.sequences:
             advance(mixed, times, steps, out, layer, self.sequences, self.trees)

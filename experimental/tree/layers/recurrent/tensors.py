@@ -40,6 +40,13 @@ class Recurrence(NamedTuple):
     states: Tensor  # [blocks, heads, value size, key size]
     # [heads], of decay: their logarithms under the delta rule, or else their negatives
     rates: Tensor
-    time_bias: Tensor  # [heads]
+    time_bias: Tensor  # [heads], or [heads * key size] with KDA
     skip: Tensor | None  # [heads]: the share of the value that goes straight to the output
-    gates: Tensor  # [rows, heads, 2]: each node's log-decay and step size, for the commit
+    # [rows, heads, decays + 1]: each node's log-decays and step size, for the commit. KDA has a
+    # decay for each channel of the keys, and the others have one.
+    gates: Tensor
+    least_log_decay: float | None = None  # if KDA's gate is a sigmoid, and not a softplus
+
+    @property
+    def is_kda(self) -> bool:
+        return self.gates.shape[2] > 2

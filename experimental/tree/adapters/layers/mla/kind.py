@@ -48,7 +48,7 @@ class TreeLatentAttention(LayerKind):
     def check(layer: MLAAttention) -> None:
         conditions = {
             f"MLA on a KV cache in {layer.kv_cache_dtype}": layer.kv_cache_dtype not in KV_DTYPES,
-            "MLA with a sliding window": layer.sliding_window is not None,
+            "MLA with a sliding window": getattr(layer, "sliding_window", None) is not None,
             "MLA with a latent wider than 512": layer.kv_lora_rank > 512,
             f"MLA with {layer.qk_rope_head_dim} rotary dimensions": (
                 layer.qk_rope_head_dim not in (16, 32, 64, 128)
@@ -105,7 +105,7 @@ def describe_latent(layer: MLAAttention, dtype: torch.dtype) -> LayerSpec:
     return LayerSpec(
         device=layer.kv_cache.device,
         dtype=dtype,
-        num_heads=layer.num_heads,
+        num_heads=layer.impl.num_heads,
         num_kv_heads=1,
         head_size=layer.kv_lora_rank,
         block_size=layer.kv_cache.shape[1],
@@ -119,14 +119,22 @@ def attend_latent(
     layer: MLAAttention, backend: Backend, query: Tensor, output: Tensor, rows: TreeRows, plan: Any
 ) -> None:
     """The backend runs between the layer's projections to and from the latent."""
-    parts = layer._prepare_mqa_query(query, qrep_decode=False)
-    if not isinstance(parts, tuple):  # in fp8
+    attend_absorbed(
+        layer, backend, layer._prepare_mqa_query(query, qrep_decode=False), output, rows, plan
+    )
+
+
+def attend_absorbed(
+    layer: MLAAttention, backend: Backend, parts: Any, output: Tensor, rows: TreeRows, plan: Any
+) -> None:
+    """`parts` is the query in the latent's space and `q_pe`, as a pair or side by side."""
+    if not isinstance(parts, tuple):
         parts = parts.split([layer.kv_lora_rank, layer.qk_rope_head_dim], 2)
     (ql_nope, q_pe), cache = parts, layer.kv_cache[:, None]
     cache = cache.view(torch.float8_e4m3fn) if backend.spec.scales else cache
-    latents = query.new_empty(ql_nope.shape)
+    latents = output.new_empty(ql_nope.shape)
     backend.run(Inputs(ql_nope, cache, latents, q_pe), rows, plan)
-    layer._v_up_proj(latents, output[: len(query)])
+    layer._v_up_proj(latents, output[: len(latents)])
 
 
 def _backend_for(layer: MLAAttention, trees: Trees, dtype: torch.dtype) -> Backend:

@@ -23,6 +23,10 @@ def is_recurrent(model: ModelConfig) -> bool:
     return model.is_hybrid or model.is_attention_free
 
 
+def has_kda(model: ModelConfig) -> bool:
+    return model.hf_text_config.model_type.startswith(("glm5_next", "kimi_linear"))
+
+
 def conflicts(config: VllmConfig) -> dict[str, object]:
     """Trees refuse these settings on a recurrent model. A true value marks one that is set."""
     offload = config.offload_config

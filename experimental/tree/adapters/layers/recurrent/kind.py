@@ -5,13 +5,12 @@ Mirrors vllm.v1.worker.mamba_utils.preprocess_mamba_align_fused_kernel
 Mirrors vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState.postprocess_state
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.forward_context import ForwardContext, get_forward_context, override_forward_context
+from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
@@ -29,9 +28,10 @@ from ....layers.recurrent.scan import kernel_shapes
 from ....layers.recurrent.sequences import Sequences
 from ....trees import Trees
 from .. import OR_ONE_PATH
-from ..metadata import TreeMetadata
+from ..metadata import TreeMetadata, context_of_rest
 from ..per_pass import PerPass
 from .config import check_chunks
+from .kda import KDA_MIXERS
 from .metadata import RecurrentMetadataBuilder
 from .mixers import MIXERS, Mixer, ShortConvolution
 
@@ -62,11 +62,11 @@ class TreeRecurrence(LayerKind):
 
     @staticmethod
     def handles(layer: Any) -> bool:
-        return type(layer) in MIXERS
+        return type(layer) in MIXERS or type(layer).__name__ in KDA_MIXERS
 
     @staticmethod
     def prepare(layer: MambaBase, config: VllmConfig) -> None:
-        mixer = MIXERS[type(layer)]
+        mixer = MIXERS.get(type(layer)) or KDA_MIXERS[type(layer).__name__]
         # Its projections run once for the trees and once for the rest, and LoRA counts rows from 0.
         if mixer is ShortConvolution and config.lora_config:
             raise GraftError(
@@ -114,7 +114,8 @@ class TreeRecurrence(LayerKind):
             self.cold_layers.remove(layer)
         mixer.run(batch, *own)
         if rest is not None and not batch.sequences:
-            with override_forward_context(self.per_pass.get(by_layer, lambda: _of_rest(context))):
+            others = self.per_pass.get(by_layer, lambda: context_of_rest(context))
+            with override_forward_context(others):
                 mixer.run_stock(*(each[tokens:] for each in inputs))
         return True
 
@@ -127,15 +128,6 @@ class TreeRecurrence(LayerKind):
         rows = (batch.query_start_loc, batch.seq_lens[: batch.layout.num_trees], num_sampled)
         for stack in self.stacks:
             commit(stack, *rows, self.block_size, self.trees)
-
-
-def _of_rest(context: ForwardContext) -> ForwardContext:
-    """The new context gives vLLM's layers the metadata of the requests that have no tree."""
-    by_layer = {
-        name: each.rest if isinstance(each, TreeMetadata) else each
-        for name, each in context.attn_metadata.items()
-    }
-    return dataclasses.replace(context, attn_metadata=by_layer)
 
 
 KIND = TreeRecurrence

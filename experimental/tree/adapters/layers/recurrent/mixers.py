@@ -30,6 +30,7 @@ class Mixer(ABC):
 
     convolution: Convolution
     recurrence: Recurrence | None = None
+    decays_by_channel = False
 
     def __init__(self, layer: MambaBase, config: VllmConfig) -> None:
         self.layer: Any = layer
@@ -38,7 +39,9 @@ class Mixer(ABC):
         (_, channels), *state = layer.get_state_shape()
         zeros = next(layer.parameters()).new_zeros
         self.spare = zeros(rows // size, channels, dtype=layer.get_state_dtype()[0])
-        self.gates = zeros(rows, state[0][0] if state else 0, 2, dtype=torch.float32)
+        heads, _, key_size = state[0] if state else (0, 0, 0)
+        decays = key_size if self.decays_by_channel else 1
+        self.gates = zeros(rows, heads, decays + 1, dtype=torch.float32)
 
     @abstractmethod
     def bind(self) -> None:

@@ -36,6 +36,8 @@ _REFUSAL = f"Trees do not work with {{}}. Serve without that, {OR_ONE_PATH}"
 class TreeSparseAttention(LayerKind):
     @staticmethod
     def handles(layer: Any) -> bool:
+        if type(layer) is MLAAttention:
+            return bool(layer.use_sparse)
         # By name, since their modules are slow to import. Subclasses compress or mix their tokens.
         return type(layer).__name__ in ("DeepseekV32Attention", "DeepseekV32IndexerCache")
 
@@ -55,12 +57,8 @@ class TreeSparseAttention(LayerKind):
 
     def metadata_builder(self, group: AttentionGroup) -> Any:
         builder = group.get_metadata_builder()
-        if isinstance(builder, DeepseekV32IndexerMetadataBuilder):
-            builder = copy.copy(builder)
-            builder.use_flattening = True  # so that the scores have exactly the batch's rows
-            if shape_of(builder.vllm_config.speculative_config).is_auto:
-                builder.vllm_config = _with_sizes_on_the_device(builder.vllm_config)
-        return builder
+        is_indexer = isinstance(builder, DeepseekV32IndexerMetadataBuilder)
+        return flattening(builder) if is_indexer else builder
 
     def join(self, layers: list[tuple[Any, int]]) -> None:
         caches = []
@@ -86,6 +84,15 @@ class TreeSparseAttention(LayerKind):
 
     def commit(self, batch: TreeBatch, num_sampled: Tensor) -> None:
         self.caches.commit(batch, num_sampled, self.trees)
+
+
+def flattening(stock: DeepseekV32IndexerMetadataBuilder) -> DeepseekV32IndexerMetadataBuilder:
+    """With this copy of an indexer's builder, the scores have exactly the batch's rows."""
+    builder = copy.copy(stock)
+    builder.use_flattening = True
+    if shape_of(builder.vllm_config.speculative_config).is_auto:
+        builder.vllm_config = _with_sizes_on_the_device(builder.vllm_config)
+    return builder
 
 
 def _regions(cache: Tensor) -> list[Tensor]:
