@@ -32,7 +32,7 @@ class FamilyModels(LatentModels):
 
     @functools.cached_property
     def mimo(self):
-        """Values are narrower than keys. vLLM reads the published names, and Transformers others."""
+        """Its values are narrow. vLLM reads the published names, and Transformers others."""
         keys, values = (48, 32) if emulator.requested() else (192, 128)
         shape = SHAPE | {"head_dim": keys, "v_head_dim": values, "sliding_window": 5}
         layers = {"layer_types": ["full_attention", "sliding_attention"]}

@@ -73,7 +73,8 @@ class Findings:
                 wanted = replace(best, **own or {switch: default})
                 note = None
                 if switch == "tree" and own.get("tree") in (None, "auto"):
-                    wanted, note = self._with_best_tree(wanted, is_asked=bool(own))
+                    wanted = wanted.with_values(tree="auto")
+                    note = self._note_on_auto(wanted)
                 boot = self.variants.attempt(wanted)
                 ruled_out = self.variants.refusal(wanted)
                 ruled_out = ruled_out or (boot.config and experiment.why_idle(boot.config))
@@ -89,17 +90,15 @@ class Findings:
                 }
         return best, features
 
-    def _with_best_tree(self, settings: Settings, is_asked: bool) -> tuple[Settings, str | None]:
-        """Give `--tree auto`, with a note if that is one path, or else best-first if it passes."""
-        auto, whole = (settings.with_values(tree=tree) for tree in ("auto", "best-first"))
-        config = self.variants.attempt(auto).config
+    def _note_on_auto(self, auto: Settings) -> str | None:
+        """Say so if `--tree auto` gives one path, and why."""
+        config, whole = self.variants.attempt(auto).config, auto.with_values(tree="best-first")
         if not config or config.additional_config["graft"]["tree"] != "path":
-            return auto, None
+            return None
         if refusal := self.variants.refusal(whole):
-            return auto, f"One path. {refusal.partition('. ')[0]}."
-        if not self.variants.attempt(whole).passes:
-            return auto, "One path."
-        return (auto, "One path, but --tree best-first works too.") if is_asked else (whole, None)
+            return f"One path. {refusal.partition('. ')[0]}."
+        works_too = self.variants.attempt(whole).passes
+        return "One path, but --tree best-first works too." if works_too else "One path."
 
     def _judge(self, settings: Settings) -> tuple[str, str | None]:
         """Return the verdict, and its reason unless the verdict is `starts`."""

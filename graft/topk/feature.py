@@ -4,7 +4,7 @@ Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward
 Mirrors vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward_prefill
 Mirrors vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer.dsv41_hopper_sparse_attn_indexer
 Mirrors vllm.models.minimax_m3.common.indexer.select_indexer_impl_cls
-"""
+"""  # noqa: E501
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ COVERED = (
     "Qwen4ExpForConditionalGeneration",
 )
 _V41 = "DeepseekV41ForCausalLM"
-_SIGNS = ("index_topk", "indexer_budget", "sparse_attention_config")  # of it, in a config
+_SIGNS = ("index_topk", "index_topk_blocks", "indexer_budget")  # of it, in a config
 
 
 class StableTopk(Experiment):

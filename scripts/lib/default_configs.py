@@ -1,5 +1,6 @@
 """This module makes a config for an architecture of which no checkpoint is at hand."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,38 @@ SMALL = {
     "max_position_embeddings": 8192,
 }
 _GENERIC = SMALL | {"model_type": "llama"}
+# Of Kimi-K3's kind, whose delta attention loads a library of its own.
+_KIMI = SMALL | {
+    "architectures": ["KimiLinearForCausalLM"],
+    "model_type": "kimi_linear",
+    "linear_attn_config": {
+        "kda_layers": [1],
+        "full_attn_layers": [2],
+        "num_heads": 16,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+        "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True,
+    },
+    "mla_use_nope": True,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+# Of MiMo-V2-Flash's kind: values are narrower than keys, so the model picks its own backend.
+_MIMO = SMALL | {
+    "architectures": ["MiMoV2FlashForCausalLM"],
+    "model_type": "mimo_v2_flash",
+    "head_dim": 192,
+    "v_head_dim": 128,
+    "hybrid_layer_pattern": [0, 0],
+    "moe_layer_freq": [0, 0],
+    "layernorm_epsilon": 1e-5,
+    "attention_bias": False,
+}
+_SHAPES: list[dict[str, Any]] = [shapes.SPARSE_MLA, shapes.GLM_5_3_FLASH_RANK, _KIMI, _MIMO]
+_KNOWN = {each["architectures"][0]: each for each in _SHAPES}
 # Published configs have these, and vLLM reads them, but many a class has no default.
 _OFTEN_MISSING = {
     "first_k_dense_replace": 1,
@@ -74,8 +107,8 @@ def family_config(architecture: str) -> dict[str, Any]:
     """Return Transformers' default config for this model type, with fewer layers."""
     import transformers  # slow to import
 
-    if architecture == "DeepseekV32ForCausalLM":
-        return shapes.SPARSE_MLA
+    if architecture in _KNOWN:
+        return copy.deepcopy(_KNOWN[architecture])
     kind = getattr(transformers, architecture).config_class
     config = kind().to_dict() | {"architectures": [architecture], "dtype": "bfloat16"}
     text = config.get("text_config", config)
@@ -93,6 +126,16 @@ def family_config(architecture: str) -> dict[str, Any]:
         text["layer_types"][3] = "full_attention"
     if "Lfm2" in architecture:
         text |= {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 2560, "block_dim": 2560}
+    if "Qwen4Exp" in architecture:
+        text |= {
+            "indexer_n_heads": 4,
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 128,
+            "head_dim": 128,
+        }
+        text |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "output_gate_type": "silu"}
+    if "MiniMaxM3" in architecture:
+        text["layer_types"][3] = "minimax_m3_sparse"
     if "Lite" in architecture:  # as it is published
         text |= {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
     glm = {"num_nextn_predict_layers": 1, "head_dim": 128}

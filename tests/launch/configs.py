@@ -6,36 +6,6 @@ from scripts.lib import shapes
 from scripts.lib.default_configs import SMALL, family_config
 
 TWO_LAYERS = {"num_hidden_layers": 2}
-# Of Kimi-K3's kind, whose delta attention loads a library of its own.
-KDA = SMALL | {
-    "architectures": ["KimiLinearForCausalLM"],
-    "model_type": "kimi_linear",
-    "linear_attn_config": {
-        "kda_layers": [1],
-        "full_attn_layers": [2],
-        "num_heads": 16,
-        "head_dim": 128,
-        "short_conv_kernel_size": 4,
-        "gate_lower_bound": -5.0,
-        "use_full_rank_gate": True,
-    },
-    "mla_use_nope": True,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
-# Of MiMo-V2-Flash's kind: values are narrower than keys, so the model picks its own backend.
-NARROW_VALUES = SMALL | {
-    "architectures": ["MiMoV2FlashForCausalLM"],
-    "model_type": "mimo_v2_flash",
-    "head_dim": 192,
-    "v_head_dim": 128,
-    "hybrid_layer_pattern": [0, 0],
-    "moe_layer_freq": [0, 0],
-    "layernorm_epsilon": 1e-5,
-    "attention_bias": False,
-}
 # vLLM reads this family's tokenizer while it builds the layers.
 NO_TOKENIZER = SMALL | {"architectures": ["Step3p7FlashForCausalLM"], "model_type": "step3p7"}
 
@@ -60,9 +30,11 @@ def write_configs(folder, families):
         "gemma": shapes.GEMMA4_STUB,
         "assistant": shapes.GEMMA4_ASSISTANT,
         "eagle3": shapes.QWEN3_8B_EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
-        "kda": KDA,
+        "kda": family_config("KimiLinearForCausalLM"),
+        "qsa": family_config("Qwen4ExpForCausalLM"),
+        "blocks": family_config("MiniMaxM3SparseForConditionalGeneration"),
         "glm-flash": shapes.GLM_5_3_FLASH_RANK,
-        "narrow-values": NARROW_VALUES,
+        "narrow-values": family_config("MiMoV2FlashForCausalLM"),
         "prefix-lm": family_config("Qwen3_5ForConditionalGeneration") | {"is_mm_prefix_lm": True},
         "chunked": family_config("Llama4ForCausalLM"),
         "no-tokenizer": NO_TOKENIZER,

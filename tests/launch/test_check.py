@@ -101,6 +101,7 @@ ALLOWED = [
     "latent --tree best-first --trunc 0.3 --drafter latent-drafter",
     "moe --tree best-first -dp 2 -ep",
     "kda --tree best-first",
+    *(f"{name} --tree auto --stable-topk" for name in ("qsa", "blocks")),
     *(
         f"glm-flash --tree {tree} --trunc 0.3 --stable-topk --drafter glm-flash"
         for tree in ("best-first", "path")
@@ -269,6 +270,11 @@ def test_auto_starts_with_one_path_where_whole_trees_are_refused(found, line):
     result, tree = found[line], found[line]["features"]["tree"]
     assert result["verdict"] in ("starts", "too_large") and tree["works"]
     assert AUTO[line] in tree["note"] if AUTO[line] else tree["note"] is None
+
+
+@pytest.mark.parametrize("name", ["qsa", "blocks"])
+def test_the_stable_topk_knows_a_sparse_model_by_any_of_its_names(found, name):
+    assert found[f"{name} --tree auto --stable-topk"]["features"]["stable_topk"]["works"]
 
 
 def test_one_path_keeps_vllms_own_attention_backend(found):

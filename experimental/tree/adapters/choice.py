@@ -49,12 +49,9 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
     backends = {
         each.name for each in (attention.backend, *attention.backend_per_kind.values()) if each
     }
-    kinds = str(getattr(text, "layer_types", None))
     others = sorted(name for name in backends if not can_run_on(name))
     return {
-        "block-sparse attention": (
-            getattr(text, "sparse_attention_config", None) or ("sparse" in kinds and not is_sparse)
-        ),
+        "block-sparse attention": hasattr(text, "index_topk_blocks"),
         "KDA layers, unless --tree best-first asks for them": has_kda(model),
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
