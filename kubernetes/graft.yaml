@@ -1,4 +1,4 @@
-# One server with trees, on one GPU. See docs/guide/deploy.md#kubernetes.
+# Two replicas with trees, on one GPU each. See docs/guide/deploy.md#kubernetes.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -9,35 +9,25 @@ data:
   control.yaml: |
     nodes: auto
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: graft-cache
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests:
-      storage: 100Gi
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: graft
 spec:
-  replicas: 1
+  replicas: 2
   strategy:
-    type: Recreate  # the new pod needs the old one's GPU and volume
+    type: RollingUpdate
+    # An old pod stops only once a new one is ready, so a rollout needs one spare GPU.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   progressDeadlineSeconds: 2700  # the image's pull, and then the startup probe
   selector:
-    matchLabels:
-      app: graft
+    matchLabels: {app: graft, track: stable}
   template:
     metadata:
-      labels:
-        app: graft
+      labels: {app: graft, track: stable}
     spec:
       enableServiceLinks: false  # a Service named vllm would set VLLM_PORT, which stops vLLM
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: 330  # the preStop hook, and then --shutdown-timeout
       containers:
         - name: vllm
           # make image TAG=trees EXPERIMENTS=tree, pushed to your registry.
@@ -46,7 +36,9 @@ spec:
           args:
             - Qwen/Qwen3-8B
             - --drafter=z-lab/Qwen3-8B-DFlash-b16
+            # Without this, each replica would shorten the context to what its own start left free.
             - --max-model-len=16384
+            - --shutdown-timeout=300  # seconds in which the running requests may finish
             - '--default-chat-template-kwargs={"enable_thinking": false}'
           env:
             - name: GRAFT_CONTROL
@@ -81,6 +73,9 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+          lifecycle:
+            preStop:
+              sleep: {seconds: 15}  # until the Service sends no more requests here
           terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe` shows a refusal
           volumeMounts:
             # The folder, since a file that is mounted with subPath never changes.
@@ -92,9 +87,19 @@ spec:
         - name: control
           configMap: {name: graft-control}
         - name: cache
-          persistentVolumeClaim: {claimName: graft-cache}
+          # Each new pod downloads and compiles. To spare that, mount a ReadWriteMany claim here.
+          emptyDir: {sizeLimit: 100Gi}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: graft
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: graft, track: stable}
 ---
 apiVersion: v1
 kind: Service
