@@ -4,6 +4,7 @@ TAG ?= latest
 BASE_IMAGE ?= vllm/vllm-openai:v0.36.0
 BIN := .venv/bin
 PYTHONS := 3.11 3.12 3.13 3.14
+CPUS := x86_64 aarch64
 RESOLVE := $(BIN)/uv pip compile pyproject.toml --extra dev --no-header --no-annotate --quiet
 
 # Without bytecode, each vLLM process takes half a minute longer to start.
@@ -32,6 +33,7 @@ client: $(BIN)/uv
 export EXPERIMENTS FLAGS
 image:
 	docker build --tag graft:$(TAG) --build-arg BASE_IMAGE=$(BASE_IMAGE) --build-arg EXPERIMENTS \
+		$(if $(PLATFORM),--platform $(PLATFORM)) \
 		--build-arg FLAGS --build-arg STOCK=$(or $(STOCK),0) --build-arg COMMIT=$(COMMIT) \
 		--build-arg PATCHES="$(if $(filter 1,$(STOCK)),,$(PATCHES))" .
 
@@ -68,16 +70,16 @@ check-newest: client
 lock: $(BIN)/uv
 	$(RESOLVE) --universal --python-version $(firstword $(PYTHONS)) --output-file requirements.lock
 
-# For each Python, the lock must have a solution, and pin every package of it.
+# For each Python and CPU, the lock must have a solution, and pin every package of it.
 check-lock: $(BIN)/uv
-	set -e; for python in $(PYTHONS); do \
-		$(RESOLVE) requirements.lock --python-version $$python --python-platform x86_64-manylinux_2_35 \
+	set -e; for python in $(PYTHONS); do for cpu in $(CPUS); do \
+		$(RESOLVE) requirements.lock --python-version $$python --python-platform $$cpu-manylinux_2_35 \
 			--only-binary :all: --output-file .venv/resolved-$$python.txt; \
 		if cut -d ' ' -f 1 requirements.lock | grep -vxFf - .venv/resolved-$$python.txt; then \
-			echo "Python $$python needs those too. Run make lock."; exit 1; \
+			echo "Python $$python on $$cpu needs those too. Run make lock."; exit 1; \
 		fi; \
-		echo "The lock resolves on Python $$python."; \
-	done
+		echo "The lock resolves on Python $$python, on $$cpu."; \
+	done; done
 
 .venv/installed: pyproject.toml setup.py requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --requirement requirements.lock --editable .

@@ -28,11 +28,17 @@ KNOWN = (
     Gpu("L40S", 89, 44.4),
     Gpu("RTX-4090", 89, 23.5),
     Gpu("H100", 90, 79.2),
+    Gpu("H20", 90, 95.0),
     Gpu("H200", 90, 139.8),
+    Gpu("GH200", 90, 95.0),
+    Gpu("GH200-144G", 90, 142.5),
     Gpu("B200", 100, 178.3),
+    Gpu("GB200", 100, 184.0),
     Gpu("B300", 103, 267.7),
+    Gpu("RTX-5080", 120, 15.5),
     Gpu("RTX-5090", 120, 31.4),
     Gpu("RTX-PRO-6000", 120, 95.0),
+    Gpu("GB10", 121, 119.6),  # a DGX Spark's, which the CPU uses too
 )
 
 
@@ -58,8 +64,10 @@ def installed() -> Gpu | None:
     if picked := os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].strip():
         query.append(f"--id={picked}")
     answer = subprocess.run(query, capture_output=True, text=True).stdout
-    if match := re.match(r"(.+), (\d+)\.(\d), (\d+) MiB", answer):
-        return Gpu(match[1], int(match[2] + match[3]), round(int(match[4]) / 1024, 1))
+    if match := re.match(r"(.+), (\d+)\.(\d), (?:(\d+) MiB|\[?N/A|\[?Not Supported)", answer):
+        # A GPU that shares the CPU's memory reports none.
+        shared = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        return Gpu(match[1], int(match[2] + match[3]), round(int(match[4] or shared) / 1024, 1))
     return None
 
 
