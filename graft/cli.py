@@ -22,6 +22,7 @@ _COMMANDS = {
         "sweep a running server's settings, and keep the best if it wins",
     ),
     "drift": ("graft.client.drift", "check that a server repeats itself"),
+    "learn": ("graft.learn", "make a table of successors, which draft where no drafter does"),
 }
 _LAUNCHERS = {
     "serve": "start an OpenAI-compatible server",
@@ -62,6 +63,8 @@ def _run(argv: list[str]) -> int:
 
     if argv and argv[0] in _LAUNCHERS:
         return _launch(argv[0], commands.choices[argv[0]], argv[1:])
+    if argv[:1] == ["learn"]:
+        return import_module("graft.learn").run(*parser.parse_known_args(argv))
     args = parser.parse_args(argv)
     return import_module(_COMMANDS[args.command][0]).run(args)
 

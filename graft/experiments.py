@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -84,6 +85,9 @@ class StepHooks:
 
     def end_warm_up(self) -> None:
         """vLLM's warm-up requests have finished, and should leave no trace."""
+
+    def new_weights(self) -> None:
+        """The target's weights have been replaced, so what was learned of them no longer holds."""
 
     def report(self) -> dict[str, Any]:
         """The report goes with the step's output to `SchedulerState.observers`."""
@@ -165,6 +169,9 @@ class Experiment:
 
     def join_scheduler(self, scheduler: Scheduler, settings: Settings) -> None:
         """An experiment joins once, in the process that schedules the steps."""
+
+    def start_engine(self, core: EngineCore, settings: Settings) -> None:
+        """The engine can run steps now, and takes no user's request until this returns."""
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         """An experiment joins a model runner, and again whenever that gets a new KV cache."""

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core import DPEngineCoreProc, EngineCore
     from vllm.v1.engine.output_processor import RequestOutputCollector
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import ModelRunnerOutput
@@ -207,6 +208,19 @@ def join_scheduler(scheduler: Scheduler) -> None:
         prefix_cache.join(scheduler)
 
 
+def start_engine(core: EngineCore) -> None:
+    for experiment in _turned_on(core.vllm_config):
+        experiment.start_engine(core, Settings(**_stored(core.vllm_config)))
+
+
+def sync_ranks(core: DPEngineCoreProc) -> None:
+    function = SchedulerState.of(core.scheduler).sync_ranks
+    if function and (core.step_counter == 1 or core.step_counter % core.dp_sync_interval == 0):
+        from graft.engine.data_parallel import gather
+
+        function(functools.partial(gather, core))
+
+
 def cache_drafter_blocks(
     manager: Any, request: Request, first: int, mask: list[bool] | None
 ) -> list[bool] | None:
@@ -217,13 +231,15 @@ def cache_drafter_blocks(
 
 
 def num_drafts(scheduler: Scheduler, num_reqs: int, stock: int) -> int:
-    function = SchedulerState.of(scheduler).num_drafts
-    return function(num_reqs, stock) if function and num_reqs else stock
+    state = SchedulerState.of(scheduler)
+    if state.is_starting:
+        return 0
+    return state.num_drafts(num_reqs, stock) if state.num_drafts and num_reqs else stock
 
 
 def may_pad(scheduler: Scheduler, params: SamplingParams) -> bool:
-    function = SchedulerState.of(scheduler).may_pad
-    return function is None or function(params)
+    state = SchedulerState.of(scheduler)
+    return not state.is_starting and (state.may_pad is None or state.may_pad(params))
 
 
 def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
@@ -237,6 +253,8 @@ def stamp_step(scheduler: Scheduler, step: SchedulerOutput) -> None:
 
 def see_result(scheduler: Scheduler, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
     state, reports = SchedulerState.of(scheduler), getattr(output, "graft_reports", {})
+    if state.is_starting:
+        return
     if not state.reports:  # the first step verifies nothing: these are warm-up's counts
         state.sent = reports
     state.reports |= reports
@@ -375,6 +393,11 @@ def end_warm_up(runner: GPUModelRunner) -> None:
         step.end_warm_up()
 
 
+def new_weights(runner: GPUModelRunner) -> None:
+    for step in RunnerState.of(runner).steps:
+        step.new_weights()
+
+
 def report_step(runner: GPUModelRunner, output: ModelRunnerOutput) -> ModelRunnerOutput:
     steps = RunnerState.of(runner).steps
     reports = {name: each for step in steps for name, each in step.report().items()}
@@ -424,11 +447,11 @@ def topk_decode(
 
 
 def topk_blocks(scores: Tensor, ends: Tensor, first: int, last: int, out: Tensor) -> bool:
-    if is_replaced := topk_is_replaced():
-        from graft.topk.blocks import select_blocks
-
-        select_blocks(scores, ends, first, last, out)
-    return is_replaced
+    state = SelectorState.find()
+    if state is None or state.select_blocks is None:
+        return False
+    state.select_blocks(scores, ends, first, last, out)
+    return True
 
 
 @functools.cache

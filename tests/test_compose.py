@@ -79,15 +79,17 @@ def test_the_users_values_reach_the_server():
     assert base["environment"]["VLLM_API_KEY"] == "s3$$cret x"  # as config prints a literal $
 
 
-@pytest.mark.parametrize("env_file", [os.devnull, ROOT / ".env.example"])
-def test_the_tree_overlay_mounts_its_folder_and_turns_it_on(env_file):
+@pytest.mark.parametrize(
+    ("env_file", "kind"), [(os.devnull, "best-first"), (ROOT / ".env.example", "auto")]
+)
+def test_the_tree_overlay_mounts_its_folder_and_turns_it_on(env_file, kind):
     tree = service(ROOT / "compose/tree.yaml", env_file=env_file, NODES="31")
     mount = tree["volumes"]["/opt/graft/experimental/tree"]
     assert Path(mount["source"]) == ROOT / "experimental/tree"
     variables = tree["environment"]
     assert variables["GRAFT_DEFAULT_PAIR"] == f"{tree['command'][0]} z-lab/Qwen3-8B-DFlash-b16"
     settings = replace(Settings.read(environ=variables), drafter=None)
-    assert settings == Settings(tree="best-first", nodes=31, **ALWAYS)
+    assert settings == Settings(tree=kind, nodes=31, **ALWAYS)
 
 
 def test_a_blank_drafter_stays_blank():
@@ -98,9 +100,9 @@ def test_a_blank_drafter_stays_blank():
 @pytest.mark.parametrize(
     ("edits", "expected"),
     [
-        ({}, ("best-first", None)),
-        ({"TREE=best-first": "TREE="}, (None, None)),
-        ({"\nTRUNC=": "\nTRUNC=0.2"}, ("best-first", 0.2)),
+        ({}, ("auto", None)),
+        ({"TREE=auto": "TREE="}, (None, None)),
+        ({"\nTRUNC=": "\nTRUNC=0.2"}, ("auto", 0.2)),
     ],
 )
 def test_with_no_flags_compose_serves_what_the_env_file_says(tmp_path, edits, expected):
@@ -143,15 +145,21 @@ def test_overlays_stack_in_any_order(tmp_path):
     assert {"OWN", "GRAFT_TREE", "GRAFT_TRUNC"} <= first["environment"].keys()
 
 
+def overlays_of(recipe):
+    return re.search(r"COMPOSE_FILE=(.*)", recipe.read_text())[1].split(":")[1:]
+
+
+def recipe_service(recipe):
+    files = (ROOT / file for file in overlays_of(recipe))
+    return service(*files, env_file=recipe, HEAD="127.0.0.1", WORKER="1")
+
+
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.env")), ids=lambda path: path.stem)
 def test_a_recipe_gives_valid_settings_and_flags(recipe):
     from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    files = re.search(r"COMPOSE_FILE=(.*)", recipe.read_text())[1].split(":")[1:]
-    server = service(
-        *(ROOT / file for file in files), env_file=recipe, HEAD="127.0.0.1", WORKER="1"
-    )
+    files, server = overlays_of(recipe), recipe_service(recipe)
     given = {name: value or "" for name, value in server["environment"].items()}
     settings = Settings.read(environ=given)
     assert (bool(settings.tree), bool(settings.trunc)) == (
@@ -197,7 +205,7 @@ def test_the_users_variables_reach_vllm_and_ours_and_blank_ones_do_not(boot, sta
     }
     text = (ROOT / ".env.example").read_text() + env_lines(theirs) + "\nVLLM_PORT=\nDRAFTER=\n"
     text += "MODEL=m\nVLLM_ARGS=-tp 2\nAPI_KEY=key\nNODES=7\n"
-    ours = {"GRAFT_TREE": "best-first", "GRAFT_NODES": "7", "GRAFT_STABLE_TOPK": "True"}
+    ours = {"GRAFT_TREE": "auto", "GRAFT_NODES": "7", "GRAFT_STABLE_TOPK": "True"}
     arguments, environment = boot(start + text.replace("\n", line_end))
     del environment["GRAFT_DEFAULT_PAIR"]
     assert arguments == ["m", "--middleware", "graft.engine.api_key.Guard", "-tp", "2"]

@@ -23,6 +23,7 @@ PARTS = {
     "experiments": (*BASE, "patcher"),
     "hooks": FOR_EXPERIMENTS,
     "launch": (*BASE, "emulator", "experiments", "patcher"),
+    "learn": (*BASE, "client", "emulator"),
     "patcher": BASE,
     "patches": ("patcher",),
     "topk": FOR_EXPERIMENTS,

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 
 from graft.engine.state import LayerState
 from graft.errors import GraftError
+from graft.experimental.tree.interface.config import ranks_step_together
 from graft.experimental.tree.interface.kernels import Choices, Trees, list_of
 from graft.experimental.tree.interface.speculators import (
     ChainTreeSpeculator,
@@ -97,7 +98,8 @@ class BranchSpeculator(ChainTreeSpeculator):
         super()._configure_decode_metadata_update()
         self.can_fuse_chain: bool = self.supports_decode_metadata_update
         self.most_branching = inf
-        if self.can_fuse_chain and self.shape.is_auto and self.shape.builder == "best-first":
+        is_free = self.shape.is_auto and not ranks_step_together(self.engine_config)
+        if self.can_fuse_chain and is_free and self.shape.builder == "best-first":
             self.most_branching = _FREE_ROWS // self.shape.width  # larger batches get small trees
         # Of the stock metadata, only the block table is read. So all passes fit in one graph.
         self.supports_decode_metadata_update = self.shape.depth > 1

@@ -67,7 +67,10 @@ def check_config(config: VllmConfig, settings: Settings) -> None:
     conditions = bypasses(config) | {
         "VLLM_MOE_SKIP_PADDING=0": not envs.VLLM_MOE_SKIP_PADDING,
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--enable-eplb": parallel.enable_eplb,
+        "--data-parallel-size and --trunc-log together": (
+            parallel.data_parallel_size > 1 and given.get("trunc_log")
+        ),
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "sequence parallelism": parallel.use_sequence_parallel_moe or parallel.enable_hc_sp,
@@ -87,6 +90,11 @@ def check_config(config: VllmConfig, settings: Settings) -> None:
 def check_experts(runner: GPUModelRunner) -> None:
     """The MoE kernels are checked again after loading, which may have replaced one."""
     check_model(runner.vllm_config, runner.model)
+    if any(layer.do_naive_dispatch_combine for layer in moe_layers(runner.model)):
+        raise GraftError(
+            "These experts are routed after the data-parallel ranks' rows are gathered, where no "
+            "row is known to be dead. Give another --moe-backend, or leave out --trunc."
+        )
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:

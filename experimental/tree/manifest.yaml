@@ -32,3 +32,7 @@ settings:
     needs: tree
     metavar: TOKENS
     help: "also draft from this many tokens of earlier answers (default: 0, for none)"
+  successors:
+    needs: tree
+    metavar: auto|off|TABLE
+    help: "also draft the target's own likeliest tokens, from a table that the server makes, or that `graft learn` made (default: off)"

@@ -27,6 +27,7 @@ class Shape:
     is_auto: bool = False
     width: int = 1  # W: the branches that the drafter continues at once
     memory: int = 0  # the tokens of earlier answers that are kept
+    has_successors: bool = False
     may_share_graphs: bool = False  # with prefills, since the user chose no cudagraph_mode
     is_small_gpu: bool = False  # decided once, since the ranks' GPUs may differ
 
@@ -36,7 +37,7 @@ class Shape:
     ) -> "Shape":
         assert settings.tree
         is_best_first = settings.tree == "best-first"
-        _check_memory(settings)
+        _check_sources(settings)
         is_sized = settings.nodes or (settings.width and not is_best_first)
         is_auto = settings.nodes == "auto" or not is_sized
         if settings.max_nodes and not is_auto:
@@ -56,7 +57,7 @@ class Shape:
         modes = (settings.scores != "drafter", is_auto, width if can_branch else 1)
         if is_best_first:
             nodes = given or (DEFAULT_LATENT_NODES if is_latent else DEFAULT_NODES)
-            return cls("best-first", depth, nodes, *modes, settings.memory or 0)
+            return cls("best-first", depth, nodes, *modes, settings.memory or 0, learns(settings))
 
         nodes = given or depth * width
         if nodes > MAX_NODES:
@@ -132,16 +133,19 @@ class Shape:
         return [*(size for size in NODE_SIZES if self.is_auto and size < self.nodes), self.nodes]
 
 
-def _check_memory(settings: Settings) -> None:
-    if not settings.memory:
-        return
-    if settings.tree != "best-first" or settings.scores == "drafter":
+def learns(settings: Settings) -> bool:
+    return settings.successors is not None and settings.successors.lower() != "off"
+
+
+def _check_sources(settings: Settings) -> None:
+    source = "--memory" if settings.memory else learns(settings) and "--successors"
+    if source and (settings.tree != "best-first" or settings.scores == "drafter"):
         other = "--scores drafter" if settings.tree == "best-first" else f"--tree {settings.tree}"
         raise GraftError(
-            f"--memory does nothing with {other}. It needs tuned scores, and --tree best-first "
+            f"{source} does nothing with {other}. It needs tuned scores, and --tree best-first "
             "or path."
         )
-    if settings.memory < _LEAST_MEMORY:
+    if settings.memory and settings.memory < _LEAST_MEMORY:
         raise GraftError(
             f"--memory counts tokens, and needs at least {_LEAST_MEMORY} to hold an answer. Try "
             "--memory 1000000, or 0 for none."

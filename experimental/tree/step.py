@@ -69,13 +69,17 @@ class TreeStep:
     def verify(
         self,
         logits: Tensor,
+        processed: Tensor,  # by each request's sampling parameters
         positions: Tensor,
         cu_num_logits: Tensor,
         idx_mapping: Tensor,
         noise: Noise,
     ) -> tuple[Tensor, Tensor]:
         """The walk follows the target's own samples from the root, for one chunk of the batch."""
-        return walk(logits, positions, cu_num_logits, idx_mapping, self.trees, noise)
+        requests = (cu_num_logits, idx_mapping)
+        sampled, num_sampled = walk(processed, positions, *requests, self.trees, noise)
+        self.builder.see_logits(logits, *requests, num_sampled)
+        return sampled, num_sampled
 
     def commit(
         self,
@@ -102,7 +106,7 @@ class TreeStep:
             self.counts.verified_steps += layout.num_trees
         if batch.plan.nodes:
             for arrival in self.arrivals.take(batch.plan.is_chain):
-                self.builder.add_request(arrival.slot, arrival.owner)
+                self.builder.add_request(arrival)
         return StepResult(layout.num_nodes, self.can_share_rows, *self.counts.read())
 
     def grade_chain(

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_CPU_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
-
 
 def bypasses(config: VllmConfig) -> dict[str, object]:
     """A true value marks a setting that is on. Experiments that change a step refuse them all."""
@@ -24,9 +22,8 @@ def bypasses(config: VllmConfig) -> dict[str, object]:
         "GPUs other than NVIDIA's, such as ROCm": not is_nvidia,
         f"--runner {model.runner_type}": model.runner_type != "generate",
         "--mm-encoder-only": media is not None and media.mm_encoder_only,
-        **_connectors(config),
+        "HiSparse": config.attention_config.hisparse_config is not None,
         "prefill_skip_draft_verification": spec and spec.prefill_skip_draft_verification,
-        "--enable-eplb": parallel.enable_eplb,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
         "--monokernel": uses_monokernel(config),
@@ -37,33 +34,6 @@ def bypasses(config: VllmConfig) -> dict[str, object]:
         ),
         "a --scheduler-cls that does not extend vLLM's scheduler": _is_foreign(
             config.scheduler_config.scheduler_cls, "vllm.v1.core.sched.scheduler.Scheduler"
-        ),
-    }
-
-
-def _connectors(config: VllmConfig) -> dict[str, object]:
-    """Only vLLM's own two connectors for offloading to the CPU are allowed.
-
-    They copy only blocks of accepted tokens, and only once the step and its drafter have run.
-    Others may read a layer's KV in the forward pass, before the accepted path has moved into place.
-    """
-    cache, transfer = config.cache_config, config.kv_transfer_config
-    # vLLM turns --kv-offloading-size and HiSparse's budget into connectors only after our check.
-    is_sized, backend = cache.kv_offloading_size is not None, cache.kv_offloading_backend
-    refused: dict[str, object] = {
-        f"--kv-offloading-backend {backend}": is_sized and backend != "native",
-        "HiSparse": config.attention_config.hisparse_config is not None,
-    }
-    if transfer is None:
-        return refused
-    name, extra = transfer.kv_connector, transfer.kv_connector_extra_config
-    is_other = not is_sized and name not in (None, *_CPU_CONNECTORS)
-    return refused | {
-        f"the KV connector {name} (--kv-transfer-config)": is_other,
-        "a kv_connector_module_path (--kv-transfer-config)": transfer.kv_connector_module_path,
-        "KV offloading beyond the CPU's memory (--kv-transfer-config)": (
-            extra.get("spec_name", "CPUOffloadingSpec") != "CPUOffloadingSpec"
-            or extra.get("kv_offload_backend", "cpu") != "cpu"
         ),
     }
 

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from graft.experiments import StepHooks
     from graft.settings import Settings
 
+# It takes this data-parallel rank's numbers, and gives those of every rank.
+Gather = Callable[[list[int]], list[list[int]]]
+
 
 @dataclass
 class _State:
@@ -41,7 +44,10 @@ class SchedulerState(_State):
     num_drafts: Callable[[int, int], int] | None = None
     # Whether a prefill of one token may be padded to the size of a decode step.
     may_pad: Callable[[SamplingParams], bool] | None = None
+    # Every data-parallel rank of a MoE calls it between the same two steps, now and then.
+    sync_ranks: Callable[[Gather], None] | None = None
     control: Watcher | None = None
+    is_starting: bool = False  # the steps are graft's own: nothing drafts in them, or counts them
     reports: dict[str, Any] = field(default_factory=dict)  # the latest, by name
     sent: dict[str, Any] = field(default_factory=dict)  # the totals that /metrics already has
 
@@ -106,6 +112,7 @@ class SelectorState(_State):
     """
 
     topk: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] | None = None
+    select_blocks: Callable[[Tensor, Tensor, int, int, Tensor], None] | None = None
     needs_all_rows: bool = False  # of a decode step's scores at once
 
     @classmethod

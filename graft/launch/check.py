@@ -21,6 +21,10 @@ _VERDICTS = {
     "unknown": (UNKNOWN, "UNKNOWN."),
 }
 _ASSUMED = "H100"
+_NO_DRAFTER = (
+    "none. Trees draft from the request's own text, and with --successors auto also from the "
+    "model's own likeliest tokens"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +60,7 @@ def describe(found: dict[str, Any]) -> str:
     rows = {
         "model": ", ".join(filter(None, [found["model"], found["architecture"]])),
         "GPU": f"{gpu['name']}, sm_{gpu['capability']}, {gpu['gib']:g} GiB",
-        "drafter": _drafter(found["drafter"], found["model"]),
+        "drafter": _drafter(found),
         **{each["title"]: _feature(each) for each in found["features"].values()},
         "backends": ", ".join(name for names in backends.values() for name in names),
         "weights": _weights(found["weights"]),
@@ -81,9 +85,10 @@ def describe(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _drafter(drafter: dict[str, Any] | None, model: str) -> str:
+def _drafter(found: dict[str, Any]) -> str:
+    drafter, model = found["drafter"], found["model"]
     if drafter is None:
-        return "none"
+        return _NO_DRAFTER if found["features"].get("tree", {}).get("works") else "none"
     name = "the model's own MTP head" if drafter["model"] == model else drafter["model"]
     hint = "" if drafter["asked"] else f". To use it, give --drafter {model}"
     return f"{name}: {drafter['method']}, depth {drafter['depth']}{hint}"

@@ -74,7 +74,10 @@ class StableTopk(Experiment):
     def check_model(self, config: VllmConfig, model: nn.Module) -> None:
         if _has_indexer(model):
             _check_sparse_model(config)
-            SelectorState.of().topk = stable_topk  # before vLLM plans for its own
+            from graft.topk.blocks import select_blocks
+
+            state = SelectorState.of()  # before vLLM plans for its own top-k
+            state.topk, state.select_blocks = stable_topk, select_blocks
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from vllm.logger import init_logger

@@ -8,9 +8,16 @@ from pathlib import Path
 from graft.client.ab import out
 from graft.errors import GraftError
 from scripts.bench import acceptance, kernel, markdown, page, pair, results, step
+from scripts.bench.replay import command as replay
 from scripts.bench.serving import command as serving
 
-_MEASUREMENTS = {"kernel": kernel, "step": step, "acceptance": acceptance, "serving": serving}
+_MEASUREMENTS = {
+    "kernel": kernel,
+    "step": step,
+    "acceptance": acceptance,
+    "replay": replay,
+    "serving": serving,
+}
 _TOOLS = {"pair": pair, "show": markdown, "publish": page}
 
 

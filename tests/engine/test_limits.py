@@ -8,7 +8,6 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from graft import emulator
 from graft.launch.drafter import speculative_config
-from tests.engine.test_offloading import connector
 from tests.engines import assert_same_logprobs, engine, random_prompts, with_settings
 
 pytestmark = pytest.mark.emulated
@@ -30,10 +29,6 @@ def configure(models, settings, **arguments):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "backend lmcache"),
-        (connector("ExampleConnector"), "the KV connector ExampleConnector"),
-        (connector("OffloadingConnector", spec_name="FSOffloadingSpec"), "beyond the CPU"),
-        (connector("SimpleCPUOffloadConnector", kv_offload_backend="disk"), "beyond the CPU"),
         ({"kernel_config": {"monokernel": True}}, "--monokernel"),
         ({"additional_config": {"decode_backend": "latency_specialized"}}, "--monokernel"),
         ({"scheduler_cls": "builtins.object"}, "--scheduler-cls"),

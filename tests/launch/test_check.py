@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from graft.cli import main
@@ -36,7 +37,7 @@ REFUSED = {
     f"dense --tree best-first --gpu A100 {FP8_KV}": "Give --kv-cache-dtype bfloat16",
     "dense --tree best-first --gpu T4": "before Ampere",
     "dense --tree best-first --runner pooling": "--runner pooling",
-    f"dense --tree best-first --kv-transfer-config {CONNECTOR}": "connector ExampleConnector",
+    f"delta --tree best-first --kv-transfer-config {CONNECTOR}": "a KV connector on a hybrid",
     "moe --trunc 0.3": "Give --drafter",
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "Leave out --moe-b",
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
@@ -101,6 +102,8 @@ ALLOWED = [
     "latent --tree best-first --trunc 0.3 --drafter latent-drafter",
     "moe --tree best-first -dp 2 -ep",
     "kda --tree best-first",
+    f"dense --tree best-first --kv-transfer-config {CONNECTOR}",
+    "moe --tree best-first -tp 2 -ep --enable-eplb --eplb-config.use_async=false",
     *(f"{name} --tree auto --stable-topk" for name in ("qsa", "blocks")),
     *(
         f"glm-flash --tree {tree} --trunc 0.3 --stable-topk --drafter glm-flash"
@@ -130,6 +133,7 @@ AUTO = {
     "kda --tree auto": "One path, but --tree best-first works too",
     "pooled --tree auto": "the sparse attention of DeepseekV4ForCausalLM",
     "chunked --tree auto": None,
+    "dense --tree auto -pp 2": "--pipeline-parallel-size",
     "narrow-values --tree auto": None,
     "prefix-lm --tree auto": "bidirectional attention over images",
     "latent --tree auto --enable-lora": "LoRA on a model with MLA",
@@ -196,7 +200,7 @@ def test_the_server_starts_with_each_remedy_that_is_printed(found, line):
 
 
 def test_every_flag_that_is_in_the_way_is_named_at_once(found):
-    assert "--enable-eplb; --enable-elastic-ep" in found[OTHERS[5]]["refusal"]
+    assert "with --enable-elastic-ep" in found[OTHERS[5]]["refusal"]
 
 
 @pytest.mark.parametrize("line", UNKNOWN)
@@ -346,3 +350,21 @@ def test_this_machines_gpu_is_the_first_visible_one(monkeypatch, tmp_path):
     assert gpus.installed().name == "T4"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
     assert gpus.installed() == gpus.Gpu("L4", 89, 22.5)
+    tool.write_text('#!/bin/sh\necho "NVIDIA GB10, 12.1, [N/A]"\n')
+    shared = pytest.approx(psutil.virtual_memory().total / 2**30, abs=0.1)
+    assert gpus.installed() == gpus.Gpu("NVIDIA GB10", 121, shared)
+
+
+@pytest.mark.parametrize(
+    ("printed", "name"),
+    [
+        ("NVIDIA H20", "H20"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA GH200 144G HBM3e", "GH200-144G"),
+        ("NVIDIA GB200", "GB200"),
+        ("NVIDIA GB10", "GB10"),
+        ("NVIDIA GeForce RTX 5080", "RTX-5080"),
+    ],
+)
+def test_a_card_is_known_by_the_name_that_its_driver_prints(printed, name):
+    assert gpus.named(printed).name == name

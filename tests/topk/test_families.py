@@ -9,6 +9,7 @@ from vllm.model_executor.layers import indexer_topk
 from graft import hooks
 from graft.engine.state import SelectorState
 from graft.topk import stable_topk
+from graft.topk.blocks import select_blocks
 from tests.engines import engine, greedy, random_prompts
 from tests.latent_models import SELECTED
 from tests.topk.test_stable_topk import reference
@@ -19,7 +20,8 @@ pytestmark = pytest.mark.emulated
 @pytest.fixture
 def tied(monkeypatch, device):
     """Scores with many ties and their rows' ends, in an engine that has the stable top-k."""
-    monkeypatch.setattr(SelectorState, "find", lambda owner=None: SelectorState(stable_topk))
+    state = SelectorState(stable_topk, select_blocks)
+    monkeypatch.setattr(SelectorState, "find", lambda owner=None: state)
     torch.manual_seed(0)
     return torch.randn(4, 90).round(), torch.tensor([90, 70, 9, 0], dtype=torch.int32)
 

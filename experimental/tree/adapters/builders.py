@@ -3,6 +3,7 @@
 import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 
 from ..builders.best_first import BestFirstBuilder
 from ..builders.branches import BranchesBuilder
@@ -10,6 +11,8 @@ from ..builders.builder import Builder
 from ..builders.chain import ChainBuilder
 from ..builders.star import StarBuilder
 from ..builders.tuned import TunedBuilder
+from ..candidates.successors import Successors
+from ..noise import Noise
 from ..shape import Shape
 from ..trees import Trees
 
@@ -21,11 +24,19 @@ _UNTUNED: dict[str, type[Builder]] = {
 }
 
 
-def make_builder(shape: Shape, runner: GPUModelRunner) -> Builder:
+def make_builder(shape: Shape, runner: GPUModelRunner, temperatures: torch.Tensor) -> Builder:
     trees = Trees.allocate(runner.max_num_reqs, shape.nodes, shape.max_depth, runner.device)
     if shape.is_path:  # for a request that is padded with drafts before it has any
         trees.parents[:, 1:] = torch.arange(shape.nodes)
     if not shape.is_calibrated:
         return _UNTUNED[shape.builder](shape, trees)
-    gpu_bytes = current_platform.get_device_total_memory()
-    return TunedBuilder(shape, trees, runner.vocab_size, runner.max_model_len, gpu_bytes)
+    successors = None
+    if shape.has_successors:
+        # vLLM's own seeds move from buffer to buffer, which a CUDA graph cannot follow.
+        seeds = torch.zeros_like(temperatures, dtype=torch.int64)
+        noise = Noise(
+            gumbel_noised_argmax, temperatures, seeds, runner.model_config.use_fp64_gumbel
+        )
+        successors = Successors.allocate(trees, noise)
+    sizes = (runner.vocab_size, runner.max_model_len, current_platform.get_device_total_memory())
+    return TunedBuilder(shape, trees, *sizes, successors)

@@ -171,7 +171,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
         shape = Shape.of(
             settings, depth, "branches" in spec.speculator_config.builders, model.use_mla
         )
-    if shape.is_auto and (reason := _why_not_auto(config)):
+    if shape.is_auto and (reason := _why_not_auto(config, is_foreign)):
         if settings.nodes == "auto":
             raise GraftError(f"--nodes auto does not work with {reason}. Give --nodes a number.")
         logger.warning("graft: with %s, the nodes are not chosen for each step.", reason)
@@ -229,11 +229,11 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
     return {widest - shape.nodes + nodes: min(most, GRAPH_TOKENS // (nodes + 1)) for nodes in sizes}
 
 
-def _why_not_auto(config: VllmConfig) -> str | None:
+def _why_not_auto(config: VllmConfig, is_foreign: bool) -> str | None:
     if config.speculative_config.uses_dynamic_speculative_decoding():
         return "num_speculative_tokens_per_batch_size"
-    if ranks_step_together(config):
-        return "a MoE's data-parallel ranks, which must all draft alike"
+    if is_foreign and ranks_step_together(config):  # it would draft to each rank's own size
+        return "this drafter on a MoE's data-parallel ranks"
     return None
 
 

@@ -12,12 +12,13 @@ from graft.experiments import REPORT_PATCHES, VERIFIED_STEPS, Experiment, StepHo
 from graft.settings import Settings
 
 from ..metrics import OUTCOMES, PAYOFF
-from ..shape import PATH
+from ..shape import PATH, learns
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
@@ -28,7 +29,15 @@ class TreeExperiment(Experiment):
     attention_backends: ClassVar[tuple[str, ...]] = ("FLASH_ATTN", "TRITON_ATTN")
     needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | PAYOFF
-    run_time_settings = ("max_nodes", "memory", "nodes", "quantize_drafter", "scores", "width")
+    run_time_settings = (
+        "max_nodes",
+        "memory",
+        "nodes",
+        "quantize_drafter",
+        "scores",
+        "successors",
+        "width",
+    )
     patches = (
         "after_draft",
         "after_sample",
@@ -59,6 +68,7 @@ class TreeExperiment(Experiment):
         "latent_rows",
         "may_chunk_scores",
         "may_pad",
+        "new_weights",
         "num_drafts",
         "open_request",
         "record_routes",
@@ -79,6 +89,8 @@ class TreeExperiment(Experiment):
         "select_pools",
         "share_rows",
         "stamp_step",
+        "start_engine",
+        "sync_ranks",
         *REPORT_PATCHES,
     )
 
@@ -107,6 +119,10 @@ class TreeExperiment(Experiment):
 
         check_config(config, is_path=settings.tree == PATH)
         turn_chain_into_tree(config, settings)
+        if learns(settings):
+            from .successors.start import check_choice
+
+            check_choice(config, settings.successors)
         check_context(config)
         shape = shape_of(config.speculative_config)
         size: dict[str, Any] = {"nodes": shape.nodes, "max_nodes": None}
@@ -172,6 +188,12 @@ class TreeExperiment(Experiment):
 
         join_scheduler(scheduler, settings)
 
+    def start_engine(self, core: EngineCore, settings: Settings) -> None:
+        if learns(settings):
+            from .successors.start import give_table
+
+            give_table(core, settings.successors)
+
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .runner import TreeRunner
         from .support import check_runner
@@ -198,7 +220,14 @@ class PathExperiment(TreeExperiment):
 
     def replace(self, name: str, owner: Any, stock: Any) -> Any:
         is_for_layers = name in ("attn_groups", "recoverssm")
-        return stock if is_for_layers else super().replace(name, owner, stock)
+        if is_for_layers or not getattr(owner, "is_last_pp_rank", True):
+            return stock
+        return super().replace(name, owner, stock)
+
+    def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
+        from .pipeline import EarlierStage
+
+        return super().attach(runner, settings) if runner.is_last_pp_rank else EarlierStage()
 
 
 EXPERIMENT, _PATHS = TreeExperiment(), PathExperiment()

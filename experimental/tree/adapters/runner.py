@@ -37,6 +37,7 @@ from .drafters.foreign import ForeignDrafter
 from .drafters.lookup import LookupSpeculator
 from .drafters.speculator import TreeSpeculator
 from .grammar.worker import TreeSender
+from .graph_limits import ranks_step_together
 from .graphs import FirstPassGraphs
 from .layers import TargetLayers
 from .layers.mla import prefills
@@ -74,10 +75,11 @@ class TreeRunner(StepHooks):
         self.drafter: TreeSpeculator | LookupSpeculator | ForeignDrafter = runner.speculator
         if not isinstance(runner.speculator, TreeSpeculator | LookupSpeculator):
             self.drafter = ForeignDrafter(runner, self.shape.depth)
-        builder = make_builder(self.shape, runner)
+        builder = make_builder(self.shape, runner, self.drafter.temperatures)
         # Sharing needs learned chances. With LoRA, vLLM tells each row's adapter on the CPU.
         can_share = self.shape.is_auto and self.shape.is_calibrated and not runner.lora_config
         can_share &= self.drafter.takes_unequal_trees and not self.shape.is_path
+        can_share &= not ranks_step_together(runner.vllm_config)
         self.step = TreeStep(builder, self.drafter.temperatures, from_first_rank, can_share)
         self.sender, self.media = TreeSender(runner.device, builder.trees), MediaRows()
         self.unused_owners = unused_owners()
@@ -125,6 +127,9 @@ class TreeRunner(StepHooks):
         if self.runner.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
             self.step.graphs.start(self.runner.device)
 
+    def new_weights(self) -> None:
+        self.step.builder.forget()
+
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.drafter.begin_step(scheduled)
         self.plan, self.clues = plan_of(scheduled), GrammarClues()
@@ -132,12 +137,14 @@ class TreeRunner(StepHooks):
         if self.runner.model_config.use_mla and self.runner.cudagraph_manager.is_shared:
             self.may_share_graph &= not prefills.is_too_large(scheduled, self.runner.vllm_config)
         slots = self.runner.req_states.req_id_to_index
+        seeds = self.runner.sampler.sampling_states.seeds.np
         owners = self.plan.memory.owners if self.plan.memory else {}
         arrivals = [
             Arrival(
                 slots[new.req_id],
                 _temperature(new.sampling_params),
                 owners.get(new.req_id) or next(self.unused_owners),
+                int(seeds[slots[new.req_id]]),
             )
             for new in scheduled.scheduled_new_reqs
         ]

@@ -100,8 +100,9 @@ class TreeSampler(RejectionSampler):
         noise = Noise(
             gumbel_noised_argmax, states.temperature.gpu, states.seeds.gpu, sampler.use_fp64_gumbel
         )
-        step = self.runner.step
-        sampled, num_sampled = step.verify(processed, pos, cu_num_logits, idx_mapping, noise)
+        sampled, num_sampled = self.runner.step.verify(
+            logits, processed, pos, cu_num_logits, idx_mapping, noise
+        )
 
         if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
             # One launch each, so that warm-up meets every form of the kernel.

@@ -7,7 +7,7 @@ from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from graft.engine.state import SchedulerState, StepState
+from graft.engine.state import Gather, SchedulerState, StepState
 from graft.settings import CHAIN, Settings
 
 from ..batch import Plan
@@ -15,6 +15,7 @@ from ..sizing.costs import Graphs
 from ..sizing.sizer import Sizer
 from .answers import Collector
 from .config import shape_of
+from .graph_limits import ranks_step_together
 from .timer import StepTimer
 
 PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
@@ -29,6 +30,7 @@ def join_scheduler(scheduler: Scheduler, settings: Settings) -> None:
     state, planner = SchedulerState.of(scheduler), Planner(scheduler, settings)
     state.num_drafts, state.may_pad = planner.num_drafts, planner.may_pad
     state.stampers.append(planner.stamp)
+    state.sync_ranks = planner.sync_ranks
     state.observers += [scheduler.structured_output_manager.see_result, planner.see_result]
 
 
@@ -42,6 +44,9 @@ class Planner:
         self.next_mean_nodes: int | None = None
         self.regime = 0
         self.last_plan = Plan(0)
+        # A MoE's data-parallel ranks share a step's CUDA graph only if their trees are equal.
+        self.is_in_step = ranks_step_together(scheduler.vllm_config)
+        self.agreed_nodes = shape_of(scheduler.vllm_config.speculative_config).chain_nodes
 
     def may_pad(self, params: SamplingParams) -> bool:
         """Padding suits only trees of one size. vLLM would report it as more tokens of a prompt."""
@@ -51,16 +56,31 @@ class Planner:
         if self.sizer is None:
             return stock
         self.timer.start()
-        settings = self.state.control.settings if self.state.control else self.boot
-        running = self.scheduler.running
+        settings, running = self.settings, self.scheduler.running
         grammars = sum(request.use_structured_output for request in running)
         self.regime = self.sizer.regimes.enter(grammars, len(running))
+        if self.is_in_step and settings.nodes == "auto":
+            return int(min(self.agreed_nodes, settings.max_nodes))
         nodes, self.next_mean_nodes = self.sizer.choose(num_reqs, settings)
         return nodes
+
+    def sync_ranks(self, gather: Gather) -> None:
+        """Until the next call, every rank takes the size that the busiest one picks."""
+        if self.sizer:
+            requests, settings = len(self.scheduler.running), self.settings
+            is_choosing = requests and settings.nodes == "auto"
+            nodes = self.sizer.choose(requests, settings)[0] if is_choosing else self.agreed_nodes
+            _, self.agreed_nodes = max(gather([requests, nodes]))
+
+    @property
+    def settings(self) -> Settings:
+        return self.state.control.settings if self.state.control else self.boot
 
     def stamp(self, step: SchedulerOutput) -> None:
         memory = self.collector.collect(step) if self.collector else None
         if step.total_num_scheduled_tokens:
+            if self.is_in_step and not step.num_spec_tokens_to_schedule:
+                step.skip_drafts = True  # this rank's vote
             sent = StepState.of(step)
             is_chain = sent.settings is not None and sent.settings.nodes == CHAIN
             means = (self.next_mean_nodes, self.last_plan.next_mean_nodes)

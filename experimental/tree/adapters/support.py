@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from vllm import envs
@@ -13,12 +14,14 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.sample.logits_processor.loader import LOGITSPROCS_GROUP
 
 from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
 from ..candidates.lookup import MAX_VOCABULARY
 from .config import why_no_adapter
+from .connectors import has_connector, saves_by_layer
 from .layers import ONE_PATH, OR_ONE_PATH, check_layer
 from .layers.attention.kind import KV_DTYPES
 from .layers.recurrent import config as recurrent
@@ -41,7 +44,6 @@ _SPARSE = (  # others compress or mix their tokens
 )
 # These add only a monokernel to the hybrids' state. Their modules are slow to import.
 _HYBRID_STATES = ("Glm5NextModelState", "KimiK3ModelState")
-_STOCK_LOGITS_PROCESSORS = 3  # logit bias, penalties, bad words
 
 
 def check_config(config: VllmConfig, is_path: bool) -> None:
@@ -67,7 +69,6 @@ def check_config(config: VllmConfig, is_path: bool) -> None:
     _refuse(
         bypasses(config)
         | {
-            "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
             "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
@@ -75,10 +76,8 @@ def check_config(config: VllmConfig, is_path: bool) -> None:
             "use_non_causal": config.attention_config.use_non_causal,
             # A node's sums are taken in another order than those of a token on its own.
             "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
-            "--logits-processors": model.logits_processors,
             "watermarking": config.watermark_config is not None,
             "--enable-trace-replay": model.enable_trace_replay,
-            "--enable-return-routed-experts": config.aux_output_config.enabled,
             "enable_adaptive_verification": spec.enable_adaptive_verification,
             "use_local_argmax_reduction": spec.use_local_argmax_reduction,
             "prefill_context_kv_only": spec.prefill_context_kv_only,
@@ -117,11 +116,19 @@ def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
     is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
     images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
     drafter = spec and why_no_adapter(spec)
+    is_recurrent = recurrent.is_recurrent(model)
     options = {
+        "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
+        # These read a request's rows as a chain.
+        "--logits-processors": model.logits_processors,
+        "logits processor plugins": entry_points(group=LOGITSPROCS_GROUP),
+        "--enable-return-routed-experts": config.aux_output_config.enabled,
+        "a KV connector that saves layer by layer (--kv-transfer-config)": saves_by_layer(config),
+        "a KV connector on a hybrid": is_recurrent and has_connector(config),
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         # Fused, attention would have to write its output in the next layer's 8-bit scale.
         "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
-        **(recurrent.conflicts(config) if recurrent.is_recurrent(model) else {}),
+        **(recurrent.conflicts(config) if is_recurrent else {}),
     }
     dtype, known = cache.cache_dtype, (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
     formats = {
@@ -157,8 +164,6 @@ def check_model(config: VllmConfig, model: nn.Module) -> None:
 
 def check_runner(runner: GPUModelRunner) -> None:
     """Some conflicts show only once the model runner has loaded."""
-    plugins = len(runner.sampler.logits_processors) > _STOCK_LOGITS_PROCESSORS
-    _refuse({"logits processor plugins": plugins})
     check_context(runner.vllm_config)  # --max-model-len auto has its value only now
     # Only now has vLLM given up that mode for the backends that lack it.
     is_shared = runner.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
@@ -167,12 +172,13 @@ def check_runner(runner: GPUModelRunner) -> None:
 
 
 def why_not_shared(runner: GPUModelRunner) -> str | None:
-    """The result is the kind of model, if its prefills cannot share a graph with trees."""
+    """The result is the kind of server, if its prefills cannot share a graph with trees."""
     model = runner.model_config
     is_fp8 = runner.cache_config.cache_dtype.startswith("fp8")
     kinds = {
         "a realtime model": supports_realtime(runner.model),  # which has audio in every step
         "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "a server with a KV connector": has_connector(runner.vllm_config),
         "KDA layers": recurrent.has_kda(model),
         # vLLM's prefill attends to its own rows as they were before the cache rounded them.
         "MLA with an fp8 cache": model.use_mla and is_fp8,

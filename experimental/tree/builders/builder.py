@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..batch import TreeBatch
 from ..candidates.answers import Answer
+from ..candidates.arrivals import Arrival
 from ..candidates.choices import Candidates
 from ..candidates.hints import Hints
 from ..candidates.sketches import GrammarSketches
@@ -41,8 +42,8 @@ class Builder(ABC):
     ) -> Tensor:
         """The tokens are returned as [requests, N], with -1 for a dead node."""
 
-    def add_request(self, slot: int, owner: int) -> None:  # noqa: B027
-        """A new request has this slot, and its first tree is about to be built."""
+    def add_request(self, arrival: Arrival) -> None:  # noqa: B027
+        """A new request's first tree is about to be built."""
 
     def remember(self, answers: Sequence[Answer]) -> None:  # noqa: B027
         """With --memory, the builder gets the answers of the requests that have finished."""
@@ -52,5 +53,13 @@ class Builder(ABC):
     ) -> GrammarClues:
         return GrammarClues()
 
+    def see_logits(  # noqa: B027
+        self, logits: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, num_sampled: Tensor
+    ) -> None:
+        """The target's own logits have verified the trees of one chunk of the batch."""
+
     def reset(self) -> None:  # noqa: B027
         """vLLM's warm-up has ended, and nothing is to be learned from its requests."""
+
+    def forget(self) -> None:  # noqa: B027
+        """The target has new weights. A request's own text still holds."""

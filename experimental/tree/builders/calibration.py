@@ -63,10 +63,11 @@ class Calibration(NamedTuple):
     precisions: Tensor
 
     @classmethod
-    def prior(cls, device: torch.device) -> "Calibration":
+    def prior(cls, device: torch.device, has_successors: bool = False) -> "Calibration":
         weights = torch.zeros(KINDS.value, STRIDE.value)
         weights[:] = torch.tensor(_PRIOR + _PRIOR_OF_MEMORY)
-        weights[1::2, 2] = _PRIOR_OTHER_UNDRAFTED
+        if not has_successors:  # whose chances count as a drafter's do
+            weights[1::2, 2] = _PRIOR_OTHER_UNDRAFTED
         return cls(weights.to(device), torch.zeros_like(weights, device=device))
 
 

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..batch import TreeBatch
 from ..candidates.answers import Answer
+from ..candidates.arrivals import Arrival
 from ..candidates.choices import Candidates
 from ..candidates.hints import Hints, add_hints
 from ..candidates.lookup import Lookup, remember
 from ..candidates.memory import Memory, memorize, warm_up
 from ..candidates.sketches import GrammarSketches, Sketches, sketch
+from ..candidates.successors import Successors
 from ..rounding import next_power_of_2
 from ..shape import Shape
 from ..trees import Trees
@@ -29,7 +31,13 @@ _MEMORY_SHARE = 0.004  # of the GPU's, for all the tables
 
 class TunedBuilder(Builder):
     def __init__(
-        self, shape: Shape, trees: Trees, vocab_size: int, max_model_len: int, gpu_bytes: int
+        self,
+        shape: Shape,
+        trees: Trees,
+        vocab_size: int,
+        max_model_len: int,
+        gpu_bytes: int,
+        successors: Successors | None = None,
     ) -> None:
         super().__init__(shape, trees)
         max_num_reqs, device = len(trees.parents), trees.parents.device
@@ -44,25 +52,35 @@ class TunedBuilder(Builder):
         self.owners = (
             self.memory.owners if self.memory else self.sketches.owners.new_zeros(max_num_reqs)
         )
-        self.calibration = Calibration.prior(device)
+        self.successors = successors
+        self.calibration = Calibration.prior(device, bool(successors))
         self.evidence, self.scratch = Evidence.like(trees), Scratch.like(trees)
         self.survival, self.vocab_size = self.scratch.survival, vocab_size
 
-    def add_request(self, slot: int, owner: int) -> None:
-        self.lookup.forget(slot)
-        self.owners[slot].fill_(owner)
+    def add_request(self, arrival: Arrival) -> None:
+        self.lookup.forget(arrival.slot)
+        self.owners[arrival.slot].fill_(arrival.owner)
+        if self.successors:
+            self.successors.add_request(arrival)
 
     def remember(self, answers: Sequence[Answer]) -> None:
         assert self.memory
         memorize(self.memory, answers)
 
     def reset(self) -> None:
-        for learned, prior in zip(
-            self.calibration, Calibration.prior(self.owners.device), strict=True
-        ):
+        priors = Calibration.prior(self.owners.device, bool(self.successors))
+        for learned, prior in zip(self.calibration, priors, strict=True):
             learned.copy_(prior)
         if self.memory:  # warm-up's requests bypass the scheduler, and so leave no answers
             warm_up(self.memory)
+
+    def forget(self) -> None:
+        self.reset()
+        if self.memory:
+            self.memory.table.zero_()
+        if self.successors:
+            self.successors.shared.zero_()
+            self.successors.own.zero_()
 
     def see_masks(
         self, batch: TreeBatch, masks: DeviceMasks, cu_num_logits: Tensor
@@ -73,6 +91,13 @@ class TunedBuilder(Builder):
         rows = (masks.bits, masks.of_node, masks.requests, cu_num_logits, batch.idx_mapping)
         sketch(sketches, self.scratch.hashes, *rows, self.trees)
         return GrammarClues(hints, sketches)
+
+    def see_logits(
+        self, logits: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, num_sampled: Tensor
+    ) -> None:
+        if self.successors:
+            rows = (cu_num_logits, idx_mapping, num_sampled)
+            self.successors.teach(logits, self.scratch.hashes, *rows, self.trees)
 
     def build(
         self, batch: TreeBatch, candidates: Candidates, num_sampled: Tensor, clues: GrammarClues
@@ -100,4 +125,5 @@ class TunedBuilder(Builder):
             clues.sketches,
             self.vocab_size,
             self.shape.is_path,
+            self.successors,
         )

@@ -1,14 +1,15 @@
 """One kernel builds a best-first tree from the drafter's candidates and the request's text.
 
-With --memory, earlier answers give candidates too. Earlier masks rule some out. Code that a
-step does not need is not compiled.
+With --memory, earlier answers give candidates too, and with --successors the target's own likeliest
+tokens stand in where the drafter has none. Earlier masks rule some out. Code that a step does not
+need is not compiled.
 
 It ranks nodes by the chances of calibration.py. A node's children depend on its path, so they are
 scored when the node joins the tree. Each gets an integer key that packs its path's cost (the
 negative log of its chance), its parent and its lane. The smallest unused key is the next node.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,6 +20,8 @@ from ..candidates.choices import Choices
 from ..candidates.lookup import MAX_VOCABULARY, ORDERS, Lookup, extend, look_up
 from ..candidates.memory import Memory, recall
 from ..candidates.sketches import GrammarSketches, was_forbidden
+from ..candidates.successors import Successors, successors_of
+from ..noise import gumbel_noise
 from ..rounding import cdiv, next_power_of_2
 from ..trees import Trees
 from .calibration import LANES, OTHER, RECALLED, STRIDE, Calibration, Evidence, features_of
@@ -28,6 +31,10 @@ _NAT = tl.constexpr(1024)  # units of cost
 _MAX_COST = tl.constexpr(2**18 - 2)
 _FORBIDDEN = tl.constexpr(5.0)  # off the logit of a token that its grammar will probably forbid
 _FLOOR = tl.constexpr(-30.0)  # of a log-probability
+
+# A token of the lookup's that is no successor has this log-probability, or that if there are none.
+_UNLISTED, _ALONE = tl.constexpr(-4.0), tl.constexpr(-2.0)
+_MEAN_NOISE = tl.constexpr(0.5772)
 
 
 class Scratch(NamedTuple):
@@ -70,6 +77,26 @@ def _with_lookup(token: tl.tensor, found: tl.tensor, DRAFTED: tl.constexpr) -> t
     return tl.where(is_found & ((matches & ~taken) >> own_bit != 1), -1, token), matches
 
 
+@triton.jit
+def _as_if_drafted(
+    token: tl.tensor,  # with the lookup's
+    chance: tl.tensor,  # from `successors_of`
+    draw: tl.tuple,  # the temperature, the seed and the position
+    NOISED_ARGMAX: tl.constexpr,
+    USE_FP64: tl.constexpr,
+) -> tl.tensor:
+    """A node's successors get the scores that `shortlist` gives to a drafter's tokens."""
+    is_other, listed = tl.arange(0, LANES)[None, :] == OTHER, tl.sum(chance, 1)[:, None]
+    scores = tl.where(chance > 0, tl.log(chance), tl.where(listed > 0, _UNLISTED, _ALONE))
+    scores = tl.where(is_other, tl.log(tl.maximum(1 - listed, 0.01)), scores)
+    if tl.max(draw[0]) > 0:
+        noise = gumbel_noise(tl.maximum(token, 0), draw[1], draw[2], NOISED_ARGMAX, USE_FP64)
+        scores += draw[0] * tl.where(is_other, _MEAN_NOISE, noise.to(tl.float32))
+    scores = tl.where((token >= 0) | is_other, scores, -1e4)
+    scores -= tl.max(scores, 1)[:, None]
+    return tl.maximum(scores - tl.log(tl.sum(tl.exp(scores), 1))[:, None], _FLOOR)
+
+
 @triton.jit(
     do_not_specialize=["requests", "nodes", "lists"],
     do_not_specialize_on_alignment=["idx_mapping_ptr"],
@@ -95,6 +122,11 @@ def _tuned_kernel(
     memory: tl.tuple,  # or None
     sketches: tl.tuple,  # or None
     grammars_ptr: tl.tensor,
+    successors: tl.tuple,  # or None
+    NOISED_ARGMAX: tl.constexpr,
+    USE_FP64: tl.constexpr,
+    SHARED_ENTRIES: tl.constexpr,
+    OWN_ENTRIES: tl.constexpr,
     IS_PATH: tl.constexpr,
     VOCABULARY: tl.constexpr,
     SIZE: tl.constexpr,
@@ -112,7 +144,8 @@ def _tuned_kernel(
     ]
     slot = tl.load(idx_mapping_ptr + request)
     is_chain = tl.load(is_chain_ptr + slot) != 0
-    first_kind = 2 * (tl.load(temperatures_ptr + slot) > 0).to(tl.int32)
+    temperature = tl.load(temperatures_ptr + slot)
+    first_kind = 2 * (temperature > 0).to(tl.int32)
     lane, node = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[None, :]
     order, is_lookup = tl.maximum(lane - OTHER - 1, 0), lane > OTHER
     DRAFTED: tl.constexpr = OTHER if memory is None else RECALLED  # the drafter's lanes
@@ -123,6 +156,8 @@ def _tuned_kernel(
     if sketches is not None:
         grammar, owner = tl.load(grammars_ptr + request), tl.load(sketches[3] + slot)
         written = tl.load(sketches[4])
+    if successors is not None:
+        seed, root_position = tl.load(successors[2] + slot), tl.load(successors[3] + slot) - 1
 
     # Each node's best open child, and the key that the node itself was taken with.
     offers = tl.full([REQUESTS, BLOCK], _NONE, tl.int32)
@@ -159,9 +194,19 @@ def _tuned_kernel(
         drafted = tl.where(lane == OTHER, rest[:, None], drafted)
         if memory is not None:
             drafted = tl.where(is_recalled & (own_list >= 0), last - 1, drafted)
+        if successors is not None:
+            is_undrafted = (own_list < 0) & ~is_chain
+            successor, chance = successors_of(
+                successors, slot, hashes, is_undrafted, OTHER + 1, SHARED_ENTRIES, OWN_ENTRIES
+            )
+            token = tl.where(is_undrafted, successor, token)
         token, matches = _with_lookup(token, found, DRAFTED)
         # The target cannot embed a prompt's media placeholder, or a drafter's padding.
         token = tl.where(token < VOCABULARY, token, -1)
+        if successors is not None:
+            draw = (temperature, seed, root_position + depth)
+            scores = _as_if_drafted(token, chance, draw, NOISED_ARGMAX, USE_FP64)
+            drafted = tl.where(own_list < 0, scores, drafted)
 
         kind = first_kind + (own_list < 0).to(tl.int32)
         features = features_of(drafted, matches, depth + 1, memory is not None)
@@ -236,6 +281,7 @@ def build_tuned(
     grammar_sketches: GrammarSketches | None = None,
     vocabulary: int = MAX_VOCABULARY,  # the target's. No node gets a token past it.
     is_path: bool = False,  # each node gets only its likeliest child
+    successors: Successors | None = None,
 ) -> Tensor:
     """The parents go to `trees`. The tokens are returned as [requests, N], likeliest first."""
     assert choices.tokens.is_contiguous() and choices.scores.is_contiguous()
@@ -245,6 +291,11 @@ def build_tuned(
     if grammar_sketches:
         kept, grammars, owners = grammar_sketches
         sketches = (kept.table, kept.bits, kept.owners, owners, kept.latest)
+    learned: tuple[Any, ...] = (None, None, False, 0, 0)
+    if successors:
+        shared, own, noise = successors.shared, successors.own, successors.noise
+        pointers = (shared, own, noise.seeds, lookup.lengths)
+        learned = (pointers, noise.argmax, noise.use_fp64, len(shared), own.shape[2])
     _tuned_kernel[(cdiv(len(idx_mapping), tile),)](
         drafts,
         *choices,
@@ -265,6 +316,7 @@ def build_tuned(
         memory and (memory.table, memory.owners, memory.expired),
         sketches,
         grammars,
+        *learned,
         IS_PATH=is_path,
         VOCABULARY=vocabulary,
         SIZE=trees.size,

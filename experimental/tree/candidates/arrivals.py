@@ -11,6 +11,7 @@ class Arrival(NamedTuple):
     slot: int
     temperature: float  # at which to rank its candidates
     owner: int  # of its masks, and with --memory of its answer
+    seed: int = 0
 
 
 class Arrivals:

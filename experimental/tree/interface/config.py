@@ -7,6 +7,7 @@ from ..adapters.config import (
     StandaloneTreeConfig,
     shape_of,
 )
+from ..adapters.graph_limits import ranks_step_together
 from ..shape import DEFAULT_WIDTH
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "Gemma4TreeConfig",
     "MTPTreeConfig",
     "StandaloneTreeConfig",
+    "ranks_step_together",
     "shape_of",
 ]

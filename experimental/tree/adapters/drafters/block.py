@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
+from ..graph_limits import ranks_step_together
 from .backlog import MOST_ROWS, Backlog
 from .speculator import TreeSpeculator
 
@@ -100,6 +101,8 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
         window frees blocks while their request runs on, which another KV group could then get.
         """
         groups = [group for each in self.attn_groups for group in each]
+        if ranks_step_together(self.vllm_config):  # and so must all call the drafter
+            return False
         if self.vllm_config.kv_transfer_config or any(each.kernel_block_stride for each in groups):
             return False
         layers = self.vllm_config.compilation_config.static_forward_context

@@ -61,7 +61,10 @@ class TreeSpeculator(DraftModelSpeculator):
         is_too_many = input_batch.num_reqs * self.num_query_per_req > self.max_num_tokens
         if is_too_many or (is_unbounded and not self._has_room_for(input_batch)):
             return self.draft_tokens[: input_batch.num_reqs]
-        depth = 0 if num_speculative_tokens == 0 else self.shape.depth
+        # A MoE's data-parallel ranks all run the drafter if any of them wants drafts.
+        ranks = kwargs.get("dp_sync_state")
+        is_skipped = ranks.skip_drafts if ranks else num_speculative_tokens == 0
+        depth = 0 if is_skipped else self.shape.depth
         return super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
 
     def candidates(self, num_reqs: int, max_depth: int, graphs: StageGraphs) -> Candidates:

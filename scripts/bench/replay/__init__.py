@@ -1,0 +1,1 @@
+"""The `replay` command counts tokens a step on models that are too large for the emulator."""
