@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from ..batch import Plan, StepResult
-from ..sizing.costs import Step
+from ..sizing.costs import Step, rounded
 
 
 class TimedStep(NamedTuple):
@@ -42,7 +42,10 @@ class StepTimer:
         prefills = {name: rows[name] for name in undrafted if rows[name] > 1 or name in new}
         decoding = [self.requests[name] for name in rows.keys() - prefills if name in self.requests]
         nodes = plan.next_mean_nodes or plan.nodes
-        ran = Step(len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()))
+        context = rounded(sum(request.num_computed_tokens for request in decoding))
+        ran = Step(
+            len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()), context
+        )
         timed = TimedStep(ran, now - start, _generated(decoding), len(prefills), plan.regime)
         self.last = timed, decoding
 

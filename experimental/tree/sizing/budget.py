@@ -4,13 +4,12 @@ Throughput is acceptance length, from `Gains`, over step time, from `Costs`. Bot
 steps that run, so `Trials` gives a few steps to sizes that do not look best.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .costs import Costs, Graphs, Step
+from .costs import Costs, Graphs, Step, rounded
 from .gains import Gains
 from .payoff import Payoff
 from .trials import Trials
@@ -38,6 +37,7 @@ class Budget:
         self.gains = Gains(sizes)
         self.costs = Costs(graphs or Graphs(max_rows, max_rows), has_drafter)
         self.recent = np.zeros(3)  # tokens generated, prefills, and the rows of those
+        self.context = 0.0  # the mean of the last step's decoding requests
         self.trials, self.payoff = Trials(), Payoff(self.costs)
         self.choice = _Choice(0, 0, 0, 0)
 
@@ -57,6 +57,8 @@ class Budget:
         """`tokens` counts what the step's decoding requests gained."""
         self.costs.observe(step, seconds)
         self.payoff.observe(step, seconds, tokens)
+        if step.requests:
+            self.context = step.context / step.requests
         self.recent = (1 - 1 / _RECENT_STEPS) * self.recent + (tokens, prefills, step.prefill)
 
     def _choose_anew(self, batch: int, sizes: list[int]) -> int:
@@ -77,17 +79,15 @@ class Budget:
 
         A size that generates more tokens ends requests sooner, so more of its steps hold a prefill.
         """
-        terms = self.costs.terms([Step.steady(batch, nodes) for nodes in sizes])
+        context = rounded(batch * self.context)
+        terms = self.costs.terms([Step.steady(batch, nodes, 0, context) for nodes in sizes])
         generated, prefills, rows = self.recent.tolist()
         if prefills < 0.1 or generated < 1:
             return terms
         arrivals = np.array(tokens) * (batch * prefills / generated)
         shares = -np.expm1(-arrivals)
         lengths = (arrivals / shares * (rows / prefills)).tolist()
-        mixed = [Step.steady(batch, n, _rounded(p)) for n, p in zip(sizes, lengths, strict=True)]
+        mixed = [
+            Step.steady(batch, n, rounded(p), context) for n, p in zip(sizes, lengths, strict=True)
+        ]
         return terms + shares[:, None] * (self.costs.terms(mixed) - terms)
-
-
-def _rounded(rows: float) -> int:
-    """Rows are rounded to eight values in each doubling, so that steps recur in the cache."""
-    return round(2 ** (round(8 * math.log2(max(rows, 1))) / 8))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 _ROWS_IN_A_UNIT = 300  # about as many take as long to compute as the weights take to read
+_CONTEXT_IN_A_UNIT = 150_000  # tokens, whose KV takes about as long to read as the weights do
 _DOUBLINGS = 14  # of the rows, each with a correction of its own
 _FIRST_WINDOWS = 5  # whose median gives the unit of time
 _LONGEST_WINDOW = 8  # steps
@@ -31,10 +32,11 @@ class Step(NamedTuple):
     nodes: int  # that are drafted for each, to be verified in the next step
     drafts: int  # rows, of all the requests together
     prefill: int = 0  # rows
+    context: int = 0  # tokens, of the decoding requests together
 
     @classmethod
-    def steady(cls, requests: int, nodes: int, prefill: int = 0) -> "Step":
-        return cls(requests, nodes, requests * nodes, prefill)
+    def steady(cls, requests: int, nodes: int, prefill: int = 0, context: int = 0) -> "Step":
+        return cls(requests, nodes, requests * nodes, prefill, context)
 
     @property
     def rows(self) -> int:
@@ -58,6 +60,7 @@ def _terms(step: Step, has_graph: bool) -> list[tuple[float, float, float]]:
     """
     rows, drafts, requests = step.rows / _ROWS_IN_A_UNIT, step.nodes > 0, step.requests / 100
     doublings = math.log2(max(step.rows, 1))
+    context, own_nodes = step.context / _CONTEXT_IN_A_UNIT, step.drafts / max(step.requests, 1)
     return [
         (1, 1.0, 0.2),
         (drafts, 0.25, 0.3),
@@ -76,6 +79,10 @@ def _terms(step: Step, has_graph: bool) -> list[tuple[float, float, float]]:
         ((step.drafts > 0) * requests, 0.0, 0.3),
         (step.drafts > 0 and not drafts, 0.05, 0.3),
         (0 if has_graph else min(rows, 4), 0.0, 0.5),  # rows are free while the GPU awaits the CPU
+        # Attention reads the context, the drafter reads its own, and each node computes with it.
+        (context, 0.7, 0.7),
+        (context * drafts, 0.1, 0.3),
+        (context * own_nodes / 64, 0.5, 0.7),
         *(
             (min(max(doublings - n, 0), 1), 0.0, 0.02 + 0.3 * 2**n / _ROWS_IN_A_UNIT)
             for n in range(_DOUBLINGS)
@@ -199,3 +206,8 @@ class Costs:
         pace = self._pace(terms)
         self.weights += _FORGETTING * (pace * self.first_weights - self.weights)
         self.covariance += _FORGETTING * (pace**2 * self.first_covariance - self.covariance)
+
+
+def rounded(count: float) -> int:
+    """A count is rounded to eight values in each doubling, so that steps recur in the cache."""
+    return round(2 ** (round(8 * math.log2(max(count, 1))) / 8))

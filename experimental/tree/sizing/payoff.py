@@ -79,10 +79,10 @@ class Payoff:
             return None
         timed, their_seconds = zip(*timings, strict=True)
         unit = statistics.median((np.array(their_seconds) / self._times(timed)).tolist())
-        decodes = self._times([Step(each.requests, 0, 0) for each in steps])
+        decodes = self._times([each._replace(nodes=0, drafts=0, prefill=0) for each in steps])
         counts = np.array(gained) / [each.requests or math.inf for each in steps]
         # What a prefill adds is much the same beside trees, so these steps give its unit.
-        whole = self._times([Step(each.requests, 0, 0, each.prefill) for each in steps])
+        whole = self._times([each._replace(nodes=0, drafts=0) for each in steps])
         prefills = whole - decodes * [each.requests > 0 for each in steps]
         return float(unit * counts @ decodes + seconds * prefills.sum() / self._times(steps).sum())
 

@@ -71,6 +71,7 @@ class Service:
         self.rivals = 0  # other processes that take turns on the GPU
         self.with_grammars = 0  # the share of the requests
         self.mask_ms = 0.1  # on the CPU, for each of their rows
+        self.context = 0  # tokens of each request
         self.stalls = 0.001  # the share of steps that the CPU holds up
         self.verified, self.accepted = [0] * 64, [0] * 64
         self.left, self.nodes = [], 0  # each request's tokens to come, and the drafts that it has
@@ -123,6 +124,10 @@ class Service:
         nodes = self.budget.choose(requests + arrivals, 63) if self.pinned is None else self.pinned
         step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
         gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
+        # Qwen3-8B's KV is read at 3 TB/s, until the products take longer. DFlash has 5 layers.
+        attention = max(1, (self.nodes + 1) / 28) + 5 / 36 * (nodes > 0)
+        gpu += requests * self.context * 147e3 / 3e12 * attention
+        step = step._replace(context=requests * self.context)
         cpu += self.with_grammars * (requests + step.drafts) * self.mask_ms / 1000
         gpu *= 1 + self.rivals * self.random.uniform(0.5, 1.5)
         cpu += 0.05 * (self.random.random() < self.stalls)

@@ -13,11 +13,12 @@ QUIET, BUSY, CHATTING = (1, "copying"), (64, "guessing"), (8, "chat")
 
 
 @functools.cache
-def pinned(machine, users, traffic, prompt=40):
+def pinned(machine, users, traffic, prompt=40, context=0):
     """The throughput at each size."""
     speeds = []
     for nodes in (n for n in SIZES if users * (n + 1) <= 1024):
         service = Service(machine, seed=1, pinned=nodes)
+        service.context = context
         service.run(4, users, traffic, prompt)
         speeds.append(service.run(12, users, traffic, prompt)[0])
     return speeds
@@ -55,6 +56,18 @@ def test_two_seconds_after_a_change_of_load_or_traffic_it_has_followed(before, a
     service.run(6, *before)
     service.run(2, *after)
     assert service.run(6, *after)[0] > 0.97 * max(pinned("dense", *after))
+
+
+@pytest.mark.parametrize("load", [(4, "chat"), (1, "guessing")], ids=str)
+def test_it_follows_short_and_long_contexts_that_take_turns_every_two_seconds(load):
+    """With no term for the context, the long ones got 0.92 and 0.87."""
+    speeds = {500: [], 128_000: []}
+    for seed in range(4):
+        service = Service("H100", seed)
+        for service.context in [*speeds] * 6:
+            speeds[service.context].append(service.run(2, *load)[0])
+    for context, own in speeds.items():
+        assert statistics.mean(own) > 0.94 * max(pinned("H100", *load, context=context))
 
 
 @pytest.mark.parametrize("machine", ["whole graphs", "slow CPU"])
