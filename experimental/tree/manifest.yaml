@@ -27,6 +27,11 @@ settings:
     choices: [auto, "off"]
     needs: tree
     help: "run a large DFlash drafter in fp8 on Hopper (default: auto)"
+  drafter_window:
+    whole: [64, 1048576]
+    needs: tree
+    metavar: TOKENS
+    help: "the latest tokens that a DFlash drafter attends to (default: all)"
   memory:
     whole: [0, 8388608]
     needs: tree

@@ -26,7 +26,7 @@ class Pair(BaseModel, extra="forbid"):
 
     target: str
     drafter: str | None = None  # the target's name stands for its own MTP head
-    changes: dict[str, Any] = {}  # to the target's config
+    changes: dict[str, Any] = {}  # to the target's config; the drafter gets its longest context
     kv_gib: float = Field(3, gt=0)
 
     @field_validator("target", "drafter")
@@ -40,7 +40,9 @@ class Pair(BaseModel, extra="forbid"):
         model = shapes.write_config(folder / "target", getattr(shapes, self.target) | self.changes)
         if self.drafter in (None, self.target):
             return model, self.drafter and model
-        return model, shapes.write_config(folder / "drafter", getattr(shapes, str(self.drafter)))
+        longest = {name: each for name, each in self.changes.items() if "max_position" in name}
+        drafter = getattr(shapes, str(self.drafter)) | longest
+        return model, shapes.write_config(folder / "drafter", drafter)
 
 
 class Load(BaseModel, extra="forbid"):

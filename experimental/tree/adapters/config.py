@@ -33,6 +33,7 @@ from graft.settings import Settings
 from ..shape import PATH, Shape
 from .drafters.fit import check_drafter, why_unfit
 from .drafters.precision import quantize_drafter
+from .drafters.window import give_window
 from .graph_limits import (
     GRAPH_TOKENS,
     is_small_gpu,
@@ -185,6 +186,8 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
         check_drafter(spec, shape.depth)
     if spec.custom_method == "graft_tree_dflash" and settings.quantize_drafter != "off":
         quantize_drafter(config)
+    if settings.drafter_window:
+        give_window(spec, settings.drafter_window)
     is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
     may_share = is_open and not is_path and not ranks_step_together(config)
     shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))

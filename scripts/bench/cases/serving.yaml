@@ -25,6 +25,12 @@ records:
             name: {type: string, maxLength: 12}
             kind: {enum: [file, folder, link]}
             count: {type: integer, minimum: 0, maximum: 999}
+brief:
+  about: 400 tokens of Python to continue for 96 tokens, at temperature 1
+  prompt_tokens: 400
+  takes_own_prompts: false
+  sampling: {<<: *unfiltered, max_tokens: 96}
+  most_users: 64
 long:
   about: 2,000 tokens of Python to continue, at temperature 1
   prompt_tokens: 2000

@@ -38,6 +38,23 @@ no-acceptance:
     graft: {graft: {tree: best-first}}
     stock chain: {}
     stock adaptive: {chain: {enable_adaptive_verification: true}}
+long:
+  title: "Long contexts: ms a step"
+  method: All sides that draft have a DFlash drafter, which is always wrong.
+  pairs:
+    Qwen3-8B:
+      {target: QWEN3_8B, drafter: QWEN3_8B_DFLASH, kv_gib: 21, changes: &far {max_position_embeddings: 131072}}
+    Qwen3.5-9B: {target: QWEN3_5_9B, drafter: QWEN3_5_9B_DFLASH, kv_gib: 10, changes: *far}
+  prepare: [scramble]
+  tokens: 48
+  rounds: 2
+  together: 1
+  loads: [{batch: 1, context: [32000, 128000]}]
+  engines:
+    no speculation: {chain: null}
+    stock chain of 15: {}
+    graft: {graft: {tree: best-first}, controls: [nodes auto, nodes 31]}
+    window: {graft: {tree: best-first, nodes: 31, drafter_window: 4096}}
 
 hybrid: &hybrid
   title: "Hybrids: ms a step"

@@ -27,7 +27,7 @@ class Case(BaseModel, extra="forbid"):
 
 def requests(case: Case, tokens: int, seed: str, own: list[Prompt]) -> list[Request]:
     """The prompts are pieces of Python's standard library, unless the user has given some."""
-    fields, chance = case.sampling | {"max_tokens": tokens}, random.Random(seed)
+    fields, chance = {"max_tokens": tokens} | case.sampling, random.Random(seed)
     if own and case.takes_own_prompts:
         return [Request.of(prompt, fields) for prompt in chance.sample(own, len(own))]
     text, length = _corpus(), _CHARACTERS_A_TOKEN * case.prompt_tokens
@@ -38,7 +38,7 @@ def requests(case: Case, tokens: int, seed: str, own: list[Prompt]) -> list[Requ
 
 def turns(case: Case, tokens: int, seed: str, is_chat: bool) -> list[Request]:
     """The requests are whole conversations, in order."""
-    fields, chance = case.sampling | {"max_tokens": tokens}, random.Random(seed)
+    fields, chance = {"max_tokens": tokens} | case.sampling, random.Random(seed)
     every = (turn for _ in range(_REQUESTS // 4) for turn in agent.conversation(chance))
     return [
         Request.of(turn.messages if is_chat else turn.as_text(), fields).changed(
