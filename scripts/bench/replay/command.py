@@ -12,7 +12,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt
 
@@ -32,6 +32,7 @@ class Case(BaseModel, extra="forbid"):
     title: str
     method: str = ""
     model: str
+    dtype: Literal["float32", "bfloat16"] = "float32"
     table_tokens: PositiveInt  # that the model writes for the shared table
     questions: PositiveInt  # of each task, evenly spaced
     tokens: PositiveInt  # in an answer, at most
@@ -81,7 +82,7 @@ def _rows(case: Case, tasks: dict[str, list[str]], kept: Path) -> Iterator[Row]:
 
     interpreter.install()
     torch.manual_seed(0)
-    target, tokenizer = Target(case.model), AutoTokenizer.from_pretrained(case.model)
+    target, tokenizer = Target(case.model, case.dtype), AutoTokenizer.from_pretrained(case.model)
 
     def encode(chat: Any) -> list[int]:
         tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)

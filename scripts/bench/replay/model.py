@@ -1,4 +1,4 @@
-"""The target runs in Transformers here, in float32 on the CPU, with a mask for each tree."""
+"""The target runs in Transformers here, on the CPU, with a mask for each tree."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,8 @@ from graft.experimental.tree.successors.table import WIDTH
 
 
 class Target:
-    def __init__(self, name: str) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    def __init__(self, name: str, dtype: str = "float32") -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
         self.model.requires_grad_(False)
         ends = self.model.generation_config.eos_token_id
         self.ends = set(ends if isinstance(ends, list) else [ends])
@@ -27,7 +27,7 @@ class Target:
         answers: list[list[tuple[Tensor, ...]]] = [[] for _ in prompts]
         for _ in range(tokens):
             output = self.model(ids, mask, positions, cache, logits_to_keep=1)
-            logprobs, cache = output.logits[:, 0].log_softmax(1), output.past_key_values
+            logprobs, cache = output.logits[:, 0].float().log_softmax(1), output.past_key_values
             ids = torch.multinomial((logprobs / temperature).softmax(1), 1)
             best = logprobs.topk(WIDTH)
             for index, *row in zip(live, ids, best.indices, best.values, strict=True):
@@ -47,7 +47,7 @@ class Target:
     def prefill(self, prompt: list[int]) -> tuple[Tensor, Any]:
         """The result is the last row's logits, and the cache."""
         output = self.model(torch.tensor([prompt]), logits_to_keep=1)
-        return output.logits[0], output.past_key_values
+        return output.logits[0].float(), output.past_key_values
 
     def verify(self, cache: Any, tokens: Tensor, parents: list[int]) -> Tensor:
         """The root and the nodes get their logits. The cache takes in all of them."""
@@ -56,7 +56,8 @@ class Target:
             sees[node] |= sees[parent].clone()
         mask = torch.cat([sees.new_ones(len(tokens), context), sees], 1)[None, None]
         positions = context + sees.sum(1) - 1
-        return self.model(tokens.clamp(min=0)[None], mask, positions[None], cache).logits[0]
+        output = self.model(tokens.clamp(min=0)[None], mask, positions[None], cache)
+        return output.logits[0].float()
 
     @staticmethod
     def commit(cache: Any, rows: int, path: list[int]) -> None:
