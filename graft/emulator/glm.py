@@ -1,4 +1,7 @@
-"""GLM-5.3-Flash runs in float32, but for its indexer's keys and queries, which are bfloat16."""
+"""GLM-5.3-Flash runs in float32, but for its indexer's keys and queries, which are bfloat16.
+
+Uses vllm.models.glm5next.common.attention.Indexer
+"""
 
 import functools
 from typing import Any

@@ -27,7 +27,7 @@ def install() -> None:
 def stand_in_for(module: Any) -> None:
     """An indexer's module has imported DeepGEMM's kernels for the scores."""
     module.ops = _custom_ops
-    module.fp8_fp4_mqa_logits, module.fp8_fp4_paged_mqa_logits = _prefill_scores, _decode_scores
+    vars(module).update(fp8_fp4_mqa_logits=_prefill_scores, fp8_fp4_paged_mqa_logits=_decode_scores)
 
 
 def _read(cache: Tensor, blocks: Tensor, length: int) -> list[Tensor]:

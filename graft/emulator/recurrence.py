@@ -39,8 +39,9 @@ def stand_in_for(*modules: Any, decode: Any) -> None:
     # The decode kernel's module may have taken Triton's functions before the interpreter's.
     decode.exp, decode.log = tl.exp, tl.log
     for module in modules:
-        module.causal_conv1d_fn = _convolve
-        module.gather_initial_states, module.scatter_states = _gather, _scatter
+        vars(module).update(
+            causal_conv1d_fn=_convolve, gather_initial_states=_gather, scatter_states=_scatter
+        )
 
 
 def _convolve(

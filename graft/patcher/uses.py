@@ -78,6 +78,10 @@ class UseFinder:
                     pass
                 case _:
                     self._read(each, scope)
+        # A local that only an assertion gives a type is taken to be of one of the file's classes.
+        for own in (each for each in scopes_in(module) if each.is_class):
+            self._use(Symbol(own, name) for name in self.untyped & own.bindings.keys())
+            self.untyped -= own.bindings.keys()
 
     def guess_untyped(self, known: Iterable[Scope]) -> None:
         """Record each untyped attribute in every known class that has it, to be safe."""

@@ -30,6 +30,7 @@ FOREIGN_TYPES = (
 FOREIGN_NAMES = {
     *("__dataclass_fields__", "__path__", "__wrapped__"),
     "model_tag",  # of parsed flags
+    "chat_template",  # Transformers
     "deep_copy",  # llguidance
     *("accept_string", "fill_next_token_bitmask", "is_completed", "rollback"),  # xgrammar
     *("decoded_vocab", "tokenizer_info", "traverse_draft_tree"),  # xgrammar
@@ -57,7 +58,8 @@ def test_every_attribute_is_vllms_or_ours_or_another_librarys(found):
         *(name for kind in FOREIGN_TYPES for name in dir(kind)),
         *(setting.name for setting in dataclasses.fields(Settings)),
         *FOREIGN_NAMES,
-        *("EXPERIMENT", "KIND", "add_arguments"),  # of our modules that are imported by name
+        # These are of our modules that are imported by name.
+        *("EXPERIMENT", "KIND", "add_arguments", "install", "learn"),
     }
     unexplained = [
         f"{file}: {', '.join(names)}"

@@ -71,4 +71,4 @@ def test_with_memory_it_builds_trees_both_with_a_grammars_sketches_and_without(m
         warmup = importlib.import_module("vllm.v1.worker.gpu.warmup")
         monkeypatch.setattr(tuned, "build_tuned", build := mock.Mock(wraps=tuned.build_tuned))
         warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
-    assert {call.args[-2] is None for call in build.call_args_list} == {True, False}
+    assert {call.args[-4] is None for call in build.call_args_list} == {True, False}

@@ -86,5 +86,5 @@ def test_dspine_is_refused_at_another_depth_than_its_own(models, depth, nodes):
 def test_another_dspark_architecture_is_refused(models, tmp_path):
     config = json.loads(Path(models.dspark, "config.json").read_text())
     other = write_config(tmp_path / "other", config | {"architectures": ["K3DSparkModel"]})
-    with pytest.raises(ValueError, match="is a K3DSparkModel"):
+    with pytest.raises(ValueError, match="the DSpark drafter K3DSparkModel"):
         configure(models, other, tree="star")

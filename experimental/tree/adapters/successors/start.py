@@ -1,4 +1,8 @@
-"""A server gets its table of successors as it starts: the user's, a cached one or a new one."""
+"""A server gets its table of successors as it starts: the user's, a cached one or a new one.
+
+Uses vllm.v1.worker.gpu_worker.Worker
+Uses vllm.v1.worker.gpu.model_runner.GPUModelRunner
+"""
 
 import hashlib
 import json

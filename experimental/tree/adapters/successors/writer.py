@@ -1,4 +1,8 @@
-"""`Writer` steps the engine itself, so it must be the only source of requests."""
+"""`Writer` steps the engine itself, so it must be the only source of requests.
+
+Uses vllm.tokenizers.protocol.TokenizerLike
+Uses vllm.v1.engine.EngineCoreOutput
+"""
 
 import hashlib
 import itertools

@@ -1,6 +1,7 @@
 """The trees' rows take the layer's way for decodes, up to the backend.
 
 Mirrors vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention._attention
+Uses vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention
 """
 
 from typing import Any
@@ -25,7 +26,7 @@ class TreeKimiAttention(TreeLatentAttention):
         positions, query, latent, k_pe = (each[:tokens] for each in tensors)
         context, name = get_forward_context(), layer.layer_name
         q_nope, q_pe = query.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 2)
-        absorbed = torch.bmm(q_nope.transpose(0, 1), layer.W_UK_T).transpose(0, 1)
+        absorbed = torch.bmm(q_nope.transpose(0, 1), layer.get_parameter("W_UK_T")).transpose(0, 1)
         rope = (positions, layer.rotary_emb.cos_sin_cache) if layer.rotary_emb else (None, None)
         slots = context.slot_mapping[name][:tokens]
         query = layer._decode_concat_cache(absorbed, q_pe, latent, k_pe, *rope, slots)

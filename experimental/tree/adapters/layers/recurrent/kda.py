@@ -3,6 +3,9 @@
 Mirrors vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn.KimiGatedDeltaNetAttention._forward
 Mirrors vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention._forward
 Mirrors vllm.models.glm5next.common.kda.Glm5NextLinearAttention._forward
+Uses vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn.KimiGatedDeltaNetAttention
+Uses vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention
+Uses vllm.models.glm5next.common.kda.Glm5NextLinearAttention
 """  # noqa: E501
 
 from torch import Tensor
