@@ -19,11 +19,15 @@ COPY --from=chosen /chosen /opt/graft/experimental
 ARG STOCK=0
 RUN uv pip list --system --format freeze > /tmp/base.txt \
     && uv pip install --system --constraint /tmp/base.txt \
-        aiohttp "cuda-core>=1" jinja2 matplotlib scipy tabulate tqdm \
+        aiohttp "cuda-core>=1" jinja2 matplotlib pytest scipy tabulate tqdm \
     && python3 -c "from cuda.core import ObjectCode, Program, ProgramOptions" \
     && python3 -c "from cuda.bindings import driver, nvrtc" \
     && uv pip install --system --no-deps --no-build-isolation --editable /opt/graft \
     && if [ "${STOCK}" = 1 ]; then graft patch --check; else graft patch; fi
+
+# `graft selftest` runs these.
+COPY tests /opt/graft/tests
+COPY scripts /opt/graft/scripts
 
 ARG EXPERIMENTS=
 ARG FLAGS=

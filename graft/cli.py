@@ -22,6 +22,7 @@ _COMMANDS = {
         "sweep a running server's settings, and keep the best if it wins",
     ),
     "drift": ("graft.client.drift", "check that a server repeats itself"),
+    "selftest": ("graft.selftest.command", "check the kernels and tiny engines on this card"),
     "learn": ("graft.learn", "make a table of successors, which draft where no drafter does"),
 }
 _LAUNCHERS = {

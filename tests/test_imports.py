@@ -26,6 +26,7 @@ PARTS = {
     "learn": (*BASE, "client", "emulator"),
     "patcher": BASE,
     "patches": ("patcher",),
+    "selftest": (*BASE, "emulator", "launch"),
     "topk": FOR_EXPERIMENTS,
     "cli": (*BASE, "client", "launch", "patcher"),
     "__main__": ("cli",),

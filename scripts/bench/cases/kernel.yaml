@@ -3,7 +3,7 @@ attention:
   title: "Tree attention: µs a layer"
   method: >-
     The data is random, in Qwen3-8B's shape, and the KV is not in the L2 cache. Stock is causal
-    FlashAttention 3 on as many rows. A request's rows are its nodes plus one.
+    FlashAttention on as many rows. A request's rows are its nodes plus one.
   kernel: attention
   ratios: &to-stock {graft: stock}
   loads:

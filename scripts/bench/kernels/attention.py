@@ -1,8 +1,11 @@
-"""This module times one layer's tree attention at Qwen3-8B's shape, beside FlashAttention 3."""
+"""This module times one layer's tree attention at Qwen3-8B's shape, beside FlashAttention."""
+
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
+from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
 from graft.experimental.tree.adapters.layers.attention.kind import backend_for
@@ -28,13 +31,16 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
     places, trees = placed(rows, rows, table, context, room=63)  # chains, so that both agree
     query = random(batch * rows, HEADS, HEAD_DIM)
     output = torch.empty_like(query)
-    schedule = get_scheduler_metadata(
-        *(batch, rows, length, HEADS, KV_HEADS, HEAD_DIM, places.seq_lens),
-        cu_seqlens_q=places.query_start_loc,
-        page_size=PAGE,
-        causal=True,
-        num_splits=FLASH_SPLITS,
-    )
+    options: dict[str, Any] = {"fa_version": get_flash_attn_version()}
+    if options["fa_version"] == 3:
+        options["num_splits"] = FLASH_SPLITS
+        options["scheduler_metadata"] = get_scheduler_metadata(
+            *(batch, rows, length, HEADS, KV_HEADS, HEAD_DIM, places.seq_lens),
+            cu_seqlens_q=places.query_start_loc,
+            page_size=PAGE,
+            causal=True,
+            num_splits=FLASH_SPLITS,
+        )
 
     def stock(cache: Tensor) -> None:
         keys, values = cache.transpose(1, 2).split(HEAD_DIM, -1)
@@ -44,9 +50,7 @@ def measure(batch: PositiveInt, rows: PositiveInt, context: PositiveInt) -> dict
             causal=True,
             block_table=table,
             out=output,
-            scheduler_metadata=schedule,
-            num_splits=FLASH_SPLITS,
-            fa_version=3,
+            **options,
         )
 
     spec = LayerSpec(query.device, query.dtype, HEADS, KV_HEADS, HEAD_DIM, PAGE, HEAD_DIM**-0.5)
