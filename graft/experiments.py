@@ -48,12 +48,20 @@ class StepHooks:
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         """A step begins while the KV blocks freed since the last one still have no new owner."""
 
+    def order_batch(self, scheduled: SchedulerOutput, req_ids: list[str]) -> list[str]:
+        """The requests that have drafts must still come first."""
+        return req_ids
+
     def count_tokens(self, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None) -> int:
         """The step runs the rows returned. If they are fewer, `share_rows` must share them out."""
         return num_tokens
 
     def share_rows(self, stock: Any) -> Any:
         """The returned object replaces vLLM's adaptive verification in this step's batch."""
+        return stock
+
+    def lora_inputs(self, batch: InputBatch, stock: Any) -> Any:
+        """vLLM's `make_lora_inputs` gave `stock` for the rows that were scheduled."""
         return stock
 
     def see_batch(

@@ -302,6 +302,14 @@ def begin_step(runner: GPUModelRunner, scheduled: SchedulerOutput) -> None:
             step.begin_step(scheduled)
 
 
+def order_batch(
+    runner: GPUModelRunner, scheduled: SchedulerOutput, req_ids: list[str]
+) -> list[str]:
+    for step in RunnerState.of(runner).steps:
+        req_ids = step.order_batch(scheduled, req_ids)
+    return req_ids
+
+
 def count_tokens(
     runner: GPUModelRunner, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None
 ) -> int:
@@ -313,6 +321,12 @@ def count_tokens(
 def share_rows(runner: GPUModelRunner, stock: Any) -> Any:
     for step in RunnerState.of(runner).steps:
         stock = step.share_rows(stock)
+    return stock
+
+
+def lora_inputs(runner: GPUModelRunner, batch: InputBatch, stock: Any) -> Any:
+    for step in RunnerState.of(runner).steps:
+        stock = step.lora_inputs(batch, stock)
     return stock
 
 

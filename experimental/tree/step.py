@@ -5,6 +5,7 @@ The commit and the build replay as CUDA graphs.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,11 +48,11 @@ class TreeStep:
         if plan.memory and plan.memory.answers:
             self.builder.remember(plan.memory.answers)
 
-    def share(self, layout: Layout, idx_mapping: Tensor, counts: Tensor, *starts: Tensor) -> None:
+    def share(self, layout: Layout, idx_mapping: Tensor, counts: Tensor, *others: Any) -> None:
         """If the plan has a mean, the likeliest nodes get the rows. `share_rows` has the shapes."""
         assert self.builder.survival is not None and layout.mean_nodes
         sizes = (max(1, layout.max_query_len - 1), layout.num_nodes, layout.mean_nodes)
-        share_rows(self.builder.survival, idx_mapping, counts, *sizes, self.node_numbers, *starts)
+        share_rows(self.builder.survival, idx_mapping, counts, *sizes, self.node_numbers, *others)
 
     def place(self, batch: TreeBatch, prefill_len: Tensor) -> None:
         """Each node gets its position and its ancestors. vLLM then runs the target."""

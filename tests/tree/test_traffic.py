@@ -23,6 +23,7 @@ pytestmark = pytest.mark.emulated
 DEPTH, NODES = 4, 15
 SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how grammars are run
     "lora": ("dense", "dflash", "best-first", 12, "xgrammar", "Implicit"),
+    "ragged-lora": ("dense", "standalone", "best-first", 16, "xgrammar", "Letters"),
     "shared-kv": ("shared_kv", "standalone", "star", 24, "guidance", "Letters"),
     "eagle3": ("dense", "eagle3", "best-first", 12, "outlines", "Letters"),
     "moe": ("moe", "dflash2", "best-first", 12, "xgrammar", "Letters"),
@@ -35,7 +36,7 @@ SETUPS = {  # the target, the drafter, the builder, the KV blocks, and how gramm
 THOROUGH = ("sparse", "convolution")
 SYNCHRONOUS = "moe"
 WITH_MEMORY = ("lora", "moe")
-RAGGED = ("eagle3", "moe", "delta", "latent", "sparse")
+RAGGED = ("ragged-lora", "eagle3", "moe", "delta", "latent", "sparse")
 IN_SHARED_GRAPHS = ("shared-kv", "eagle3", "delta", "mamba", "latent", "convolution")
 
 
@@ -71,7 +72,7 @@ def test_every_response_is_the_one_without_speculation(models, monkeypatch, pyte
     target, drafter, builder, blocks, backend, reasoner = SETUPS[setup]
     target, generator = getattr(models, target), random.Random(setup)
     prefix = generator.choices(range(VOCABULARY), k=32)
-    adapter = LoRARequest("adapter", 1, models.lora) if setup == "lora" else None
+    adapter = LoRARequest("adapter", 1, models.lora) if "lora" in setup else None
     count = pytestconfig.option.requests
     requests = [random_request(generator, prefix, adapter, backend) for _ in range(count)]
     if setup in WITH_MEMORY:  # some come again, and some of those from another user

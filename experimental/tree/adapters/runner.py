@@ -30,6 +30,7 @@ from ..candidates.arrivals import Arrival
 from ..sizing.layout import RowLimits, lay_out
 from ..step import TreeStep
 from ..verify.masks import DeviceMasks
+from . import lora
 from .builders import make_builder
 from .config import shape_of
 from .drafters.chain import ChainTreeSpeculator
@@ -57,6 +58,7 @@ class TreeRunner(StepHooks):
     plan: Plan
     layout: Layout = NO_TREES
     may_share_graph = True
+    adapters = np.zeros(1, np.int32)  # each request's LoRA
     batch: TreeBatch
     clues: GrammarClues
     result: StepResult
@@ -76,8 +78,7 @@ class TreeRunner(StepHooks):
         if not isinstance(runner.speculator, TreeSpeculator | LookupSpeculator):
             self.drafter = ForeignDrafter(runner, self.shape.depth)
         builder = make_builder(self.shape, runner, self.drafter.temperatures)
-        # Sharing needs learned chances. With LoRA, vLLM tells each row's adapter on the CPU.
-        can_share = self.shape.is_auto and self.shape.is_calibrated and not runner.lora_config
+        can_share = self.shape.is_auto and self.shape.is_calibrated  # by learned chances
         can_share &= self.drafter.takes_unequal_trees and not self.shape.is_path
         can_share &= not ranks_step_together(runner.vllm_config)
         self.step = TreeStep(builder, self.drafter.temperatures, from_first_rank, can_share)
@@ -150,6 +151,12 @@ class TreeRunner(StepHooks):
         ]
         self.step.begin(self.plan, arrivals)
 
+    def order_batch(self, scheduled: SchedulerOutput, req_ids: list[str]) -> list[str]:
+        if self.runner.lora_config and self.plan.mean_nodes:
+            num_trees = sum(map(bool, scheduled.scheduled_spec_decode_tokens.values()))
+            req_ids, self.adapters = lora.by_adapter(self.runner, req_ids, num_trees)
+        return req_ids
+
     def count_tokens(self, num_reqs: int, num_tokens: int, num_drafts: np.ndarray | None) -> int:
         self.layout = lay_out(num_reqs, num_tokens, num_drafts, self.plan.mean_nodes, self.limits)
         if num_drafts is None or not self.layout.mean_nodes:
@@ -161,6 +168,11 @@ class TreeRunner(StepHooks):
 
     def share_rows(self, stock: Any) -> Any:
         return self._shares(self.layout) if self.layout.mean_nodes else stock
+
+    def lora_inputs(self, batch: InputBatch, stock: Any) -> Any:
+        if not self.layout.mean_nodes:
+            return stock
+        return lora.lora_inputs(self.runner, batch, self.layout.num_nodes)
 
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None
@@ -227,6 +239,8 @@ class TreeRunner(StepHooks):
 
     def _shares(self, layout: Layout) -> RowShares:
         starts = (self.runner.input_buffers.query_start_loc, self.cu_num_logits)
+        if self.runner.lora_config:
+            return lora.AdapterShares(self.adapters, self.step, layout, *starts)
         return RowShares(self.step, layout, *starts)
 
 

@@ -38,9 +38,14 @@ class RowShares:
 
     def reallocate_drafts(self, idx_mapping: Tensor) -> tuple[Tensor, Tensor, int, None]:
         counts = async_tensor_h2d(self.counts, idx_mapping.device, torch.int32)
-        self.step.share(self.layout, idx_mapping, counts, self.query_start_loc, self.cu_num_logits)
+        starts = (self.query_start_loc, self.cu_num_logits)
+        self.step.share(self.layout, idx_mapping, counts, *starts, self.groups(idx_mapping.device))
         cu_num_logits = self.cu_num_logits[: len(idx_mapping) + 1]
         return cu_num_logits, self.query_start_loc, self.layout.num_nodes, None
+
+    def groups(self, device: torch.device) -> Tensor | None:
+        """Without LoRA, all requests compete for the rows."""
+        return None
 
     def warm_up(self, idx_mapping: Tensor) -> None:
         """One tree of one node compiles the kernels."""

@@ -41,3 +41,17 @@ def fill_graph(wanted: int, others: int, graphs: Sequence[int]) -> int:
         return wanted
     fits = [size - others for size in graphs if size - others >= _LEAST_SHARE * wanted]
     return min(fits, key=lambda rows: abs(rows - wanted))
+
+
+def even_shares(offered: np.ndarray, nodes: int) -> np.ndarray:
+    """The nodes are dealt to the requests in turn, and none gets more than it has."""
+    dealt = np.minimum(offered, np.arange(offered.max() + 1)[:, None]).sum(1)
+    rounds = np.searchsorted(dealt, nodes, "right") - 1
+    has_more = offered > rounds
+    return np.minimum(offered, rounds) + (has_more & (has_more.cumsum() <= nodes - dealt[rounds]))
+
+
+def groups_of(adapters: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Neighbours with one adapter pool their shares, so the host knows each row's adapter."""
+    group = np.cumsum(np.diff(adapters, prepend=adapters[0]) != 0)
+    return np.stack([group, np.bincount(group, shares).astype(int)[group]], 1)

@@ -17,6 +17,7 @@ def _rank_kernel(
     counts_ptr: tl.tensor,
     chances_ptr: tl.tensor,
     idx_mapping_ptr: tl.tensor,
+    groups_ptr: tl.tensor,
     requests: tl.tensor,
     width: tl.tensor,
     budget: tl.tensor,
@@ -41,10 +42,16 @@ def _rank_kernel(
             its_node <= tl.load(counts_ptr + 3 * its_request),
             -1.0,
         )[None, :]
+        if groups_ptr is not None:
+            its_group = tl.load(groups_ptr + 2 * its_request)[None, :]
+            is_rival = its_group == tl.load(groups_ptr + 2 * request)[:, None]
+            its_chance = tl.where(is_rival, its_chance, -1.0)
         is_earlier = other[None, :] < own[:, None]
         ahead += ((its_chance > chance) | ((its_chance == chance) & is_earlier)).to(tl.int32)
 
     rank = tl.sum(ahead, 1)
+    if groups_ptr is not None:
+        budget = tl.load(groups_ptr + 2 * request + 1)
     is_taken = exists & (rank < budget)
     tl.store(numbers_ptr + at, 1 + rank * mean // tl.maximum(budget, 1), is_taken)
     tl.atomic_add(counts_ptr + 3 * request + 2, tl.full([NODES], 1, tl.int32), is_taken, "relaxed")
@@ -77,11 +84,13 @@ def share_rows(
     numbers: Tensor,  # [max_num_reqs, size]
     query_start_loc: Tensor,  # [requests + 1], written from entry 1 on
     cu_num_logits: Tensor,  # likewise
+    groups: Tensor | None = None,  # [requests, 2]: its group, and that one's part of the budget
 ) -> None:
     requests, size = len(idx_mapping), chances.shape[1]
     nodes, block = (16, 256) if idx_mapping.is_cuda else (256, 256)
+    sizes = (requests, width, budget, mean, size, nodes, block)
     _rank_kernel[(cdiv(requests * width, nodes),)](
-        numbers, counts, chances, idx_mapping, requests, width, budget, mean, size, nodes, block
+        numbers, counts, chances, idx_mapping, groups, *sizes
     )
     block = next_power_of_2(len(chances))
     _starts_kernel[(1,)](query_start_loc, cu_num_logits, counts, requests, block)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from graft.experimental.tree.sizing.layout import fill_graph
+from graft.experimental.tree.sizing.layout import even_shares, fill_graph, groups_of
 from graft.experimental.tree.sizing.shares import share_rows
 
 
@@ -37,6 +37,26 @@ def test_the_best_chances_of_all_requests_get_the_rows(device, seed):
     assert all(node <= shares[request] for _, node, request in ranked)
     found = [int(numbers[idx_mapping[request], node]) for _, node, request in ranked]
     assert found == [1 + rank * mean // budget for rank in range(budget)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_run_of_one_adapter_keeps_the_rows_that_the_host_gave_it(device, seed):
+    draw, requests = np.random.default_rng(seed), 12
+    offered, adapters = draw.integers(0, 16, requests), np.repeat(draw.integers(0, 3, 4), 3)
+    budget = int(draw.integers(0, offered.sum() + 1))
+    even = even_shares(offered, budget)
+    assert even.sum() == budget and ((even == offered) | (even >= even.max() - 1)).all()
+
+    chances = torch.tensor(draw.random((requests, 16)), device=device).float().cumprod(1)
+    counts = torch.tensor([[each, 1, 0] for each in offered], device=device).int()
+    groups = torch.tensor(groups_of(adapters, even), device=device).int()
+    starts = torch.zeros(2, 16, dtype=torch.int32, device=device)
+    inputs = (chances, torch.arange(requests, device=device), counts, 15, budget, 3)
+    share_rows(*inputs, torch.zeros_like(chances).int(), *starts, groups)
+
+    shares = counts[:, 2].cpu().numpy()
+    assert adapters.repeat(shares + 1).tolist() == adapters.repeat(even + 1).tolist()
+    assert (shares <= offered).all() and ((shares != even).any() or seed > 3)
 
 
 @pytest.mark.parametrize(
