@@ -78,7 +78,7 @@ def choose_method(config: VllmConfig, settings: Settings) -> None:
                 "Branches need an EAGLE-3, MTP or standalone drafter. With DFlash or with none, "
                 "use --tree best-first, without --width."
             )
-        if layers := _unbranching_layers(spec):
+        if layers := _unbranching_layers(config):
             raise GraftError(
                 f"A drafter with {layers} cannot draft branches. Use --tree best-first, without "
                 "--width."
@@ -89,7 +89,7 @@ def choose_method(config: VllmConfig, settings: Settings) -> None:
             )
         spec.custom_method = method
     elif method and settings.tree == "best-first":
-        if reason := _unbranching_layers(spec) or _why_not_by_default(config, settings):
+        if reason := _unbranching_layers(config) or _why_not_by_default(config, settings):
             logger.warning("graft: the drafter continues only its chain, because of %s.", reason)
         else:
             spec.custom_method = method
@@ -99,11 +99,12 @@ def _stock_of(config_class: type) -> type:
     return next(each for each in config_class.__mro__ if each.__module__.startswith("vllm."))
 
 
-def _unbranching_layers(spec: SpeculativeConfig) -> str | None:
-    text = spec.draft_model_config.hf_text_config
+def _unbranching_layers(config: VllmConfig) -> str | None:
+    text = config.speculative_config.draft_model_config.hf_text_config
     kinds = {
         "chunked attention": text.model_type.startswith("llama4"),
         "a pooled indexer": hasattr(text, "index_kpool"),
+        "FlashInfer": tree.gets_flashinfer(config),
         "Kimi's MLA": hasattr(text, "linear_attn_config"),
     }
     return next((name for name, is_so in kinds.items() if is_so), None)

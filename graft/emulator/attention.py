@@ -61,6 +61,8 @@ def _attend(
     mm_prefix_range: Tensor | None = None,  # [requests, images, 2]: first and last positions
     mm_prefix_clamp_sliding_window: bool = False,
     chunk_lookback: int = -1,
+    k_scale_cache: Tensor | None = None,  # [blocks, block size, KV heads]
+    v_scale_cache: Tensor | None = None,
     **unused: Any,
 ) -> None:
     if alibi_slopes is not None or chunk_lookback >= 0:
@@ -80,8 +82,10 @@ def _attend(
         places = (blocks[key_positions // block_size], key_positions % block_size)
 
         queries = q[start:end].unflatten(1, (kv_heads, -1))
-        keys = k[places].float() * k_scale
-        values = v[places].float() * v_scale
+        if k_scale_cache is not None and v_scale_cache is not None:
+            k_scale, v_scale = k_scale_cache[places][..., None], v_scale_cache[places][..., None]
+        keys = k[places][..., : q.shape[2]].float() * k_scale
+        values = v[places][..., : out.shape[2]].float() * v_scale
         scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * softmax_scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)

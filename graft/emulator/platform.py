@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.graft.emulator")
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
+_KV_DTYPES = ("auto", "fp8", "fp8_e4m3", "int8_per_token_head")
 
 
 class EmulatedPlatform(Platform):
@@ -63,8 +64,10 @@ class EmulatedPlatform(Platform):
                 "The emulator runs in float32 only: Triton's interpreter computes wrong results "
                 f"in {config.model_config.dtype}. Leave out --dtype."
             )
-        if config.cache_config.cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
-            raise GraftError("The emulator's KV cache is float32 or fp8. Change --kv-cache-dtype.")
+        if config.cache_config.cache_dtype not in _KV_DTYPES:
+            raise GraftError(
+                f"On the emulator, --kv-cache-dtype is one of {', '.join(_KV_DTYPES)}."
+            )
         if config.model_config.is_mm_prefix_lm:  # as on a GPU: an image's tokens need each other
             config.scheduler_config.disable_chunked_mm_input = True
         if config.parallel_config.worker_cls == "auto":

@@ -31,6 +31,8 @@ def attention_backend(
     capability = current_platform.get_device_capability()
     valid, _ = current_platform.get_valid_backends(capability, layer, heads)
     ranked = [each.backend for each in sorted(valid, key=lambda each: each.priority)]
+    if str(layer.kv_cache_dtype).startswith("fp8") and capability.to_int() < 89:
+        return None  # Triton's backend is listed, and then refuses
     for backend in ranked:
         if all(backend.name in each.attention_backends for each in choosy):
             if backend is ranked[0]:

@@ -18,7 +18,10 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99, 121: 99}
 def stand_in_for(capability):
     """A launch then only compiles. The returned list gets each kernel's name and shared memory."""
     properties = SimpleNamespace(
-        shared_memory_per_block_optin=SHARED_KIB[capability] << 10, multi_processor_count=80
+        shared_memory_per_block_optin=SHARED_KIB[capability] << 10,
+        multi_processor_count=80,
+        major=capability // 10,
+        minor=capability % 10,
     )
     torch.Tensor.is_cuda = True
     torch.cuda.get_device_properties = lambda device: properties

@@ -60,16 +60,17 @@ def batch_of(rows=ROWS):
     return placed(rows, 15, ints(REQUESTS, 256), context=1000, room=ROWS - 1)
 
 
-def attention(heads, kv_heads, size, cache_dtype=torch.bfloat16, is_on_device=False, **more):
+def attention(heads, kv_heads, size, is_on_device=False, **more):
     (rows, trees), rope_dim = batch_of(), more.get("rope_dim", 0)
-    if cache_dtype != torch.bfloat16:
+    if more.get("cache_dtype") in (FP8, torch.float8_e5m2):
         more["scales"] = Scales(*torch.ones(3, kv_heads))
     spec = LayerSpec(torch.device("cuda"), torch.bfloat16, heads, kv_heads, size, PAGE, 0.1, **more)
+    width = size + (rope_dim or spec.value_size) + 8 * spec.is_scaled_by_token
     backend = TritonBackend(spec, trees)
     rows = rows._replace(is_on_device=is_on_device, has_sequences=is_on_device)
     inputs = Inputs(
         random(rows.num_tokens, heads, size),
-        ints(4, kv_heads, PAGE, size + (rope_dim or spec.value_size), dtype=cache_dtype),
+        ints(4, kv_heads, PAGE, width, dtype=spec.cache_dtype or spec.dtype),
         random(rows.num_tokens, heads, spec.value_size),
         random(rows.num_tokens, heads, rope_dim) if rope_dim else None,
     )
@@ -131,7 +132,9 @@ def builders():
     drafts, odds = build_best_first(choices, trees, slots), Odds.like(trees)
     build_star(choices, trees, slots)
     predict_survival(drafts, choices, torch.zeros(REQUESTS, 15), slots, trees, odds)
-    share_rows(odds.survival, slots, ints(REQUESTS, 3), 63, 64, 32, trees.depths, starts, starts)
+    shared = (odds.survival, slots, ints(REQUESTS, 3), 63, 64, 32, trees.depths, starts, starts)
+    for groups in (None, ints(REQUESTS, 2)):
+        share_rows(*shared, groups)
     tally_outcomes(longs(3), slots, ints(REQUESTS), trees)
     branches = (slots, slots, torch.zeros(1, 2), ints(1, 15, 32), trees, choices, longs(4, 2))
     fork(*branches, 1, True)
@@ -181,11 +184,13 @@ def gemma_assistant():
 
 
 def for_card(capability):
-    has_fp8 = capability >= 89
     return {
         "Qwen3": partial(attention, 32, 8, 128),
         "Qwen3, any batch": partial(attention, 32, 8, 128, is_on_device=True),
-        "Qwen3.6, fp8": partial(attention, 24, 4, 256, FP8 if has_fp8 else torch.float8_e5m2),
+        **{
+            f"Qwen3.6, {dtype}": partial(attention, 24, 4, 256, cache_dtype=dtype)
+            for dtype in (FP8, torch.float8_e5m2, torch.int8)
+        },
         "Gemma-4": partial(attention, 32, 4, 512),
         "Llama 4": partial(attention, 40, 8, 128, chunk_size=8192),
         "MiMo-V2": partial(
@@ -196,7 +201,7 @@ def for_card(capability):
         "Nemotron-H": partial(benchmark, recurrent, "Nemotron-H", 1, ROWS),
         "sequences": sequences,
         **{f"KDA, {nodes} nodes": partial(kda, nodes) for nodes in (15, 63)},
-        "indexers": partial(indexers, FP8 if has_fp8 else torch.bfloat16),
+        "indexers": partial(indexers, FP8 if capability >= 89 else torch.bfloat16),
         "stages": partial(benchmark, stages, 63, 1.0),
         "builders": builders,
         "tuned": tuned_with_everything,

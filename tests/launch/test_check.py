@@ -19,13 +19,17 @@ FAMILIES = {
     row[1]: [cell.split()[0].startswith("yes") for cell in row[2].split("|")]
     for row in re.finditer(r"^\|[^|]*\| `(\w+For\w+)` \|(.*)\|$", DOCS.read_text(), re.MULTILINE)
 }
-FP8_KV = "--kv-cache-dtype fp8"
+FP8_KV, INT4_KV = "--kv-cache-dtype fp8", "--kv-cache-dtype int4_per_token_head"
 CONNECTOR = '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}'
+NIXL = CONNECTOR.replace("Example", "Nixl")
 ELASTIC = "--enable-eplb --eplb-config.use_async=false --enable-elastic-ep"
 # The GPU and flags, vLLM's default, and what trees get.
 ATTENTION = [
     ("A100", "FLASH_ATTN", "FLASH_ATTN"),
     ("A10", "FLASH_ATTN", "FLASH_ATTN"),
+    (f"RTX-3090 {FP8_KV}", "FLASHINFER", "FLASHINFER"),
+    ("RTX-3090 --kv-cache-dtype int8_per_token_head", "TRITON_ATTN", "TRITON_ATTN"),
+    ("B200 --attention-backend FLASHINFER", "FLASHINFER", "FLASHINFER"),
     (f"L4 {FP8_KV}", "FLASHINFER", "TRITON_ATTN"),
     (f"H100 {FP8_KV}", "FLASH_ATTN", "FLASH_ATTN"),
     ("B200", "FLASHINFER", "FLASH_ATTN"),
@@ -33,11 +37,11 @@ ATTENTION = [
 ]
 EXPERTS = ["A100", "L4", "H100", "B200", "RTX-5090"]
 REFUSED = {
-    "dense --tree best-first --gpu B200 --attention-backend FLASHINFER": "Leave out --attention-b",
-    f"dense --tree best-first --gpu A100 {FP8_KV}": "Give --kv-cache-dtype bfloat16",
+    "dense --tree best-first --attention-backend FLEX_ATTENTION": "Leave out --attention-b",
+    f"dense --tree best-first {INT4_KV}": "Give --kv-cache-dtype bfloat16",
     "dense --tree best-first --gpu T4": "before Ampere",
     "dense --tree best-first --runner pooling": "--runner pooling",
-    f"delta --tree best-first --kv-transfer-config {CONNECTOR}": "a KV connector on a hybrid",
+    f"delta --tree best-first --kv-transfer-config {NIXL}": "a KV connector on a hybrid",
     "moe --trunc 0.3": "Give --drafter",
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "Leave out --moe-b",
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
@@ -45,7 +49,7 @@ REFUSED = {
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
     "dense --tree star": "Give --drafter",
     "dense --tree best-first --pipeline-parallel-size 2": "with --pipeline-parallel-size",
-    f"dense --tree best-first --gpu A100 {FP8_KV} --dtype half": "Give --kv-cache-dtype float16",
+    f"dense --tree best-first {INT4_KV} --dtype half": "Give --kv-cache-dtype float16",
     "prefix-lm --tree best-first": "Give --language-model-only",
     # In these, mending the flags would only lead to the model's or the GPU's refusal.
     "pooled --tree star": "the sparse attention of DeepseekV4ForCausalLM",
@@ -58,6 +62,7 @@ WRONG = {
     "dense --max-model-le x": "vllm serve: argument --max-model-len",
     "dense --tree best-first --max-model-len 258": "63 nodes need a context of 259 tokens",
     "glm-flash --tree branches --drafter glm-flash": "pooled indexer cannot draft branches",
+    f"dense --tree branches --drafter eagle3 --gpu A100 {FP8_KV}": "FlashInfer cannot draft",
     "kda --tree best-first --nodes 64": "at most 63 nodes",
     "dense --enable-auto-tool-choice": "requires --tool-call-parser",
     "dense --gpu T4 --dtype bfloat16": "Bfloat16 is only supported",
@@ -102,6 +107,7 @@ ALLOWED = [
     "latent --tree best-first --trunc 0.3 --drafter latent-drafter",
     "moe --tree best-first -dp 2 -ep",
     "kda --tree best-first",
+    "delta --tree best-first --drafter delta-dflash --gpu A100 --kv-cache-dtype fp8_e5m2",
     f"dense --tree best-first --kv-transfer-config {CONNECTOR}",
     "moe --tree best-first -tp 2 -ep --enable-eplb --eplb-config.use_async=false",
     *(f"{name} --tree auto --stable-topk" for name in ("qsa", "blocks")),
@@ -137,8 +143,10 @@ AUTO = {
     "narrow-values --tree auto": None,
     "prefix-lm --tree auto": "bidirectional attention over images",
     "latent --tree auto --enable-lora": "LoRA on a model with MLA",
-    "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "the FLASHINFER attention",
-    f"dense --tree auto --gpu A100 {FP8_KV}": "an fp8 KV cache before sm_89",
+    "dense --tree auto --attention-backend FLEX_ATTENTION": "the FLEX_ATTENTION attention",
+    "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "best-first works too",
+    f"dense --tree auto --gpu A100 {FP8_KV}": "best-first works too",
+    "dense --tree auto --kv-cache-dtype int8_per_token_head": "best-first works too",
 }
 
 
@@ -338,7 +346,7 @@ def test_a_gpu_is_known_by_its_usual_names(text, name):
 
 def test_an_unknown_gpu_is_an_error_that_lists_the_known(capsys):
     assert main(["check", "m", "--gpu", "MI300X"]) == 1
-    assert "H100, H200" in capsys.readouterr().err
+    assert "H100, H20, H200" in capsys.readouterr().err
 
 
 def test_this_machines_gpu_is_the_first_visible_one(monkeypatch, tmp_path):

@@ -34,7 +34,7 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
     ("arguments", "reason"),
     [
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
-        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache in int8_per_token_head"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "a KV cache in int4_per_token_head"),
         ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"max_num_batched_tokens": 12, "max_num_seqs": 1}, "Raise --max-num-batched-tokens"),
         ({"speculation": {"draft_sample_method": "probabilistic"}}, "draft_sample_method"),

@@ -32,6 +32,11 @@ def test_an_fp8_kv_cache_with_scales(models):
     run_unchanged(models.dense, models.dflash, BEST_FIRST, both=fp8)
 
 
+def test_an_int8_kv_cache_whose_scales_move_with_the_accepted_path(models):
+    int8 = {"kv_cache_dtype": "int8_per_token_head"}
+    run_unchanged(models.dense, models.standalone, BEST_FIRST, both=int8)
+
+
 def test_mixture_of_experts(models):
     run_unchanged(models.moe, models.dflash, BEST_FIRST)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 
 from ..shape import PATH
-from .layers.attention.kind import can_run_on
+from .layers.attention import formats
 from .layers.recurrent.config import has_kda
 from .support import Conditions, model_needs_path, options_need_path
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.graft.tree")
 
 ARCHITECTURES = Path(__file__).with_name("architectures.json")
+_UNTRIED = ", unless --tree best-first asks for them"  # side branches that have not run on a GPU
 
 
 def choose_tree(config: VllmConfig) -> str:
@@ -46,13 +47,15 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
     model, attention = config.model_config, config.attention_config
     text, is_latent = model.hf_text_config, model.use_mla
     is_sparse, head_size = hasattr(text, "index_topk"), model.get_head_size()
-    backends = {
-        each.name for each in (attention.backend, *attention.backend_per_kind.values()) if each
-    }
-    others = sorted(name for name in backends if not can_run_on(name))
+    dtype = config.cache_config.cache_dtype
+    others = sorted(
+        each for each in formats.backends_asked_for(config) if not formats.can_run_on(each)
+    )
     return {
         "block-sparse attention": hasattr(text, "index_topk_blocks"),
-        "KDA layers, unless --tree best-first asks for them": has_kda(model),
+        f"KDA layers{_UNTRIED}": has_kda(model),
+        f"FlashInfer{_UNTRIED}": formats.gets_flashinfer(config),
+        f"a KV cache in {dtype}{_UNTRIED}": dtype in formats.RARE_KV_DTYPES and not is_latent,
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
         f"the attention backend {', '.join(others)}": others and not is_latent,

@@ -23,7 +23,7 @@ from ..candidates.lookup import MAX_VOCABULARY
 from .config import why_no_adapter
 from .connectors import has_connector, saves_by_layer
 from .layers import ONE_PATH, OR_ONE_PATH, check_layer
-from .layers.attention.kind import KV_DTYPES
+from .layers.attention.formats import KV_DTYPES, RARE_KV_DTYPES, is_before
 from .layers.recurrent import config as recurrent
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def check_config(config: VllmConfig, is_path: bool) -> None:
         "a vocabulary of over a million tokens": model.get_vocab_size() > MAX_VOCABULARY,
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
-        "GPUs before Ampere (sm_80)": _is_before(80),
+        "GPUs before Ampere (sm_80)": is_before(80),
     }
     _refuse(families, _CHAIN)
     if not is_path:
@@ -130,13 +130,8 @@ def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
         "fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
         **(recurrent.conflicts(config) if is_recurrent else {}),
     }
-    dtype, known = cache.cache_dtype, (*KV_DTYPES, "fp8_ds_mla") if model.use_mla else KV_DTYPES
-    formats = {
-        f"a KV cache in {dtype}": dtype not in known,
-        "an fp8 KV cache before sm_89, where Triton has no fp8 type": (
-            dtype.startswith("fp8") and _is_before(89)
-        ),
-    }
+    dtype, others = cache.cache_dtype, ("fp8_ds_mla",) if model.use_mla else RARE_KV_DTYPES
+    formats: Conditions = {f"a KV cache in {dtype}": dtype not in KV_DTYPES + others}
     # The type may come from the checkpoint, so leaving the flag out is no remedy.
     own = str(model.dtype).removeprefix("torch.")
     return [
@@ -145,10 +140,6 @@ def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
         (options, "Serve without that"),
         (formats, f"Give --kv-cache-dtype {own if own in KV_DTYPES else 'auto'}"),
     ]
-
-
-def _is_before(capability: int) -> bool:
-    return current_platform.is_cuda() and not current_platform.has_device_capability(capability)
 
 
 def check_model(config: VllmConfig, model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from ..adapters.config import (
     shape_of,
 )
 from ..adapters.graph_limits import ranks_step_together
+from ..adapters.layers.attention.formats import gets_flashinfer
 from ..shape import DEFAULT_WIDTH
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Gemma4TreeConfig",
     "MTPTreeConfig",
     "StandaloneTreeConfig",
+    "gets_flashinfer",
     "ranks_step_together",
     "shape_of",
 ]

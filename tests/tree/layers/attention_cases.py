@@ -33,8 +33,25 @@ def reference(query, keys, values, parents, spec):
     return torch.stack(rows)
 
 
+def scaled_by_token(cache, size, dtype):
+    """The cache in 8 bits with each key's and value's scale behind it, and what that stands for."""
+    stored, true = [], []
+    for part in cache.float().tensor_split([size], -1):
+        scale = part.abs().amax(-1, keepdim=True) / 127
+        numbers = (part / scale).round().nan_to_num().to(dtype)
+        stored += [
+            numbers.view(torch.uint8),
+            scale.flatten().view(torch.uint8).view(*part.shape[:-1], 4),
+        ]
+        true.append(numbers.float() * scale)
+    return torch.cat(stored, -1), torch.cat(true, -1)
+
+
 class Case:
-    """A `rope_dim` makes the cache latent. `fp8` is 2 for the cache, 3 for the query too."""
+    """A `rope_dim` makes the cache latent. `fp8` is 2 for the cache, 3 for the query too.
+
+    A `cache_dtype` with no `fp8` is scaled by token.
+    """
 
     def __init__(
         self,
@@ -55,7 +72,7 @@ class Case:
         **options,
     ):
         torch.manual_seed(nodes)
-        rope = options.get("rope_dim", 0)
+        rope, options = options.get("rope_dim", 0), {"cache_dtype": FP8 if fp8 else None} | options
         scales = [torch.rand(kv_heads, device=device) + 0.5 for _ in range(3)]
         scales[0] = scales[1] if rope else scales[0]
         self.spec = spec = LayerSpec(
@@ -75,7 +92,10 @@ class Case:
         table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
         # Whatever a node must not read is NaN.
         cache = torch.full((table.numel(), page, kv_heads, width), torch.nan, device=device)
-        cache = cache.to(dtype).transpose(1, 2)
+        if spec.is_scaled_by_token:
+            cache = scaled_by_token(cache, size, spec.cache_dtype)[0].transpose(1, 2)
+        else:
+            cache = cache.to(dtype).transpose(1, 2)
         cache = cache.contiguous() if head_major else cache
         # In a graph that serves any batch, a prefill follows, whose rows must be left alone.
         others = 70 * is_on_device * (not sequences)
@@ -90,10 +110,12 @@ class Case:
             lengths.append(contexts[request] + len(parents))
             kv = torch.randn(lengths[-1], kv_heads, width, device=device).to(dtype)
             kv[len(kv) // 2, :, :size] *= peak
-            kv = kv.to(FP8).to(dtype) if fp8 else kv
+            stored = kv = kv.to(spec.cache_dtype).to(dtype) if fp8 else kv
+            if spec.is_scaled_by_token:
+                stored, kv = scaled_by_token(kv, size, spec.cache_dtype)
             evicted = first_visible(contexts[request], spec)
             position = torch.arange(evicted, lengths[-1], device=device)
-            cache[table[request, position // page], :, position % page] = kv[evicted:]
+            cache[table[request, position // page], :, position % page] = stored[evicted:]
             keys, values = (kv, kv[..., :size]) if rope else kv.tensor_split([size], -1)
             keys, values = keys.float() * key_scale[:, None], values.float() * value_scale[:, None]
             inputs = (part.cpu() for part in (true_query[start:], keys, values))
@@ -111,7 +133,8 @@ class Case:
             has_sequences=bool(sequences),
         )
         output = torch.empty(len(query), heads, spec.value_size, dtype=dtype, device=device)
-        cache, q_pe = cache.to(FP8) if fp8 else cache, query[..., size:] if rope else None
+        cache = cache.to(spec.cache_dtype).view(torch.uint8) if fp8 else cache
+        q_pe = query[..., size:] if rope else None
         self.inputs, self.trees = Inputs(query[..., :size], cache, output, q_pe), batch.trees
 
     def check(self, backend):

@@ -5,13 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from graft.experimental.tree.adapters.layers.mla.flash import FlashBackend
 from graft.experimental.tree.layers.attention import cascade, hopper
 from graft.experimental.tree.layers.attention.cascade import CascadeBackend
 from graft.experimental.tree.layers.attention.hopper import HopperBackend
+from graft.experimental.tree.layers.attention.kernel import _decode
 from graft.experimental.tree.layers.attention.portable import TritonBackend
-from tests.tree.layers.attention_cases import Case
+from tests.tree.layers.attention_cases import FP8, Case
 
 
 class TorchCascade(CascadeBackend):
@@ -112,6 +115,45 @@ def test_a_long_context_bears_a_late_score_that_towers_over_the_rest(device, dty
 @pytest.mark.parametrize("fp8", [2, 3])
 def test_fp8_is_scaled_by_head(device, dtype, fp8):
     check(Case(device, dtype, 20, 4, 2, 64, fp8=fp8, soft_cap=3.0), 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"rope_dim": 16}], ids=str)
+def test_e4m3_is_read_from_its_bits_as_before_sm_89(device, dtype, options):
+    case = Case(device, dtype, 20, 4, 1, 64, fp8=2, **options)
+    backend = TritonBackend(case.spec, case.trees, 2)
+    backend.stored_as = torch.uint8
+    case.check(backend)
+
+
+@triton.jit
+def decode_all(bytes_ptr, numbers_ptr):
+    every = tl.arange(0, 256)
+    tl.store(numbers_ptr + every, _decode(tl.load(bytes_ptr + every), numbers_ptr.dtype.element_ty))
+
+
+def test_every_number_of_e4m3_is_decoded_exactly(device, dtype):
+    every = torch.arange(256, device=device).byte()
+    numbers, expected = torch.empty(256, device=device, dtype=dtype), every.view(FP8).to(dtype)
+    decode_all[(1,)](every, numbers)
+    assert (numbers == expected).sum() == 254 == expected.isfinite().sum()
+
+
+def test_e5m2(device, dtype):
+    check(Case(device, dtype, 20, 4, 2, 64, fp8=2, cache_dtype=torch.float8_e5m2), 2)
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "splits", "options"),
+    [
+        (torch.int8, 1, {"soft_cap": 3.0, "sinks": True, "head_major": True}),
+        (torch.int8, 3, {"sliding_window": 40, "head_size_v": 32, "is_on_device": True}),
+        (FP8, 2, {"peak": 8}),
+    ],
+    ids=["int8", "int8 in a window", "fp8"],
+)
+def test_each_token_may_hold_its_own_scales(device, dtype, cache_dtype, splits, options):
+    case = Case(device, dtype, 20, 4, 2, 80, cache_dtype=cache_dtype, **options)
+    assert [*check(case, splits)] == [TritonBackend]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`TreeMetadataBuilder` describes a batch to layers whose stock backend must never see a tree.
 
-That backend's builder is made for a server with no speculation, and gets only the other requests.
-A step with no trees then runs as it does on such a server.
+That backend's builder gets only the other requests.
 """
 
 import copy
@@ -33,11 +32,14 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
 
     def __init__(self, group: AttentionGroup, layout: Callable[[], Layout], trees: Trees) -> None:
         stock = group.get_metadata_builder()
+        super().__init__(stock.kv_cache_spec, group.layer_names, stock.vllm_config, stock.device)
+        self.plain, self.layout, self.tree_size = self.plain_builder(stock), layout, trees.size
+
+    def plain_builder(self, stock: AttentionMetadataBuilder) -> AttentionMetadataBuilder:
+        """With a builder for a server with no speculation, a step with no trees runs as there."""
         config = copy.copy(stock.vllm_config)
         config.speculative_config = None
-        arguments = (stock.kv_cache_spec, group.layer_names, config, stock.device)
-        super().__init__(*arguments)
-        self.plain, self.layout, self.tree_size = type(stock)(*arguments), layout, trees.size
+        return type(stock)(stock.kv_cache_spec, self.layer_names, config, stock.device)
 
     def build(
         self,

@@ -36,7 +36,8 @@ class LayerSpec:
     head_size_v: int | None = None  # if the values have another size than the keys
     soft_cap: float = 0.0
     sinks: Tensor | None = None  # [heads]
-    scales: Scales | None = None  # for an fp8 cache
+    cache_dtype: torch.dtype | None = None  # if the cache holds numbers of 8 bits
+    scales: Scales | None = None  # of such a cache. Without these, each token holds its own.
 
     @property
     def group(self) -> int:
@@ -48,13 +49,17 @@ class LayerSpec:
         return self.head_size_v or self.head_size
 
     @property
+    def is_scaled_by_token(self) -> bool:
+        return self.cache_dtype is not None and self.scales is None
+
+    @property
     def is_local(self) -> bool:
         return bool(self.sliding_window or self.chunk_size)
 
     @property
     def is_plain(self) -> bool:
         """A plain layer's softmax has no mask, cap, sink or scale of the layer's own."""
-        return not (self.is_local or self.soft_cap or self.scales) and self.sinks is None
+        return not (self.is_local or self.soft_cap or self.cache_dtype) and self.sinks is None
 
 
 class Inputs(NamedTuple):

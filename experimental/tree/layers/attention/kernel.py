@@ -3,14 +3,33 @@
 A program takes a tile of one request's queries, with the heads that share a KV head packed
 together, and one split of the keys.
 
-In a latent cache a token's value is also the start of its key, and `k_pe` ends the key.
+In a latent cache a token's value is also the start of its key, and `k_pe` ends the key. In a cache
+that is scaled by token, each key and each value is followed by its scale, in four bytes.
 """
 
 import triton
 import triton.language as tl
 
 _SHORT_SHARE = tl.constexpr(5)  # tiles of keys
+_SCALE_BYTES = tl.constexpr(4)
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _decode(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Unsigned bytes hold e4m3, for which Triton has no type before sm_89."""
+    if stored.dtype == tl.uint8:
+        # In a float16's fields, they give 1/256 of the number, be it normal or subnormal.
+        bits = stored.to(tl.uint16)
+        bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+        stored = bits.to(tl.float16, bitcast=True) * 256
+    return stored.to(dtype)
+
+
+@triton.jit
+def _load_scales(bytes_ptr: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    scales_ptr = bytes_ptr.to(tl.pointer_type(tl.float32))
+    return tl.load(scales_ptr, exists, None if exists is None else 0.0)[None, :]
 
 
 @triton.jit
@@ -28,17 +47,21 @@ def _attend_tile(
 ) -> tl.tuple:
     """The online softmax takes in one tile of keys, in base 2."""
     maximum, total, weighted = state
-    head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride, by_value = paged
+    head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride, by_value, gaps = paged
     block = tl.load(table_ptr + key // PAGE, exists, None if exists is None else 0).to(tl.int64)
-    offsets = (block * block_stride + key % PAGE * token_stride)[:, None]
+    token_at = block * block_stride + key % PAGE * token_stride
+    offsets = token_at[:, None]
     query, keys_at = queries[0], columns_ptr + offsets
     load_mask = in_head if exists is None else exists[:, None] & in_head
-    keys = tl.load(keys_at, load_mask, 0.0).to(query.dtype)
+    keys = _decode(tl.load(keys_at, load_mask, 0.0), query.dtype)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    if len(gaps) > 0:
+        scores *= _load_scales(head_ptr + token_at + gaps[0], exists)
     if len(queries) > 1:
         k_pe_at = head_ptr + offsets + HEAD + tl.arange(0, queries[1].shape[1])[None, :]
         k_pe = tl.load(k_pe_at) if exists is None else tl.load(k_pe_at, exists[:, None], 0.0)
-        scores = tl.dot(queries[1], tl.trans(k_pe.to(query.dtype)), scores, input_precision="ieee")
+        k_pe = _decode(k_pe, query.dtype)
+        scores = tl.dot(queries[1], tl.trans(k_pe), scores, input_precision="ieee")
     factor = scale * _LOG2_E  # applied last, where it fuses with the subtraction
     if SOFT_CAP > 0:
         scores, factor = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1, SOFT_CAP * _LOG2_E
@@ -50,9 +73,14 @@ def _attend_tile(
     if len(by_value) > 0:  # which has other columns than the keys
         keys_at = head_ptr + by_value[0] + offsets
         load_mask = by_value[1] if exists is None else exists[:, None] & by_value[1]
-    values = keys if len(queries) > 1 else tl.load(keys_at + HEAD, load_mask, 0.0).to(query.dtype)
+    shares = weights
+    if len(gaps) > 0:
+        keys_at += _SCALE_BYTES
+        shares = weights * _load_scales(head_ptr + token_at + gaps[1], exists)
+    values = keys if len(queries) > 1 else tl.load(keys_at + HEAD, load_mask, 0.0)
+    values = _decode(values, query.dtype)
     weighted = tl.dot(
-        weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
+        shares.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
     )
     return new_maximum, total * decay + tl.sum(weights, 1), weighted
 
@@ -99,6 +127,7 @@ def attention_kernel(
     HEAD_V: tl.constexpr,
     PADDED_HEAD_V: tl.constexpr,
     ROPE_DIM: tl.constexpr,
+    SCALED_BY_TOKEN: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -193,7 +222,10 @@ def attention_kernel(
     state = (maximum, total, weighted)
     head_ptr = cache_ptr + kv_head.to(tl.int64) * kv_head_stride
     columns_ptr, table_ptr = head_ptr + column, block_table_ptr + request * table_stride
-    paged = (head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride, by_value)
+    gaps = ()  # where a token's two scales lie
+    if SCALED_BY_TOKEN:
+        gaps = (HEAD, HEAD + _SCALE_BYTES + HEAD_V)  # type: ignore[assignment]
+    paged = (head_ptr, columns_ptr, in_head, table_ptr, block_stride, token_stride, by_value, gaps)
 
     for first in range(low, middle, BLOCK_K):  # tiles of context alone
         key = first + tl.arange(0, BLOCK_K)

@@ -37,12 +37,20 @@ def _tiling_on_a_gpu(spec: LayerSpec) -> Tiling:
     return Tiling(64, keys, 5 if is_roomy and head_bytes <= 512 else 3)
 
 
+def _has_e4m3(device: torch.device) -> bool:
+    properties = torch.cuda.get_device_properties(device)
+    return (properties.major, properties.minor) >= (8, 9)
+
+
 class TritonBackend(Backend):
     def __init__(self, spec: LayerSpec, trees: Trees, num_splits: int | None = None) -> None:
         super().__init__(spec, trees, num_splits)
         is_cuda = spec.device.type == "cuda"
         self.tiling = _tiling_on_a_gpu(spec) if is_cuda else None
         self.num_sms = num_sms_of(spec.device) if is_cuda else 0
+        self.stored_as = spec.cache_dtype
+        if is_cuda and self.stored_as == torch.float8_e4m3fn and not _has_e4m3(spec.device):
+            self.stored_as = torch.uint8
         self.constants = {
             "SCALE": spec.scale,
             "SOFT_CAP": float(spec.soft_cap),
@@ -57,6 +65,7 @@ class TritonBackend(Backend):
             "HEAD_V": spec.value_size,
             "PADDED_HEAD_V": pad_head(spec.value_size),
             "ROPE_DIM": spec.rope_dim,
+            "SCALED_BY_TOKEN": spec.is_scaled_by_token,
             "PAGE": spec.block_size,
         }
 
@@ -135,7 +144,7 @@ class TritonBackend(Backend):
             *partials,
             query,
             () if q_pe is None else (q_pe, *q_pe.stride()[:2]),
-            cache,
+            cache.view(self.stored_as) if self.stored_as else cache,
             spec.sinks,
             scales,
             tuple(each.stride(0) for each in scales),

@@ -12,7 +12,6 @@ Uses vllm.v1.attention.backends.flash_attn.FlashAttentionImpl
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
@@ -28,12 +27,11 @@ from ....layers.attention.hopper import HopperBackend
 from ....layers.attention.portable import TritonBackend
 from ....layers.rows import TreeRows
 from ....trees import Trees
-from ...experiment import EXPERIMENT
 from .. import ONE_PATH, OR_ONE_PATH
 from ..per_pass import PerPass
+from .formats import KV_DTYPES, RARE_KV_DTYPES, cache_dtype_of, can_run_on, is_on_flashinfer
 from .rest import metadata_after, metadata_beside
 
-KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
 _BACKENDS = (HopperBackend, TritonBackend)  # a layer gets the first that supports it
 
 
@@ -46,7 +44,8 @@ class TreeAttention(LayerKind):
 
     @staticmethod
     def handles(layer: Any) -> bool:
-        return type(layer) is Attention  # a subclass may mask or cache in another way
+        # A subclass may mask or cache in another way.
+        return type(layer) is Attention and not is_on_flashinfer(layer)
 
     @staticmethod
     def check(layer: Attention) -> None:
@@ -58,7 +57,7 @@ class TreeAttention(LayerKind):
             "heads wider than 512": max(layer.head_size, layer.head_size_v) > 512,
         }
         refuse_any(conditions, f"Trees do not work with {{}}. {ONE_PATH}")
-        if layer.kv_cache_dtype not in KV_DTYPES:
+        if layer.kv_cache_dtype not in KV_DTYPES + RARE_KV_DTYPES:
             raise GraftError(
                 f"Trees do not work with a KV cache in {layer.kv_cache_dtype}. Serve without that, "
                 f"{OR_ONE_PATH}"
@@ -122,19 +121,14 @@ class TreeAttention(LayerKind):
         return rows, backend.plan(rows), rest
 
 
-def can_run_on(backend: str) -> bool:
-    """A model whose values have another size than its keys picks a variant of either backend."""
-    return backend.removesuffix("_DIFFKV") in EXPERIMENT.attention_backends
-
-
 def backend_for(spec: LayerSpec, trees: Trees) -> Backend:
     return next(each for each in _BACKENDS if each.supports(spec))(spec, trees)
 
 
 def describe(layer: Attention) -> LayerSpec:
     """The spec is read from the layer's KV cache, which must exist by now."""
-    scales = None
-    if layer.kv_cache_dtype.startswith("fp8"):
+    cache_dtype, scales = cache_dtype_of(layer), None
+    if cache_dtype and not layer.kv_cache_dtype.endswith("per_token_head"):
         own = (layer._v_scale, layer._k_scale, layer._q_scale)
         scales = Scales(*(each.expand(layer.num_kv_heads) for each in own))
     return LayerSpec(
@@ -148,8 +142,9 @@ def describe(layer: Attention) -> LayerSpec:
         sliding_window=layer.sliding_window,
         chunk_size=getattr(layer, "attention_chunk_size", None),
         head_size_v=layer.head_size_v,
-        soft_cap=layer.impl.logits_soft_cap,
+        soft_cap=layer.impl.logits_soft_cap or 0.0,
         sinks=layer.impl.sinks,
+        cache_dtype=cache_dtype,
         scales=scales,
     )
 
@@ -157,8 +152,7 @@ def describe(layer: Attention) -> LayerSpec:
 def attend(
     layer: Attention, backend: Backend, query: Tensor, output: Tensor, rows: TreeRows, plan: Any
 ) -> None:
-    cache = layer.kv_cache.view(torch.float8_e4m3fn) if backend.spec.scales else layer.kv_cache
-    backend.run(Inputs(query, cache, output), rows, plan)
+    backend.run(Inputs(query, layer.kv_cache, output), rows, plan)
 
 
 KIND = TreeAttention

@@ -25,7 +25,7 @@ from ....layers.attention.portable import TritonBackend
 from ....layers.rows import TreeRows
 from ....trees import Trees
 from .. import ONE_PATH, OR_ONE_PATH
-from ..attention.kind import KV_DTYPES
+from ..attention.formats import KV_DTYPES
 from ..metadata import TreeMetadata, TreeMetadataBuilder
 from ..per_pass import PerPass
 from .flash import FlashBackend
@@ -111,6 +111,7 @@ def describe_latent(layer: MLAAttention, dtype: torch.dtype) -> LayerSpec:
         block_size=layer.kv_cache.shape[1],
         scale=layer.scale,
         rope_dim=layer.qk_rope_head_dim,
+        cache_dtype=scales and torch.float8_e4m3fn,
         scales=scales,
     )
 
@@ -131,7 +132,6 @@ def attend_absorbed(
     if not isinstance(parts, tuple):
         parts = parts.split([layer.kv_lora_rank, layer.qk_rope_head_dim], 2)
     (ql_nope, q_pe), cache = parts, layer.kv_cache[:, None]
-    cache = cache.view(torch.float8_e4m3fn) if backend.spec.scales else cache
     latents = output.new_empty(ql_nope.shape)
     backend.run(Inputs(ql_nope, cache, latents, q_pe), rows, plan)
     layer._v_up_proj(latents, output[: len(latents)])

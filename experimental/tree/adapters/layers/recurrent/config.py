@@ -71,7 +71,7 @@ def _tokens_of_a_window(config: VllmConfig) -> int:
     rows = text.conv_L_cache - 1 + config.num_speculative_tokens
     window = rows * channels * (4 if cache.mamba_cache_dtype == "float32" else size)
     token = 2 * model.get_num_kv_heads(ranks) * model.get_head_size()
-    token *= 1 if cache.cache_dtype.startswith("fp8") else size
+    token *= 1 if cache.cache_dtype.startswith(("fp8", "int8")) else size
     return _BLOCK_MULTIPLE * math.ceil(window / token / _BLOCK_MULTIPLE)
 
 

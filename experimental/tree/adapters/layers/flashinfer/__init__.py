@@ -1,0 +1,1 @@
+"""Trees run beside FlashInfer."""
