@@ -19,7 +19,7 @@ _DOUBLINGS = 14  # of the rows, each with a correction of its own
 _FIRST_WINDOWS = 5  # whose median gives the unit of time
 _LONGEST_WINDOW = 8  # steps
 # How far times wander in a step, as a share: all together, and each term against its first spread.
-_COMMON_DRIFT, _TERM_DRIFT = 2e-3, 1e-3
+_COMMON_DRIFT, _TERM_DRIFT = 2e-3, 5e-4
 _LEAST_NOISE, _FIRST_NOISE, _NOISE_WINDOWS = 0.01, 0.05, 30
 _FORGETTING = 0.15  # the share of the way back to the first guess, at a change
 _SLOW_WINDOWS = 3  # in a row, that are a change and no stall

@@ -11,6 +11,8 @@ from itertools import accumulate, pairwise
 # Recent counts fade with each step, and faster when a large batch soon replaces them.
 _RECENT_STEPS, _RECENT_TREES = 128, 2000
 _REMEMBERED_TREES = 1000
+# If the last steps stray by so many standard deviations, the text has changed and counts fade fast.
+_LAST_STEPS, _CHANGE_SIGMAS, _FADING_AT_A_CHANGE = 16, 2.5, 0.5
 _FIRST_RATIO, _NEXT_RATIO, _GUESS_WEIGHT = 0.6, 0.8, 4
 
 
@@ -42,11 +44,14 @@ class Gains:
             _Band(slice(low + 1, high + 1), _NEXT_RATIO if low else _FIRST_RATIO)
             for low, high in pairwise(sizes)
         ]
+        self.excess = self.variance = 0.0  # of the last steps' accepted nodes, over those expected
 
     def observe(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
         """The counts are totals since boot, by node. The first, from warm-up, are ignored."""
         counts = [band.counts(verified, accepted) for band in self.bands]
         fading = 1 / (1 + 1 / _RECENT_STEPS + max(counts)[0] / _RECENT_TREES) if counts else 1
+        if counts and max(counts)[0] and self._has_changed(counts):
+            fading = _FADING_AT_A_CHANGE
         below = 1.0  # every root is accepted
         for band, (trees, wins) in zip(self.bands, counts, strict=True):
             band.trees, band.wins = fading * band.trees + trees, fading * band.wins + wins
@@ -55,6 +60,18 @@ class Gains:
                 band.old_wins = kept * band.old_wins + wins
                 band.old_wins_below = kept * band.old_wins_below + below * trees
                 below = wins / trees
+
+    def _has_changed(self, counts: list[tuple[int, int]]) -> bool:
+        """A tree's accepted nodes are taken to vary as a geometric distribution does."""
+        gains = [above - below for below, above in pairwise(self.tokens())]
+        expected = sum(trees * gain for (trees, _), gain in zip(counts, gains, strict=True))
+        kept = 1 - 1 / _LAST_STEPS
+        self.excess = kept * self.excess + sum(wins for _, wins in counts) - expected
+        self.variance = kept**2 * self.variance + expected * (1 + expected / max(counts)[0])
+        if self.excess**2 <= _CHANGE_SIGMAS**2 * (self.variance + 1):
+            return False
+        self.excess *= _FADING_AT_A_CHANGE
+        return True
 
     def skip(self) -> None:
         """What was counted since the last observation was of other traffic."""

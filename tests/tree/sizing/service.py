@@ -52,12 +52,22 @@ def h100(step):
     return target + drafter, cpu
 
 
+def h100_moe(step):
+    """After Qwen3-30B-A3B's steps on an H100 at batch 1: 3.1 ms plain, and 6.5 with a few nodes."""
+    experts = 16 * (1 - (15 / 16) ** step.rows**0.9)
+    drafter = (0.9 + max(0, step.requests - 12) / 18) * (step.nodes > 0)
+    cpu = 2.2 + step.requests / 30 + 1.5 * (step.nodes > 0)
+    return 2.1 + experts + step.rows / 170 + step.requests / 70 + drafter, cpu
+
+
 MACHINES = {"dense": dense, "moe": moe, "slow GPU": slow_gpu}
 WITH_WHOLE_GRAPHS = {"whole graphs": whole_graphs, "slow CPU": slow_cpu, "H100": h100}
+WITH_WHOLE_GRAPHS["H100, MoE"] = h100_moe
 TRAFFIC = {  # the acceptance length at each size
     "copying": [1, 1.9, 3.4, 5.2, 7.0, 8.3, 9.0],
     "chat": [1, 1.65, 2.3, 2.9, 3.4, 3.8, 4.1],
     "guessing": [1, 1.3, 1.55, 1.8, 2.05, 2.3, 2.5],
+    "weak": [1, 1.3, 1.62, 1.92, 2.2, 2.4, 2.6],
     "useless": [1] * 7,
 }
 
@@ -71,6 +81,7 @@ class Service:
         self.rivals = 0  # other processes that take turns on the GPU
         self.with_grammars = 0  # the share of the requests
         self.mask_ms = 0.1  # on the CPU, for each of their rows
+        self.is_erratic = False  # as real text is, of which a few steps accept most
         self.context = 0  # tokens of each request
         self.stalls = 0.001  # the share of steps that the CPU holds up
         self.verified, self.accepted = [0] * 64, [0] * 64
@@ -110,8 +121,9 @@ class Service:
         for index, left in enumerate(self.left):
             # One draw for all sizes, since a text that is easy at one is easy at the next.
             luck, tokens = self.random.random(), 1
+            ease = self.random.expovariate(1) if self.is_erratic else 1
             for each in range(rung):
-                wins = int(lengths[each + 1] - lengths[each] + luck)
+                wins = int(ease * (lengths[each + 1] - lengths[each]) + luck)
                 self.verified[SIZES[each] + 1] += 1
                 self.accepted[SIZES[each + 1]] += wins
                 tokens += wins

@@ -61,9 +61,11 @@ def test_it_takes_up_drafting_again_when_the_traffic_changes():
     assert simulation.share_of_best(8, 0.7, 1000) > 0.95
 
 
-@pytest.mark.parametrize("batch", [1, 8, 64])
-def test_it_takes_up_drafting_again_where_only_a_large_tree_wins(batch):
+@pytest.mark.parametrize(("batch", "seed"), [(1, None), (8, None), (64, None), (64, 1), (64, 5)])
+def test_it_takes_up_drafting_again_where_only_a_large_tree_wins(batch, seed):
+    """With those seeds, a drift of all times was once put down to the size that was running."""
     simulation = Simulation("bound by the host")  # where up to 3 nodes lose at this gain
+    simulation.generator.seed(seed or "bound by the host")
     simulation.share_of_best(batch, 0.0, 1000)
     simulation.share_of_best(batch, 0.5, 6000)
     assert simulation.share_of_best(batch, 0.5, 1000) > 0.95

@@ -58,6 +58,29 @@ def test_two_seconds_after_a_change_of_load_or_traffic_it_has_followed(before, a
     assert service.run(6, *after)[0] > 0.97 * max(pinned("dense", *after))
 
 
+@pytest.mark.parametrize(
+    ("machine", "before", "after"),
+    [
+        ("H100, MoE", (1, "weak"), (1, "useless")),
+        ("H100, MoE", (64, "chat"), (8, "useless")),
+        ("H100, MoE", (8, "weak"), (32, "weak")),
+        ("H100", (1, "chat"), (1, "useless")),
+        ("H100", (64, "chat"), (8, "useless")),
+    ],
+    ids=str,
+)
+def test_a_second_after_erratic_text_has_changed_it_has_followed(machine, before, after):
+    speeds = []
+    for seed in range(6):
+        service = Service(machine, seed)
+        service.is_erratic = True
+        service.run(3, *before)
+        del service.left[after[0] :]
+        service.run(1, *after)
+        speeds.append(service.run(2, *after)[0])
+    assert statistics.mean(speeds) > 0.97 * max(pinned(machine, *after))
+
+
 @pytest.mark.parametrize("load", [(4, "chat"), (1, "guessing")], ids=str)
 def test_it_follows_short_and_long_contexts_that_take_turns_every_two_seconds(load):
     """With no term for the context, the long ones got 0.92 and 0.87."""
