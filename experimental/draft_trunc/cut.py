@@ -17,8 +17,10 @@ from graft.engine.state import LayerState, RunnerState, SamplerState
 from graft.experiments import StepHooks
 from graft.settings import DEFAULT_UNCUT_EVERY, Settings
 
+from .auto import AutoThreshold
 from .dead_rows import clear_dead_rows, moe_layers, needs_clearing
 from .estimator import Estimator
+from .limits import has_learned_chances
 from .step_log import StepLog
 
 
@@ -32,6 +34,7 @@ class Cut(StepHooks):
             LayerState.of(layer).after_experts = clear_dead_rows
         self.survival = RunnerState.of(runner).survival
         SamplerState.of(runner.sampler).before_verify = self.withdraw_dead_drafts
+        self.auto = AutoThreshold(runner.model_config, runner.device)
         self.steps = 0  # with drafts
         self.dead: Tensor | None = None  # [logit rows], in a cut step
         self.live_drafts: Tensor | None = None  # [requests], in a cut step
@@ -63,6 +66,7 @@ class Cut(StepHooks):
             self.log.begin(self.steps, self.dead is not None, _count_live_drafts(batch, True))
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        self.auto.begin_forward()
         if self.dead is not None and not self.clears_rows:
             slot_mappings.masked_fill_(batch.is_padding, -1)
 
@@ -82,6 +86,7 @@ class Cut(StepHooks):
         hidden_states: Tensor,
         aux_hidden_states: list[Tensor] | None,
     ) -> None:
+        self.auto.end_forward()
         if self.log and batch.num_draft_tokens:
             self.log.end(batch, self.live_drafts, num_sampled)
 
@@ -92,12 +97,18 @@ class Cut(StepHooks):
         draft = batch.expanded_local_pos  # row 0 holds the last sampled token
         if settings.live is not None:
             return draft > settings.live
-        if not settings.trunc or self.steps % (settings.uncut_every or DEFAULT_UNCUT_EVERY) == 0:
+        is_auto = settings.trunc == "auto"
+        # A tree's chances learn from the token that follows each accepted node, be it cut or not.
+        needs_uncut = not (is_auto and has_learned_chances(self.boot))
+        is_due = self.steps % (settings.uncut_every or DEFAULT_UNCUT_EVERY) == 0
+        if not settings.trunc or (needs_uncut and is_due):
             return None
         if (survival := self.survival) is None:
             assert self.estimator
             survival = self.estimator.predictions.cumprod(1)
-        dead = (survival[batch.expanded_idx_mapping, draft - 1] < settings.trunc) & (draft > 0)
+        chances = survival[batch.expanded_idx_mapping, draft - 1]
+        threshold = self.auto.pick(batch, chances) if is_auto else settings.trunc
+        dead = (chances < threshold) & (draft > 0)
         # Ranks that cut differently would sum the outputs of different sets of experts.
         return get_tp_group().broadcast(dead.view(torch.uint8)).view(torch.bool)
 

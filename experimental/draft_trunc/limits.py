@@ -58,8 +58,7 @@ def check_config(config: VllmConfig, settings: Settings) -> None:
         c for c in type(spec.speculator_config).__mro__ if c.__module__.startswith("vllm.")
     )
     drafter = stock.__name__.removesuffix("SpeculatorConfig")
-    has_chances = given.get("tree") in ("best-first", "path") and given.get("scores") != "drafter"
-    if not has_chances and drafter not in _DRAFTERS:
+    if not has_learned_chances(settings) and drafter not in _DRAFTERS:
         raise GraftError(
             f"With {drafter} drafters, truncation needs the chances that tuned scores learn. Give "
             "--tree auto, or leave out --trunc."
@@ -85,6 +84,11 @@ def check_config(config: VllmConfig, settings: Settings) -> None:
     refuse_any(
         conditions, "Truncation does not work with {}. Serve without that, or leave out --trunc."
     )
+
+
+def has_learned_chances(settings: Settings) -> bool:
+    given = settings.given()
+    return given.get("tree") in ("best-first", "path") and given.get("scores") != "drafter"
 
 
 def check_experts(runner: GPUModelRunner) -> None:

@@ -2,8 +2,9 @@ overlay: compose/draft_trunc.yaml
 settings:
   trunc:
     probability: true
-    metavar: TAU
-    help: on a MoE, skip the drafts whose chance of being accepted is under TAU
+    auto: true
+    metavar: TAU|auto
+    help: on a MoE, skip the drafts whose chance is under TAU, or does not pay for their experts
   live:
     whole: [0, 255]
     needs: trunc

@@ -45,6 +45,8 @@ def status_in(metrics: Metrics) -> Status | None:
         return None
     numbers = metrics.by("graft:control_value", "name")
     values: dict[str, Any] = {k: v if k == "tau" else int(v) for k, v in numbers.items()}
+    if "uncut_every" in values:
+        values = {"tau": "auto"} | values
     if "max_nodes" in values:
         nodes = CHAIN if values.pop(CHAIN, None) else values.pop("nodes", "auto")
         values |= {"nodes": nodes, "max_nodes": values.pop("max_nodes")}

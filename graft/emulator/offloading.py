@@ -21,9 +21,6 @@ from vllm.v1.simple_kv_offload import worker as simple_worker
 @functools.cache
 def install() -> None:
     DeviceRuntimeFactory.register(PlatformEnum.OOT, __name__, EmulatedRuntime.__name__)
-    event: Any = torch.Event
-    event.query = lambda self: True
-    event.elapsed_time = lambda self, end: 1.0
     stream: Any = torch.cuda.Stream
     stream.priority_range = lambda: (0, 0)
     torch.cpu.Stream.wait_event = lambda self, event: None  # type: ignore[method-assign]

@@ -13,12 +13,13 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from graft.emulator import attention, interpreter, operators
+from graft.emulator import attention, events, interpreter, operators
 
 
 class EmulatedWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         interpreter.install()
+        events.install()
         operators.install()
         attention.install()
         for name, is_needed in self._stand_ins().items():

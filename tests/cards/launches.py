@@ -10,6 +10,8 @@ import torch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 
 from graft.experimental.branch_draft.fork import fork
+from graft.experimental.draft_trunc.prices import Experts
+from graft.experimental.draft_trunc.threshold import best_threshold
 from graft.experimental.tree.builders.best_first import build_best_first
 from graft.experimental.tree.builders.calibration import Calibration, Evidence, learn
 from graft.experimental.tree.builders.star import build_star
@@ -135,6 +137,7 @@ def builders():
     shared = (odds.survival, slots, ints(REQUESTS, 3), 63, 64, 32, trees.depths, starts, starts)
     for groups in (None, ints(REQUESTS, 2)):
         share_rows(*shared, groups)
+    best_threshold(odds.survival[0], ints(ROWS), 1, Experts(128, 8), 0.5)
     tally_outcomes(longs(3), slots, ints(REQUESTS), trees)
     branches = (slots, slots, torch.zeros(1, 2), ints(1, 15, 32), trees, choices, longs(4, 2))
     fork(*branches, 1, True)

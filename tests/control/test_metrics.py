@@ -6,7 +6,9 @@ import random
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from graft.control.parser import parse
+from graft.client.api import Metrics
+from graft.client.remote import status_in
+from graft.control.parser import parse, values_of
 from graft.control.quoting import cause_of
 from graft.engine.control_metrics import ControlCollector
 from graft.engine.watcher import Watcher
@@ -16,13 +18,23 @@ from graft.settings import Settings
 BOOT = Settings(tree="star", nodes="auto", max_nodes=15, trunc=0.3)
 
 
+@pytest.mark.parametrize("content", ["tau AUTO", "tau 0.2", "live 3"])
+def test_the_cut_can_be_read_back_from_the_metrics(tmp_path, content):
+    (path := tmp_path / "control.yaml").write_text(content)
+    (watcher := Watcher(path, BOOT)).poll()
+    (collector := ControlCollector()).path = path
+    status = status_in(Metrics([each for family in collector.collect() for each in family.samples]))
+    assert status.values == values_of(watcher.settings)
+    assert str(status.values[content.split()[0]]) == content.split()[1].lower()
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"api_key: hunter2", "A key is not one of tau, live"),
         (b"hunter2: [", "It is not valid YAML."),
         (b"tau: *hunter2", "It is not valid YAML."),
-        (b"tau: hunter2", "tau must be a number from 0 to 1."),
+        (b"tau: hunter2", "tau must be a number from 0 to 1, or auto."),
         (b"nodes: hunter2", "nodes must be a whole number from 1 to 255, or auto."),
         (b"live: [hunter2]", "live must have a single value."),
         (b"- hunter2", "It must hold lines such as"),

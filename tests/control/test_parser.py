@@ -41,7 +41,7 @@ def test_a_file_reads_the_same_however_it_was_saved(form):
     [
         (b"", "It is empty"),
         (b"# soon\n", "It is empty"),
-        (b"tau", "tau must be a number from 0 to 1, not ''"),
+        (b"tau", "tau must be a number from 0 to 1, or auto, not ''"),
         (b"tau 0.", "not '0.'"),
         (b"tau: 1.5", "not '1.5'"),
         (b"tau: nan", "not 'nan'"),

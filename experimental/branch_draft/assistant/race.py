@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from vllm.logger import init_logger
+
+from graft.engine.events import recorded_event
 
 logger = init_logger("vllm.graft.branch_draft")
 
@@ -37,14 +38,8 @@ class _Heat:
     winner: str | None = None
 
 
-def _recorded_event() -> Any:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
-
-
 class Race:
-    def __init__(self, mark: Callable[[], Any] = _recorded_event) -> None:
+    def __init__(self, mark: Callable[[], Any] = recorded_event) -> None:
         self.mark = mark
         self.heats: dict[Load, _Heat] = defaultdict(_Heat)
 

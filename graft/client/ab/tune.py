@@ -16,7 +16,7 @@ from graft.settings import NODE_SIZES
 if TYPE_CHECKING:
     from graft.client.ab.comparison import Rounds
 
-_TAUS = ("0", "0.1", "0.2", "0.3", "0.4", "0.5")
+_TAUS = ("0", "0.1", "0.2", "0.3", "0.4", "0.5", "auto")
 _FEWEST_NODES = 3
 _SWEEP_ROUNDS = 2
 
