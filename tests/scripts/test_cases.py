@@ -71,6 +71,7 @@ def test_a_bad_case_is_refused_with_its_place_and_cause(tmp_path, changes, cause
         ("step --file missing.yaml", "missing.yaml cannot be read"),
         (f"step --file {ROOT}/LICENSE", "LICENSE (cannot be read|is not valid)"),
         ("acceptance --model m", "both --model and --drafter"),
+        ("serving --model m --drafter none --rivals plain block", "block needs a --drafter"),
         ("serving --model /no/model --drafter d", "/no/model does not exist"),
         ("serving --model m --drafter d --cases long --users 64", "over the most_users"),
     ],

@@ -12,6 +12,7 @@ from graft.errors import GraftError
 from scripts.bench import acceptance, inputs, kernel, page, results, step
 from scripts.bench.__main__ import main, parse_arguments
 from scripts.bench.machine import ROOT
+from scripts.bench.replay import command as replay
 from scripts.bench.results import Table
 from scripts.bench.serving import command as serving
 
@@ -70,7 +71,9 @@ def test_every_published_table_names_its_machine_and_a_case_that_measures_it(tab
     assert table.machine.hardware and table.machine.vllm and table.method
     args = parse_arguments(shlex.split(table.command))
     if args.command != "serving":
-        kind = {"kernel": kernel, "step": step, "acceptance": acceptance}[args.command].Case
+        kind = {"kernel": kernel, "step": step, "acceptance": acceptance, "replay": replay}[
+            args.command
+        ].Case
         assert list(inputs.read_cases(kind, args)) == [table.name]
 
 

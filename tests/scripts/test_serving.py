@@ -15,7 +15,7 @@ from graft.patcher.package import Package
 from scripts.bench import inputs, markdown, results
 from scripts.bench.__main__ import main, parse_arguments
 from scripts.bench.machine import ROOT
-from scripts.bench.serving import tables, traffic
+from scripts.bench.serving import servers, tables, traffic
 from scripts.bench.serving.checkout import find_install
 from scripts.lib import agent
 
@@ -102,6 +102,19 @@ def test_serving_needs_a_pair(capsys):
     with pytest.raises(SystemExit):
         main(["serving"])
     assert "required: --model, --drafter" in capsys.readouterr().err
+
+
+def test_grafts_own_flags_come_last_and_no_drafter_gives_no_chain(tmp_path, monkeypatch):
+    monkeypatch.setattr(servers, "Server", lambda name, flags, *others: flags[1:])
+    words = ["serving", *PAIR[:2], "--drafter", "none", "--graft-args=--tree path"]
+    launcher = servers.Launcher(parse_arguments(words), tmp_path)
+    assert launcher.start("graft", []) == [
+        *["--tree", "best-first", "--memory", "0"],
+        "--tree",
+        "path",
+    ]
+    assert launcher.start("plain", []) == []
+    assert servers.rivals_for(PAIR[1], has_drafter=False) == ["plain", "full", "suffix"]
 
 
 def test_the_other_graft_runs_even_from_this_checkouts_folder(other_graft):

@@ -27,7 +27,18 @@ from scripts.bench import inputs
 from scripts.bench.inputs import count
 from scripts.bench.results import Table
 from scripts.bench.serving import tables, traffic
-from scripts.bench.serving.servers import CHAIN, GRAFT, OTHER, RIVALS, Launcher, Server, rivals_for
+from scripts.bench.serving.servers import (
+    CHAIN,
+    GRAFT,
+    NO_DRAFTER,
+    OTHER,
+    PLAIN,
+    RIVALS,
+    Launcher,
+    Server,
+    needs_drafter,
+    rivals_for,
+)
 
 _BUSY_CLIENT = 0.9  # of a core, from which the client may be what limits the throughput
 
@@ -48,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--graph-tokens", type=count, nargs=2, default=[2048, 2048], metavar=("DECODE", "PREFILL"))
     add("--memory", type=int, default=0, metavar="TOKENS", help="graft's, of earlier answers")
     add("--server-args", default="", metavar="FLAGS", help="more flags for every server")
+    add("--graft-args", default="", metavar="FLAGS", help="more flags for graft's alone")
     add("--start-up", action="store_true", help="measure only what starting costs")
 
 
@@ -55,6 +67,9 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Table]:
     inputs.check_pair(args)
     if not (args.seconds > 0 and args.kv_gib > 0 and args.ramp >= 0):
         raise GraftError("--seconds and --kv-gib must be over 0, and --ramp at least 0.")
+    has_drafter = args.drafter != NO_DRAFTER
+    if not has_drafter and (unfit := [*filter(needs_drafter, args.rivals or ())]):
+        raise GraftError(f"The rival {unfit[0]} needs a --drafter.")
     cases = inputs.read_cases(traffic.Case, args, every=True)
     own = [each for source in args.prompts or () for each in prompts.load(source)]
     loads = [
@@ -66,10 +81,11 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Table]:
         raise GraftError("Every number in --users is over the most_users of these cases.")
     launcher = Launcher(args, folder)
     if args.start_up:
-        yield tables.start_up([_start_up_cost(launcher, name) for name in (CHAIN, GRAFT)])
+        names = (CHAIN if has_drafter else PLAIN, GRAFT)
+        yield tables.start_up([_start_up_cost(launcher, name) for name in names])
         return
     rivals = [OTHER] if args.against else []
-    rivals += args.rivals or ([] if args.against else rivals_for(args.model))
+    rivals += args.rivals or ([] if args.against else rivals_for(args.model, has_drafter))
     runs: list[tables.Run] = []
     with (
         (args.out / "serving.jsonl").open("a", buffering=1) as record,

@@ -19,6 +19,7 @@ from scripts.lib.stock import stock_environment
 
 GRAFT, PLAIN, CHAIN = "graft", "plain", "chain"
 OTHER = "checkout"  # graft from another checkout
+NO_DRAFTER = "none"
 _BLOCK = {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"}
 _REPLAY = ["--use-replayssm"]
 
@@ -85,17 +86,24 @@ class Server:
         self.process.wait()
 
 
-def rivals_for(model: str) -> list[str]:
+def rivals_for(model: str, has_drafter: bool) -> list[str]:
     """The result is every mode that vLLM offers for the model."""
     from vllm.config import ModelConfig  # slow to import
 
     can_replay = ModelConfig(model, skip_tokenizer_init=True).supports_replayssm
-    return [name for name, mode in _MODES.items() if can_replay or mode.flags != _REPLAY]
+    names = [name for name, mode in _MODES.items() if can_replay or mode.flags != _REPLAY]
+    return [name for name in names if has_drafter or not needs_drafter(name)]
+
+
+def needs_drafter(rival: str) -> bool:
+    return _MODES[rival].chain is not None
 
 
 class Launcher:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
-        self.args, self.chain = args, speculative_config(args.model, args.drafter, args.depth)
+        self.args, self.chain = args, None
+        if args.drafter != NO_DRAFTER:
+            self.chain = speculative_config(args.model, args.drafter, args.depth)
         self.grafts = {GRAFT: Install()}
         if args.against:
             self.grafts[OTHER] = find_install(args.against)
@@ -103,10 +111,11 @@ class Launcher:
 
     def start(self, name: str, flags: list[str]) -> Server:
         changes, own = _MODES[CHAIN if name in self.grafts else name]
-        if changes is not None:
+        if changes is not None and self.chain:
             own = [*own, "--speculative-config", json.dumps(self.chain | changes)]
         if name in self.grafts:
             own = [*own, "--tree", "best-first", "--memory", str(self.args.memory)]
+            own += shlex.split(self.args.graft_args)
         flags = [self.args.model, *flags, *shlex.split(self.args.server_args), *own]
         log = self.args.out / f"serving-{name}.log"
         return Server(name, flags, self.grafts.get(name, self.stock), log)
