@@ -118,6 +118,11 @@ class EmulatedPlatform(Platform):
         return True
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL asks a CPU for cores to keep to itself, and gets none."""
+        return []
+
+    @classmethod
     def _nothing_to_do(cls, *args: Any, **kwargs: Any) -> None: ...
 
     import_kernels = _nothing_to_do
