@@ -216,9 +216,15 @@ def start_engine(core: EngineCore) -> None:
 def sync_ranks(core: DPEngineCoreProc) -> None:
     function = SchedulerState.of(core.scheduler).sync_ranks
     if function and (core.step_counter == 1 or core.step_counter % core.dp_sync_interval == 0):
-        from graft.engine.data_parallel import gather
+        from graft.engine import data_parallel
 
-        function(functools.partial(gather, core))
+        if rows := function(functools.partial(data_parallel.gather, core)):
+            core.collective_rpc(data_parallel.set_idle_rows, args=(rows,))
+
+
+def idle_rows(runner: GPUModelRunner, stock: int, is_idle: bool) -> int:
+    """The ranks share a whole CUDA graph only if all their requests have equally many rows."""
+    return (is_idle and RunnerState.of(runner).idle_rows) or stock
 
 
 def cache_drafter_blocks(

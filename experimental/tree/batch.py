@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     mean_nodes: int | None = None  # of the old trees
     is_chain: bool = False  # the control file asks for the drafter's first choices alone
     memory: MemoryUpdate | None = None
+    idle_nodes: int | None = None  # that data-parallel ranks have agreed on
     regime: int = 0  # the sizer's, which learns from this step when its result comes
 
 

@@ -45,7 +45,8 @@ class SchedulerState(_State):
     # Whether a prefill of one token may be padded to the size of a decode step.
     may_pad: Callable[[SamplingParams], bool] | None = None
     # Every data-parallel rank of a MoE calls it between the same two steps, now and then.
-    sync_ranks: Callable[[Gather], None] | None = None
+    # The result is a new `RunnerState.idle_rows` for the rank's workers, or None.
+    sync_ranks: Callable[[Gather], int | None] | None = None
     control: Watcher | None = None
     is_starting: bool = False  # the steps are graft's own: nothing drafts in them, or counts them
     reports: dict[str, Any] = field(default_factory=dict)  # the latest, by name
@@ -73,6 +74,7 @@ class RunnerState(_State):
     kept: dict[type, Any] = field(default_factory=dict)  # by class: what outlives a KV cache
     # [max_num_reqs, drafts], where they are no chain: each draft's chance to be accepted
     survival: Tensor | None = None
+    idle_rows: int | None = None  # of the batch that an idle data-parallel rank runs
 
 
 @dataclass

@@ -2,14 +2,17 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 from vllm import SamplingParams
 
+from graft import hooks
+from graft.engine import data_parallel
 from graft.engine.state import SchedulerState
 from graft.engine.watcher import POLL_SECONDS
-from tests.engines import control, core_of, engine, greedy, random_prompts, thorough
+from tests.engines import control, core_of, engine, greedy, random_prompts, runner_of, thorough
 from tests.servers import server
 
 pytestmark = pytest.mark.emulated
@@ -63,3 +66,23 @@ def test_every_rank_takes_the_size_that_the_busiest_picks(models):
             run = started.generate(random_prompts(5), greedy(6))
             assert run.counts["draft_tokens"] == nodes * run.counts["drafts"]
             assert bool(run.counts["drafts"]) == bool(nodes)
+
+
+def test_an_idle_rank_runs_the_rows_of_the_agreed_size(models, monkeypatch):
+    with engine(models.dense, models.dflash, 3, {"tree": "best-first"}) as started:
+        core, runner = core_of(started), runner_of(started)
+        SchedulerState.of(core.scheduler).sync_ranks.__self__.is_in_step = True
+        core.step_counter = core.dp_sync_interval = 1
+        monkeypatch.setattr(runner, "execute_model", ran := mock.Mock(wraps=runner.execute_model))
+
+        def idle_batch():
+            core.execute_dummy_batch()
+            return [*ran.call_args.args[0].num_scheduled_tokens.values()]
+
+        assert idle_batch() == [64]
+        for nodes in (7, 0, 3):
+            monkeypatch.setattr(data_parallel, "gather", lambda _, own, n=nodes: [own, [9, n]])
+            hooks.sync_ranks(core)
+            assert idle_batch() == [nodes + 1]
+        started.generate(random_prompts(5), greedy(6))
+        assert idle_batch() == [4]

@@ -64,6 +64,7 @@ class TreeExperiment(Experiment):
         "fits_lora",
         "fuse_delta",
         "graph_support",
+        "idle_rows",
         "join_scheduler",
         "latent_rows",
         "lora_inputs",

@@ -134,6 +134,8 @@ class TreeRunner(StepHooks):
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.drafter.begin_step(scheduled)
         self.plan, self.clues = plan_of(scheduled), GrammarClues()
+        if self.plan.idle_nodes is not None:
+            RunnerState.of(self.runner).idle_rows = self.plan.idle_nodes + 1
         self.may_share_graph = not self.media.are_in(scheduled)
         if self.runner.model_config.use_mla and self.runner.cudagraph_manager.is_shared:
             self.may_share_graph &= not prefills.is_too_large(scheduled, self.runner.vllm_config)

@@ -47,6 +47,7 @@ class Planner:
         # A MoE's data-parallel ranks share a step's CUDA graph only if their trees are equal.
         self.is_in_step = ranks_step_together(scheduler.vllm_config)
         self.agreed_nodes = shape_of(scheduler.vllm_config.speculative_config).chain_nodes
+        self.idle_nodes: int | None = None  # as the workers know them
 
     def may_pad(self, params: SamplingParams) -> bool:
         """Padding suits only trees of one size. vLLM would report it as more tokens of a prompt."""
@@ -59,18 +60,32 @@ class Planner:
         settings, running = self.settings, self.scheduler.running
         grammars = sum(request.use_structured_output for request in running)
         self.regime = self.sizer.regimes.enter(grammars, len(running))
-        if self.is_in_step and settings.nodes == "auto":
-            return int(min(self.agreed_nodes, settings.max_nodes))
+        if self.is_in_step:
+            return self._nodes_in_step(self.sizer)
         nodes, self.next_mean_nodes = self.sizer.choose(num_reqs, settings)
         return nodes
 
-    def sync_ranks(self, gather: Gather) -> None:
-        """Until the next call, every rank takes the size that the busiest one picks."""
-        if self.sizer:
-            requests, settings = len(self.scheduler.running), self.settings
-            is_choosing = requests and settings.nodes == "auto"
-            nodes = self.sizer.choose(requests, settings)[0] if is_choosing else self.agreed_nodes
-            _, self.agreed_nodes = max(gather([requests, nodes]))
+    def sync_ranks(self, gather: Gather) -> int | None:
+        """Until the next call, every rank takes the size that the busiest one picks.
+
+        The result is that size's rows, if this rank is idle and its workers do not know them yet.
+        """
+        if self.sizer is None:
+            return None
+        requests, settings = len(self.scheduler.running), self.settings
+        is_choosing = requests and settings.nodes == "auto"
+        nodes = self.sizer.choose(requests, settings)[0] if is_choosing else self.agreed_nodes
+        _, self.agreed_nodes = max(gather([requests, nodes]))
+        nodes = self._nodes_in_step(self.sizer)
+        if requests or nodes == self.idle_nodes:
+            return None
+        self.idle_nodes = nodes
+        return nodes + 1
+
+    def _nodes_in_step(self, sizer: Sizer) -> int:
+        if self.settings.nodes == "auto":
+            return int(min(self.agreed_nodes, self.settings.max_nodes))
+        return sizer.choose(1, self.settings)[0]
 
     @property
     def settings(self) -> Settings:
@@ -79,12 +94,16 @@ class Planner:
     def stamp(self, step: SchedulerOutput) -> None:
         memory = self.collector.collect(step) if self.collector else None
         if step.total_num_scheduled_tokens:
+            if self.is_in_step and self.sizer:
+                self.idle_nodes = self._nodes_in_step(self.sizer)
             if self.is_in_step and not step.num_spec_tokens_to_schedule:
                 step.skip_drafts = True  # this rank's vote
             sent = StepState.of(step)
             is_chain = sent.settings is not None and sent.settings.nodes == CHAIN
             means = (self.next_mean_nodes, self.last_plan.next_mean_nodes)
-            self.last_plan = Plan(_nodes_of(step), *means, is_chain, memory, self.regime)
+            self.last_plan = Plan(
+                _nodes_of(step), *means, is_chain, memory, self.idle_nodes, self.regime
+            )
             sent.notes[PLAN] = self.last_plan
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
