@@ -57,8 +57,10 @@ def test_an_unknown_part_is_refused(capsys):
     assert "There is no part 'atention'. Give any of dense-engine," in capsys.readouterr().err
 
 
-def test_every_listed_test_exists():
+def test_every_listed_test_exists_and_no_part_is_empty():
     tests = [each for part in parts.listed().values() for each in part.tests]
     collect = [sys.executable, "-m", "pytest", "--collect-only", "-q", *tests]
     collected = subprocess.run(collect, cwd=parts.ROOT, capture_output=True, text=True)
     assert collected.returncode == 0, collected.stdout + collected.stderr
+    for part in parts.listed().values():
+        assert any(each in collected.stdout for each in part.tests), part.name

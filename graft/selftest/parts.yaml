@@ -6,7 +6,7 @@ dense-engine:
 hybrid-engine:
   tests:
     - tests/tree/test_gpu.py::test_output_differs_from_no_speculation_only_at_near_ties[delta-shared]
-    - tests/tree/layers/test_hybrids.py::test_qwen3_5_in_its_published_form_with_its_own_head
+    - tests/tree/layers/test_hybrids.py::test_the_tokens_are_those_without_speculation_and_in_transformers[qwen3_5_with_mtp]
 attention:
   tests:
     - tests/tree/layers/test_attention.py::test_a_node_sees_the_context_its_ancestors_and_itself[63-8-2-128-3]

@@ -82,6 +82,13 @@ def test_an_experiment_that_is_not_mounted_is_refused(checkout):
     assert refused.returncode == 1 and "Add `-f compose/tree.yaml`" in refused.stderr
 
 
+def test_the_selftest_runs_in_the_image_and_says_what_is_not_mounted(checkout):
+    command = ("run", "--rm", "-T", "--entrypoint", "graft", "vllm", "selftest")
+    report = checkout.compose(*command, "top-k", "attention").stdout
+    assert report.startswith("# graft selftest: passed") and "| top-k" in report
+    assert "attention did not run. Add `-f compose/tree.yaml`." in report
+
+
 def test_a_refused_boot_fails_the_wait_and_is_given_up(checkout):
     assert checkout.compose("up", "--wait", "--no-build", check=False, DEPTH="none").returncode
     wait_until(lambda: checkout.container()["State"]["Status"] == "exited", 60)
