@@ -52,6 +52,10 @@ class Probe:
         sizes = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
         return [size >> 20 for size in (*sizes, psutil.Process().memory_info().rss)]
 
+    def expert_places(self):
+        (model,) = self.model_runner.eplb_state.model_states.values()
+        return model.physical_to_logical_map.tolist()
+
     def drafter_dtype(self):
         return str(self.model_runner.speculator.dtype)
 

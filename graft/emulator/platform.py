@@ -118,6 +118,10 @@ class EmulatedPlatform(Platform):
         return True
 
     @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:
         """NIXL asks a CPU for cores to keep to itself, and gets none."""
         return []

@@ -124,3 +124,19 @@ def test_new_weights_drop_what_was_learned_of_the_old(models, tmp_path, monkeypa
         tree.llm.wake_up()
         assert not any(each.any() for each in learned)
         assert_same_logprobs(tree.generate(prompts, params), before)
+
+
+def test_experts_move_between_two_ranks_while_trees_run(models, forked_ranks):
+    with engine(models.moe) as plain:
+        expected = plain.generate(PROMPTS[:2], PARAMS[:2])
+    moving = {"window_size": 2, "step_interval": 3, "use_async": False, "num_redundant_experts": 2}
+    moving["communicator"] = "torch_gloo"
+    ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    with engine(
+        models.moe, models.dflash, 3, AUTO, **ranks, enable_eplb=True, eplb_config=moving
+    ) as tree:
+        before = tree.llm.collective_rpc("expert_places")
+        run = tree.generate(PROMPTS[:2], PARAMS[:2])
+        assert tree.llm.collective_rpc("expert_places") != before
+    assert_same_logprobs(run, expected)
+    assert run.counts["side_branches"] > 0
