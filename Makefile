@@ -19,7 +19,7 @@ SERVE ?= $(if $(HAS_GPU),$(GPU_DEFAULT),$(EMULATED_DEFAULT))
 PATCHES = $(sort $(filter-out __init__,$(basename $(notdir $(wildcard patches/*.py)))))
 COMMIT = $(shell git describe --always --dirty --abbrev=40 --exclude='*')
 
-.PHONY: serve client image stock test test-gpu test-image bench lint patch check-newest lock check-lock
+.PHONY: serve client image stock test test-gpu test-cards test-image bench lint patch check-newest lock check-lock
 
 serve: patch
 	$(BIN)/graft serve $(SERVE) --control control/control.yaml --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -45,6 +45,9 @@ test: patch
 
 test-gpu: patch
 	$(BIN)/pytest --gpu $(ARGS)
+
+test-cards: patch
+	$(BIN)/pytest --numprocesses 2 --thorough tests/cards $(ARGS)
 
 test-image: patch
 	$(BIN)/pytest --image tests/image $(ARGS)

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint check-lock test, test-image]
+        targets: [lint check-lock test, test-cards, test-image]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -26,8 +26,13 @@ def all_kernels():
                 yield f"graft.{module}.{node.name}"
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
+@pytest.mark.parametrize(
+    "capability",
+    [each if each == 86 else pytest.param(each, marks=pytest.mark.thorough) for each in SHARED_KIB],
+    ids="sm_{}".format,
+)
 def test_triton_kernels(capability):
+    """A card takes over a minute, so `make test` takes the tightest, and `make test-cards` all."""
     variables = {
         k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "GRAFT_EMULATE")
     }

@@ -10,7 +10,7 @@ from graft.engine.state import RunnerState
 from graft.experimental.draft_trunc.cut import Cut
 from graft.experimental.draft_trunc.prices import Experts, Prices, Timing
 from graft.experimental.draft_trunc.threshold import best_threshold
-from tests.engines import control, engine, greedy, load_pair, runner_of
+from tests.engines import control, engine, greedy, load_pair, runner_of, thorough
 
 EXPERTS, LADDER = Experts(128, 8), np.float32(np.arange(64) ** 2) / np.float32(62**2)
 
@@ -77,7 +77,9 @@ def test_on_a_simulated_moe_it_is_as_fast_as_the_best_fixed_threshold(requests, 
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("tree", [{}, {"tree": "best-first", "nodes": 15}], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    "tree", [thorough({}), {"tree": "best-first", "nodes": 15}], ids=["chain", "tree"]
+)
 def test_the_price_decides_the_cut_and_never_a_token(pairs, tmp_path, monkeypatch, tree):
     target, drafter, prompts, expected = load_pair(pairs, "moe")
     settings, verified = {"trunc": 0, "control": tmp_path / "control"} | tree, []

@@ -5,7 +5,14 @@ import socket
 import pytest
 from vllm.config import KVTransferConfig
 
-from tests.engines import assert_same_logprobs, engine, engine_with, greedy, random_prompts
+from tests.engines import (
+    assert_same_logprobs,
+    engine,
+    engine_with,
+    greedy,
+    random_prompts,
+    thorough,
+)
 from tests.tree.test_fleets import AUTO, tree_of
 from tests.tree.test_path import PARAMS
 
@@ -34,7 +41,7 @@ def nixl(monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "drafter", "tree"),
-    [("dense", "dflash", "best-first"), ("qwen3_5_with_mtp", "qwen3_5_with_mtp", "path")],
+    [("dense", "dflash", "best-first"), thorough("qwen3_5_with_mtp", "qwen3_5_with_mtp", "path")],
 )
 def test_the_decoder_drafts_on_the_prefillers_kv(models, nixl, target, drafter, tree):
     target, params = getattr(models, target), [each.clone() for each in PARAMS[:2]]

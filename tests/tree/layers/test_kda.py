@@ -112,7 +112,7 @@ def expected(models):
         return plain.generate(LONG, PARAMS)
 
 
-@pytest.mark.parametrize("tree", ["best-first", "auto"])
+@pytest.mark.parametrize("tree", ["best-first", thorough("auto")])
 def test_glm_flash_runs_trees_truncation_and_the_stable_topk_with_its_own_head(
     models, expected, monkeypatch, tree
 ):
