@@ -38,10 +38,12 @@ class Batch:
         return zip(itertools.count(), self.query_start_loc.tolist(), self.parents)
 
 
-def random_batch(device, seed, nodes, contexts, vocabulary=6, prefill_length=0, max_depth=9):
+def random_batch(
+    device, seed, nodes, contexts, vocabulary=6, prefill_length=0, max_depth=9, spare=2
+):
     """The first request has all its nodes. The scheduler may have trimmed the others."""
     generator = random.Random(seed)
-    trees = Trees.allocate(len(contexts) + 2, nodes, max_depth, device)
+    trees = Trees.allocate(len(contexts) + spare, nodes, max_depth, device)
     idx_mapping = generator.sample(range(len(trees.parents)), len(contexts))
     parents, tokens, positions = [], [], []
     for slot, context in zip(idx_mapping, contexts, strict=True):

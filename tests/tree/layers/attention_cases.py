@@ -82,11 +82,12 @@ class Case:
             **options,
         )
         value_scale, key_scale, query_scale = [*scales[:fp8], *torch.ones(3, 1, device=device)][:3]
-        batch = random_batch(device, nodes, nodes, contexts)
+        batch = random_batch(device, nodes, nodes, contexts, spare=2 + len(sequences))
         requests, starts = [*batch.requests()], batch.query_start_loc.tolist()
         for context, rows in sequences:
             requests.append((len(requests), starts[-1], [0, *range(rows - 1)]))
             starts, contexts = [*starts, starts[-1] + rows], [*contexts, context]
+        assert len(batch.trees.idx_mapping) > len(contexts)  # the kernel reads each request's slot
         longest = max([max(contexts) + nodes, *map(sum, sequences)])
         pages, width = longest // page + 1, size + (rope or spec.value_size)
         table = torch.randperm(len(contexts) * pages, device=device).view(-1, pages).int()
