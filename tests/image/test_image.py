@@ -9,7 +9,7 @@ import pytest
 
 from graft.patcher.patch import shipped_patches
 from graft.patcher.plan import PINNED_VERSION
-from tests.engines import engine, greedy
+from tests.engines import engine, greedy, thorough
 from tests.image import stand_in
 from tests.image.conftest import ROOT
 from tests.servers import wait_until
@@ -38,7 +38,11 @@ def labels(checkout, name):
     return json.loads(image)[0]["Config"]["Labels"]
 
 
-@pytest.mark.parametrize("overlays", [[], *([each] for each in EXPERIMENTS), EXPERIMENTS], ids=str)
+@pytest.mark.parametrize(
+    "overlays",
+    [[], EXPERIMENTS[:1], *(thorough([each]) for each in EXPERIMENTS[1:]), EXPERIMENTS],
+    ids=str,
+)
 def test_each_set_of_overlays_answers_and_the_others_are_absent(
     checkout, answers, models, overlays
 ):
