@@ -53,13 +53,17 @@ def test_cuts_change_inside_the_same_graphs_and_differ_only_at_near_ties(pairs, 
         reference = plain.generate(prompts, greedy(NEW_TOKENS, logprobs=10))
     settings = {"trunc": 0.3, "control": tmp_path / "control"} | tree
     with engine(target, drafter, settings=settings, moe_backend="triton") as moe:
-        for cut in [*CUTS, "live 0", "tau auto"]:
+        for cut in [*CUTS, "live 0"]:
             control(tmp_path / "control", cut)
             run = moe.generate(prompts, greedy(NEW_TOKENS))
             gaps = first_difference_gaps(run, reference)
             print(f"FIGURE {cut}: {run.tokens_per_step:.2f} of {run.verified_per_step:.1f}, {gaps}")
             assert all(gap <= NEAR_TIE for gap in gaps)
-            assert (run.verified_per_step == 15) == (cut == "off") or cut == "tau auto"
+            assert (run.verified_per_step == 15) == (cut == "off")
             assert run.counts["graph_replays"] > 0 and run.counts["compiled_after_boot"] == []
             if cut == "off":
                 assert run.tokens_per_step - 1 > (uncut - 1) / 2
+        control(tmp_path / "control", "tau auto")  # which may rightly keep every draft
+        run = moe.generate(prompts, greedy(NEW_TOKENS))
+        assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference))
+        assert run.counts["graph_replays"] > 0 and run.counts["compiled_after_boot"] == []

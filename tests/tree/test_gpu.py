@@ -51,6 +51,7 @@ BOTH = {
     "latent-triton": {"attention_backend": "TRITON_MLA"},
     "chunked": {"block_size": CHUNK},
     "lora": {"enable_lora": True},
+    "lora-ragged": {"enable_lora": True},
     "shared-kv": TRITON,
     "assistant": TRITON,
     "one-launch": TRITON,
@@ -95,7 +96,8 @@ SETUPS = {
     "flashinfer": ("heads_of_128", None, RAGGED, DECODE_GRAPHS),
     "flashinfer-fp8": ("heads_of_128", "heads_of_128", BEST_FIRST, DECODE_GRAPHS),
     "float16": ("dense", "bfloat16_dflash", RAGGED, {}),
-    "lora": ("dense", "standalone", RAGGED, {}),
+    "lora": ("dense", "standalone", BEST_FIRST, {}),
+    "lora-ragged": ("dense", "standalone", RAGGED, {}),
     "compiled": ("dense", "standalone", RAGGED, COMPILED),
     "delta-mtp": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", BEST_FIRST, DECODE_GRAPHS),
     "delta-auto": ("qwen3_next_unrouted", "dflash", {"tree": "best-first"}, DECODE_GRAPHS),
@@ -128,7 +130,7 @@ SETUPS = {
 def test_output_differs_from_no_speculation_only_at_near_ties(models, device, setup):
     target, drafter, settings, arguments = SETUPS[setup]
     target, both = getattr(models, target), BOTH.get(setup, {})
-    adapter = {"lora_request": LoRARequest("adapter", 1, models.lora)} if setup == "lora" else {}
+    adapter = {"lora_request": LoRARequest("adapter", 1, models.lora)} if "lora" in setup else {}
     penalised = greedy(24, logprobs=10, presence_penalty=0.01)
     prompts = PROMPTS + (image_prompts(target) if setup.endswith("images") else [])
     params = [greedy(24, logprobs=10)] * (len(prompts) - 1) + [penalised]
