@@ -53,6 +53,11 @@ class Server:
         )
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -81,8 +86,7 @@ def _serve_in_this_process(arguments, environment, log):
 @contextlib.contextmanager
 def server(folder, *arguments, is_fresh=False, python=(sys.executable,)):
     """A fresh one starts as a user's does, with `python`. The others skip importing vLLM."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     # It must choose the emulator by itself, and run as a server does.
     left_out = {*emulator.ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING"}
     environment = {name: value for name, value in os.environ.items() if name not in left_out}

@@ -26,7 +26,7 @@ from .step_log import StepLog
 
 class Cut(StepHooks):
     def __init__(self, runner: GPUModelRunner, boot: Settings) -> None:
-        self.boot = boot
+        self.boot, self.has_learned_chances = boot, has_learned_chances(boot)
         # Only a draft model has one. Tuned scores need none.
         self.estimator: Estimator | None = getattr(runner.speculator, "acceptance_estimator", None)
         self.clears_rows = needs_clearing(runner.model_config, boot)
@@ -99,7 +99,7 @@ class Cut(StepHooks):
             return draft > settings.live
         is_auto = settings.trunc == "auto"
         # A tree's chances learn from the token that follows each accepted node, be it cut or not.
-        needs_uncut = not (is_auto and has_learned_chances(self.boot))
+        needs_uncut = not (is_auto and self.has_learned_chances)
         is_due = self.steps % (settings.uncut_every or DEFAULT_UNCUT_EVERY) == 0
         if not settings.trunc or (needs_uncut and is_due):
             return None

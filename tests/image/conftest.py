@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import uuid
@@ -15,7 +14,7 @@ import pytest
 
 from graft import emulator
 from tests.image import stand_in
-from tests.servers import API_KEY, Server, wait_until
+from tests.servers import API_KEY, Server, free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -107,8 +106,7 @@ def checkout(docker, models, tmp_path_factory):
     folder, prefix = tmp_path_factory.mktemp("image") / "checkout", f"test-{uuid.uuid4().hex[:8]}"
     left_out = shutil.ignore_patterns(".venv", ".kit", ".tools", ".env", "*_cache", "control.yaml*")
     shutil.copytree(ROOT, folder, ignore=left_out)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
 
     volumes = [

@@ -1,7 +1,5 @@
 """A prefill and a decode engine, each in its own process, exchange KV through the real NIXL."""
 
-import socket
-
 import pytest
 from vllm.config import KVTransferConfig
 
@@ -13,6 +11,7 @@ from tests.engines import (
     random_prompts,
     thorough,
 )
+from tests.servers import free_port
 from tests.tree.test_fleets import AUTO, tree_of
 from tests.tree.test_path import PARAMS
 
@@ -29,8 +28,7 @@ def nixl(monkeypatch):
         monkeypatch.setenv(name, value)
 
     def arguments(role):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(listener.getsockname()[1]))
+        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(free_port()))
         monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", str(int(role == "kv_producer")))
         monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         transfer = KVTransferConfig("NixlConnector", kv_role=role, kv_buffer_device="cpu")

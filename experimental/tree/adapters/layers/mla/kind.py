@@ -25,7 +25,7 @@ from ....layers.attention.portable import TritonBackend
 from ....layers.rows import TreeRows
 from ....trees import Trees
 from .. import ONE_PATH, OR_ONE_PATH
-from ..attention.formats import KV_DTYPES
+from ..attention.formats import KV_DTYPES, cache_dtype_of
 from ..metadata import TreeMetadata, TreeMetadataBuilder
 from ..per_pass import PerPass
 from .flash import FlashBackend
@@ -98,8 +98,8 @@ class TreeLatentAttention(LayerKind):
 
 def describe_latent(layer: MLAAttention, dtype: torch.dtype) -> LayerSpec:
     """The spec is read from the layer's KV cache, which must exist by now."""
-    scales = None
-    if layer.kv_cache_dtype.startswith("fp8"):
+    cache_dtype, scales = cache_dtype_of(layer), None
+    if cache_dtype:
         own = (layer._k_scale, layer._k_scale, layer._q_scale)
         scales = Scales(*(each.expand(1) for each in own))
     return LayerSpec(
@@ -111,7 +111,7 @@ def describe_latent(layer: MLAAttention, dtype: torch.dtype) -> LayerSpec:
         block_size=layer.kv_cache.shape[1],
         scale=layer.scale,
         rope_dim=layer.qk_rope_head_dim,
-        cache_dtype=scales and torch.float8_e4m3fn,
+        cache_dtype=cache_dtype,
         scales=scales,
     )
 
