@@ -66,6 +66,7 @@ SETUPS = {
     "triton": ("dense", "standalone", {"tree": "star"}, TRITON),
     "auto": ("dense", "standalone", {"tree": "best-first"}, DECODE_GRAPHS),
     "ragged": ("dense", "dflash", RAGGED, {"max_num_seqs": 80}),
+    "drafter-window": ("dense", "dflash", RAGGED, {}),
     "compiled-dflash": ("dense", "dflash", RAGGED, COMPILED),
     "branches": ("dense", "standalone", {"tree": "branches", "width": 8}, {}),
     "eagle-2": ("dense", "eagle3", BEST_FIRST | {"width": 4}, {}),
@@ -148,7 +149,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     with engine(target, enforce_eager=True, max_logprobs=-1, **both) as plain:
         reference, seeded_reference = generate(plain, seeded(**ALL_LOGPROBS))
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
-    with engine_with(models, drafter, settings, **arguments) as tree:
+    window = {"drafter_window": 64} if setup == "drafter-window" else {}
+    with engine_with(models, drafter, settings | window, **arguments) as tree:
         if settings is RAGGED:
             tree.llm.collective_rpc(
                 "choose_nodes", args=(7 if "latent" in setup or "sparse" in setup else 15,)

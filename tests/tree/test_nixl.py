@@ -3,10 +3,13 @@
 import pytest
 from vllm.config import KVTransferConfig
 
+from graft import emulator
 from tests.engines import (
+    NEAR_TIE,
     assert_same_logprobs,
     engine,
     engine_with,
+    first_difference_gaps,
     greedy,
     random_prompts,
     thorough,
@@ -15,15 +18,14 @@ from tests.servers import free_port
 from tests.tree.test_fleets import AUTO, tree_of
 from tests.tree.test_path import PARAMS
 
-pytestmark = pytest.mark.emulated
-
 PROMPTS = random_prompts(20, 70)
+BUFFERS, TRANSPORTS = ("cpu", "tcp,self") if emulator.requested() else ("cuda", "tcp,self,cuda")
 
 
 @pytest.fixture
 def nixl(monkeypatch):
     """It gives an engine's arguments, and a port of its own on the loopback interface."""
-    variables = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self", "VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
+    variables = {"UCX_NET_DEVICES": "lo", "UCX_TLS": TRANSPORTS, "VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     for name, value in (variables | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}).items():
         monkeypatch.setenv(name, value)
 
@@ -31,7 +33,7 @@ def nixl(monkeypatch):
         monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(free_port()))
         monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", str(int(role == "kv_producer")))
         monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        transfer = KVTransferConfig("NixlConnector", kv_role=role, kv_buffer_device="cpu")
+        transfer = KVTransferConfig("NixlConnector", kv_role=role, kv_buffer_device=BUFFERS)
         return {"kv_transfer_config": transfer}
 
     return arguments
@@ -43,6 +45,8 @@ def nixl(monkeypatch):
 )
 def test_the_decoder_drafts_on_the_prefillers_kv(models, nixl, target, drafter, tree):
     target, params = getattr(models, target), [each.clone() for each in PARAMS[:2]]
+    if not emulator.requested():
+        params = [greedy(24, logprobs=10) for _ in PROMPTS]
     with engine(target) as plain:
         expected = plain.generate(PROMPTS, params)
     setup = (models, drafter, AUTO, 3, target)
@@ -53,6 +57,9 @@ def test_the_decoder_drafts_on_the_prefillers_kv(models, nixl, target, drafter, 
         with engine_with(*setup, **nixl("kv_consumer")) as decoder:
             run = decoder.generate(PROMPTS, params)
             assert tree_of(decoder) == tree
-    assert_same_logprobs(run, expected)
+    if emulator.requested():
+        assert_same_logprobs(run, expected)
+    else:
+        assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, expected))
     assert run.counts["external_prefix_cache_hits"] >= 88 and run.counts["accepted_tokens"] > 0
     assert (run.counts["side_branches"] > 0) == (tree == "best-first")

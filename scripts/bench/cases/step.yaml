@@ -16,7 +16,7 @@ dense:
 one-path:
   title: "One path: ms a step"
   method: Both sides have a DFlash drafter, and 15 drafts.
-  pairs: *qwen3
+  pairs: {Qwen3-8B: {target: QWEN3_8B, drafter: QWEN3_8B_DFLASH, kv_gib: 7}}
   prepare: [scramble]
   tokens: 64
   loads: [{batch: [1, 8, 32], context: 1024}]
