@@ -1,13 +1,16 @@
 """A vLLM worker extension that shows which paths the steps took."""
 
+from unittest.mock import Mock
+
 import psutil
 import torch
 import triton
+from vllm.config import set_current_vllm_config
 
 import scripts.lib.random_weights  # noqa: F401  (registers its load format)
 import tests.loaders  # noqa: F401
 from graft.control.parser import values_of
-from graft.engine.state import RunnerState
+from graft.engine.state import RunnerState, SelectorState
 from graft.experimental.tree.layers.attention.hopper import HopperBackend
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experiments import StepHooks
@@ -30,6 +33,8 @@ class Probe:
         """vLLM's dummy weights are so small that rounding changes nothing."""
         torch.manual_seed(0)
         for name, weight in self.model_runner.model.named_parameters():
+            if weight.itemsize == 1 or "weight_scale" in name or not weight.is_floating_point():
+                continue  # quantized ones span their range already
             if weight.dim() > 1:
                 weight.data.normal_(0, 0.02)
             else:
@@ -43,6 +48,15 @@ class Probe:
             if weight.data_ptr() not in shared and weight.is_floating_point():
                 values = 0.15 * torch.randn(weight.shape, generator=generator)
                 weight.data.copy_(values + ("norm" in name))
+
+    def watch_selections(self):
+        with set_current_vllm_config(self.vllm_config):
+            self.selector = state = SelectorState.of()
+        state.topk, state.select_blocks = Mock(wraps=state.topk), Mock(wraps=state.select_blocks)
+
+    def selections(self):
+        """The calls of the stable top-k since `watch_selections`, outside of CUDA graphs."""
+        return self.selector.topk.call_count + self.selector.select_blocks.call_count
 
     def choose_nodes(self, nodes):
         """Has `--nodes auto` choose that size. The scheduler must be in this process."""

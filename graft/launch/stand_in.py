@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -52,6 +52,7 @@ def install(gpu: Gpu) -> None:
     for name in _LIBRARIES:
         sys.modules[f"vllm.{name}"] = ModuleType(name)
     _describe_to_torch(gpu)
+    _describe_to_humming(gpu)
     _describe_to_vllm(gpu)
 
 
@@ -75,9 +76,17 @@ def _describe_to_torch(gpu: Gpu) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *device, answer=answer: answer)
     torch.accelerator.current_device_index = lambda: 0
+    vars(torch.accelerator)["device_index"] = nullcontext
     for name, first in _MIN_CAPABILITIES.items():
         setattr(torch.ops._C, name, lambda capability, first=first: capability >= first)
     vars(torch.ops._flashkda_C)["get_workspace_size"] = lambda *shape: 1
+
+
+def _describe_to_humming(gpu: Gpu) -> None:
+    """This library of quantized kernels asks the driver itself."""
+    card = SimpleNamespace(sm_version=gpu.capability)
+    module = sys.modules["humming.utils.device"] = ModuleType("device")
+    vars(module)["_get_device_info_extension"] = lambda: SimpleNamespace(_DeviceInfo=lambda _: card)
 
 
 class _Operators:

@@ -49,7 +49,13 @@ _MIMO = SMALL | {
     "layernorm_epsilon": 1e-5,
     "attention_bias": False,
 }
-_SHAPES: list[dict[str, Any]] = [shapes.SPARSE_MLA, shapes.GLM_5_3_FLASH_RANK, _KIMI, _MIMO]
+_SHAPES: list[dict[str, Any]] = [
+    shapes.DEEPSEEK_V41,
+    shapes.SPARSE_MLA,
+    shapes.GLM_5_3_FLASH_RANK,
+    _KIMI,
+    _MIMO,
+]
 _KNOWN = {each["architectures"][0]: each for each in _SHAPES}
 # Published configs have these, and vLLM reads them, but many a class has no default.
 _OFTEN_MISSING = {

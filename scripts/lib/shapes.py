@@ -223,6 +223,72 @@ GLM_5_3_FLASH_RANK = {
         "indexer_rope_interleave": True,
     },
 }
+# Four layers each, with 16 small experts. Attention and the indexers have their published shapes.
+_YARN = {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1}
+_DEEPSEEK = {
+    "dtype": "bfloat16",
+    "vocab_size": 32000,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 65536,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": _YARN | {"original_max_position_embeddings": 4096},
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "hc_mult": 4,
+    "hc_eps": 1e-6,
+    "hc_sinkhorn_iters": 20,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "num_hash_layers": 0,
+    "moe_intermediate_size": 512,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
+    "swiglu_limit": 10.0,
+    "expert_dtype": "fp4",
+    "num_hidden_layers": 4,
+    "tie_word_embeddings": False,
+}
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
+DEEPSEEK_V4 = _DEEPSEEK | {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "quantization_config": _FP8 | {"weight_block_size": [128, 128]},
+    "hidden_size": 4096,
+    "q_lora_rank": 1024,
+    "index_n_heads": 64,
+    "compress_ratios": [0, 4, 128, 4],
+}
+DEEPSEEK_V41 = {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "dtype": "bfloat16",
+    "quantization_config": _FP8 | {"weight_block_size": [32, 32], "expert_dtype": "fp4"},
+    "text_config": _DEEPSEEK
+    | {
+        "hidden_size": 5120,
+        "q_lora_rank": 1280,
+        "index_n_heads": 32,
+        "compress_ratios": [0, 2, 1, 1],
+        "kv_source_layer_ids": [1, 2],
+        "index_source_layer_ids": [1, 2, 3],
+        "candidate_source_layer_id": 2,
+        "candidate_topk_blocks": 2048,
+        "candidate_block_size": 8,
+        "engram_layer_ids": [],
+    },
+}
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> str:

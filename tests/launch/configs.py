@@ -40,6 +40,7 @@ def write_configs(folder, families):
         "no-tokenizer": NO_TOKENIZER,
         "odd-heads": shapes.QWEN3_8B | {"num_attention_heads": 24, "num_key_value_heads": 6},
         "odd-experts": shapes.QWEN3_30B_A3B | TWO_LAYERS | {"moe_intermediate_size": 770},
+        "candidates": shapes.DEEPSEEK_V41,
         "pooled": family_config("DeepseekV4ForCausalLM"),
     }
     spine = {"transfer_dim": 16, "message_dim": 16, "transition_top_k": 4, "block_size": 16}

@@ -116,6 +116,7 @@ ALLOWED = [
         for tree in ("best-first", "path")
     ),
     "pooled --tree auto --trunc 0.3 --stable-topk",
+    "candidates --tree auto --stable-topk --language-model-only",
     *(f"{name} --tree best-first --drafter {name}-dflash" for name in ("delta", "mamba", "rank")),
     *(
         f"{name} --tree best-first {flags}"

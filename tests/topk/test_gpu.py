@@ -2,7 +2,14 @@
 
 import pytest
 
-from scripts.lib.shapes import GLM_5_3_FLASH_RANK, SPARSE_MLA, write_config
+from scripts.lib.default_configs import family_config
+from scripts.lib.shapes import (
+    DEEPSEEK_V4,
+    DEEPSEEK_V41,
+    GLM_5_3_FLASH_RANK,
+    SPARSE_MLA,
+    write_config,
+)
 from tests.engines import engine, greedy
 
 pytestmark = pytest.mark.gpu
@@ -72,3 +79,56 @@ def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, mon
     (answer,) = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
     assert "nan" not in answer and runs[-1].counts["graph_replays"] > 0
     assert any(map(any, runs[-1].counts["dead_rows"]))
+
+
+def qwen():
+    smaller = {"vocab_size": 32000, "num_experts": 16, "max_position_embeddings": 65536}
+    kinds = {"layer_types": ["linear_attention", "full_attention"] * 2}
+    return family_config("Qwen4ExpForCausalLM") | smaller | kinds
+
+
+def minimax():
+    config = family_config("MiniMaxM3SparseForConditionalGeneration")
+    config["text_config"] |= {"vocab_size": 32000, "bos_token_id": 0, "eos_token_id": 1}
+    config["text_config"] |= {"num_local_experts": 8, "intermediate_size": 512}
+    config["text_config"]["layer_types"][1:] = ["minimax_m3_sparse"] * 3
+    return config
+
+
+@pytest.mark.parametrize(
+    ("config", "experts"),
+    [
+        pytest.param(lambda: DEEPSEEK_V4, "marlin", id="deepseek-v4.0"),
+        pytest.param(lambda: DEEPSEEK_V41, "marlin", id="deepseek-v4.1"),
+        pytest.param(qwen, "triton", id="qwen3.8"),
+        pytest.param(minimax, "triton", id="minimax-m3"),
+    ],
+)
+def test_twenty_runs_are_bit_identical_in_the_other_families(
+    tmp_path, monkeypatch, config, experts
+):
+    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
+    with engine(
+        write_config(tmp_path, config()),
+        settings={"stable_topk": True},
+        language_model_only=True,
+        load_format="dummy",
+        moe_backend=experts,
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        max_model_len=21000,
+        max_num_seqs=2,
+        max_num_batched_tokens=4096,
+        kv_cache_memory_bytes=1 << 30,
+    ) as sparse:
+        sparse.llm.collective_rpc("spread_weights")
+        for context in (20000, 6000):  # V4.1 also selects blocks of candidates past 16,384
+            prompt = {"prompt_token_ids": [i * 7919 % 32000 for i in range(context)]}
+            runs = [sparse.generate([prompt], greedy(32, logprobs=5)) for _ in range(20)]
+            answers = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
+            print(f"FIGURE context={context}: {len(answers)} answers, {runs[0].tokens}")
+            assert len(answers) == 1 and "nan" not in answers.pop()
+            assert runs[-1].counts["graph_replays"] > 0
+        sparse.llm.collective_rpc("watch_selections")
+        sparse.generate([prompt], greedy(1))
+        assert sparse.llm.collective_rpc("selections") > [0]
