@@ -78,6 +78,11 @@ class Probe:
         layers = (drafter.lm_head, drafter.model.layers[0].mlp.down_proj)
         return sorted({str(layer.weight.dtype) for layer in layers})
 
+    def graph_times(self, sizes):
+        from graft.experimental.tree.adapters.boot_timing import time_in_worker
+
+        return time_in_worker(self, sizes)
+
     def captured_stages(self):
         return sorted({name for name, *_ in trees_of(self.model_runner).step.graphs.graphs})
 

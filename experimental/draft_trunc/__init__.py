@@ -49,12 +49,17 @@ class TruncationExperiment(Experiment):
     )
 
     def configure(self, config: VllmConfig, settings: Settings) -> None:
+        from graft.engine.graph_limits import is_small_gpu, limit_graphs
+
         from .limits import check_config
 
         if reason := self.why_idle(config):
             logger.warning("graft: %s", reason)
         else:
             check_config(config, settings)
+            # Dead drafts keep their rows. Without a graph, the CPU would hide what they save.
+            if not (settings.given().get("tree") or is_small_gpu(config)):
+                limit_graphs(config, config.speculative_config.num_speculative_tokens + 1, False)
         if settings.trunc_log:
             require_writable(settings.trunc_log, "--trunc-log")
 

@@ -48,6 +48,7 @@ class SchedulerState(_State):
     # The result is a new `RunnerState.idle_rows` for the rank's workers, or None.
     sync_ranks: Callable[[Gather], int | None] | None = None
     control: Watcher | None = None
+    kept: dict[type, Any] = field(default_factory=dict)  # by class: an experiment's own objects
     is_starting: bool = False  # the steps are graft's own: nothing drafts in them, or counts them
     reports: dict[str, Any] = field(default_factory=dict)  # the latest, by name
     sent: dict[str, Any] = field(default_factory=dict)  # the totals that /metrics already has

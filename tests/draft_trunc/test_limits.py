@@ -1,11 +1,14 @@
 import logging
 
 import pytest
+from vllm import EngineArgs
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 
+from graft.engine import graph_limits
 from graft.errors import GraftError
 from graft.experimental import draft_trunc
-from tests.engines import engine, greedy, random_prompts
+from graft.launch.drafter import speculative_config
+from tests.engines import engine, greedy, random_prompts, with_settings
 
 pytestmark = pytest.mark.emulated
 
@@ -68,3 +71,24 @@ def test_a_dense_model_is_told_that_there_is_nothing_to_gain(models, caplog, mon
     with engine(models.dense, models.dflash, settings={"trunc": 1}) as dense:
         assert dense.generate(random_prompts(3), greedy(4)).verified_per_step == 4
     assert "nothing to gain" in caplog.text
+
+
+@pytest.mark.parametrize(("given", "tokens"), [(None, 2048), (64, 64)])
+def test_a_busy_step_with_a_prefill_keeps_its_graph(models, monkeypatch, given, tokens):
+    """vLLM's own graphs end at 512 tokens, which 32 chains of 15 fill."""
+    found, limit = [], graph_limits.limit_graphs
+
+    def note(config, *others):
+        limit(config, *others)
+        sizes = config.compilation_config
+        found.append(sizes.max_prefill_cudagraph_capture_tokens)
+        found.append(sizes.max_decode_cudagraph_capture_requests)
+
+    monkeypatch.setattr(graph_limits, "limit_graphs", note)
+    chain = speculative_config(models.moe, models.dflash, 15)
+    graphs = {"max_prefill_cudagraph_capture_tokens": given}
+    with with_settings(trunc=0.3):
+        EngineArgs(
+            models.moe, speculative_config=chain, compilation_config=graphs
+        ).create_engine_config()
+    assert found[:2] == [tokens, 128]

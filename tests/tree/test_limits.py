@@ -1,7 +1,6 @@
 """What a tree cannot serve stops the boot, with the reason."""
 
 from collections import Counter
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +9,8 @@ from vllm import EngineArgs
 from vllm.config import CacheConfig, CompilationConfig
 from vllm.v1.worker.gpu import warmup
 
+from graft.engine import graph_limits as graphs
 from graft.errors import GraftError
-from graft.experimental.tree.adapters import graph_limits as graphs
 from graft.experimental.tree.adapters.graphs import fewer
 from graft.experimental.tree.adapters.support import warm_up_len
 from graft.experimental.tree.shape import Shape
@@ -196,8 +195,7 @@ def test_a_small_gpu_gets_fewer_decode_graphs(monkeypatch, gib, share, limits):
         cache_config=CacheConfig(gpu_memory_utilization=share),
         parallel_config=SimpleNamespace(data_parallel_size=1),
     )
-    shape = Shape.of(Settings(tree="best-first"), depth=15)
-    graphs.limit_graphs(config, replace(shape, is_small_gpu=graphs.is_small_gpu(config)))
+    graphs.limit_graphs(config, 1, graphs.is_small_gpu(config))
     most = (sizes.max_decode_cudagraph_capture_requests, sizes.max_decode_cudagraph_capture_tokens)
     assert most == limits
     assert sizes.max_prefill_cudagraph_capture_tokens == (limits[1] or own or 2048)

@@ -27,6 +27,12 @@ from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
+from graft.engine.graph_limits import (
+    GRAPH_TOKENS,
+    is_small_gpu,
+    limit_graphs,
+    ranks_step_together,
+)
 from graft.errors import GraftError
 from graft.settings import Settings
 
@@ -34,12 +40,6 @@ from ..shape import PATH, Shape
 from .drafters.fit import check_drafter, why_unfit
 from .drafters.precision import quantize_drafter
 from .drafters.window import give_window
-from .graph_limits import (
-    GRAPH_TOKENS,
-    is_small_gpu,
-    limit_graphs,
-    ranks_step_together,
-)
 from .layers.recurrent.config import fit_blocks, is_recurrent
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
 
     if is_recurrent(model):
         fit_blocks(config)
-    limit_graphs(config, shape)
+    limit_graphs(config, shape.sizes[0] + 1, shape.is_small_gpu)
     logger.info(
         "graft: %s trees of %s nodes, depth %d, %s scores.",
         shape.builder,

@@ -192,6 +192,9 @@ class TreeExperiment(Experiment):
         join_scheduler(scheduler, settings)
 
     def start_engine(self, core: EngineCore, settings: Settings) -> None:
+        from .boot_timing import time_graphs
+
+        time_graphs(core)
         if learns(settings):
             from .successors.start import give_table
 

@@ -34,11 +34,12 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import Specul
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from graft.engine.graph_limits import ranks_step_together
+
 from ..batch import NO_TREES, Layout
 from ..rounding import cdiv
 from ..sizing.sizer import room_for
 from .config import shape_of
-from .graph_limits import ranks_step_together
 from .layers.mla import prefills
 from .layers.recurrent.config import is_recurrent
 from .support import why_not_shared
@@ -216,7 +217,14 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         graph = super().dispatch(*args, **kwargs)
         self.trees.see_graph(_is_shared(graph))
+        if self.trees.is_timing:
+            self.trees.layout = self.layout_of(graph)
         return graph
+
+    def run_fullgraph(self, graph: BatchExecutionDescriptor) -> Any:
+        if self.trees.is_timing:  # vLLM marks dummy rows as padding, which reads no expert
+            self.trees.runner.input_buffers.is_padding.zero_()
+        return super().run_fullgraph(graph)
 
 
 class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):

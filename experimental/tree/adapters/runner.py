@@ -19,6 +19,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm.v1.worker.utils import AttentionGroup
 
+from graft.engine.graph_limits import ranks_step_together
 from graft.engine.state import RunnerState
 from graft.experiments import StepHooks
 from graft.settings import Settings
@@ -38,7 +39,6 @@ from .drafters.foreign import ForeignDrafter
 from .drafters.lookup import LookupSpeculator
 from .drafters.speculator import TreeSpeculator
 from .grammar.worker import TreeSender
-from .graph_limits import ranks_step_together
 from .graphs import FirstPassGraphs
 from .layers import TargetLayers
 from .layers.mla import prefills
@@ -54,6 +54,7 @@ class TreeRunner(StepHooks):
     layers: TargetLayers | None = None  # a path leaves them to vLLM
     limits: RowLimits
     slot_mappings: Tensor
+    is_timing = False
     # These are of the step that is under way.
     plan: Plan
     layout: Layout = NO_TREES
@@ -122,6 +123,13 @@ class TreeRunner(StepHooks):
             yield
         finally:
             self.layout = before
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """A dummy run then does a real step's work, in its graph's own layout."""
+        self.is_timing = True
+        yield
+        self.is_timing, self.layout = False, NO_TREES
 
     def end_warm_up(self) -> None:
         self.step.builder.reset()

@@ -7,6 +7,7 @@ from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from graft.engine.graph_limits import ranks_step_together
 from graft.engine.state import Gather, SchedulerState, StepState
 from graft.settings import CHAIN, Settings
 
@@ -15,7 +16,6 @@ from ..sizing.costs import Graphs
 from ..sizing.sizer import Sizer
 from .answers import Collector
 from .config import shape_of
-from .graph_limits import ranks_step_together
 from .timer import StepTimer
 
 PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
@@ -29,6 +29,7 @@ def plan_of(step: SchedulerOutput) -> Plan:
 def join_scheduler(scheduler: Scheduler, settings: Settings) -> None:
     state, planner = SchedulerState.of(scheduler), Planner(scheduler, settings)
     state.num_drafts, state.may_pad = planner.num_drafts, planner.may_pad
+    state.kept[Planner] = planner
     state.stampers.append(planner.stamp)
     state.sync_ranks = planner.sync_ranks
     state.observers += [scheduler.structured_output_manager.see_result, planner.see_result]
@@ -48,6 +49,11 @@ class Planner:
         self.is_in_step = ranks_step_together(scheduler.vllm_config)
         self.agreed_nodes = shape_of(scheduler.vllm_config.speculative_config).chain_nodes
         self.idle_nodes: int | None = None  # as the workers know them
+
+    @classmethod
+    def of(cls, scheduler: Scheduler) -> "Planner":
+        planner: Planner = SchedulerState.of(scheduler).kept[cls]
+        return planner
 
     def may_pad(self, params: SamplingParams) -> bool:
         """Padding suits only trees of one size. vLLM would report it as more tokens of a prompt."""
@@ -110,8 +116,7 @@ class Planner:
         if self.sizer is None:
             return
         if timed := self.timer.take():
-            budget = self.sizer.regimes.budgets[timed.regime]
-            budget.observe(timed.step, timed.seconds, timed.tokens, timed.prefills)
+            self.sizer.regimes.observe(*timed)
             seconds, plain_seconds = self.sizer.regimes.totals()
             self.state.reports.update(step_seconds=seconds, plain_step_seconds=plain_seconds)
         if result := reports.get(RESULT):

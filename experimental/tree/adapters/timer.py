@@ -12,11 +12,11 @@ from ..sizing.costs import Step, rounded
 
 
 class TimedStep(NamedTuple):
+    regime: int
     step: Step
     seconds: float
     tokens: int  # that its decoding requests gained
     prefills: int
-    regime: int
 
 
 class StepTimer:
@@ -46,7 +46,7 @@ class StepTimer:
         ran = Step(
             len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()), context
         )
-        timed = TimedStep(ran, now - start, _generated(decoding), len(prefills), plan.regime)
+        timed = TimedStep(plan.regime, ran, now - start, _generated(decoding), len(prefills))
         self.last = timed, decoding
 
     def take(self) -> TimedStep | None:

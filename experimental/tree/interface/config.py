@@ -1,5 +1,7 @@
 """A drafter that runs once per token extends one of these, and sets `speculator_class`."""
 
+from graft.engine.graph_limits import ranks_step_together
+
 from ..adapters.config import (
     EagleTreeConfig,
     Gemma4TreeConfig,
@@ -7,7 +9,6 @@ from ..adapters.config import (
     StandaloneTreeConfig,
     shape_of,
 )
-from ..adapters.graph_limits import ranks_step_together
 from ..adapters.layers.attention.formats import gets_flashinfer
 from ..shape import DEFAULT_WIDTH
 

@@ -12,6 +12,7 @@ import numpy as np
 from .costs import Costs, Graphs, Step, rounded
 from .gains import Gains
 from .payoff import Payoff
+from .profile import Profile
 from .trials import Trials
 
 _RECENT_STEPS = 200  # from which the rate and length of prefills are taken
@@ -27,15 +28,10 @@ class _Choice(NamedTuple):
 
 class Budget:
     def __init__(
-        self,
-        sizes: Sequence[int],
-        max_rows: int,
-        has_drafter: bool = True,
-        graphs: Graphs | None = None,
+        self, sizes: Sequence[int], graphs: Graphs, profile: Profile, max_rows: int
     ) -> None:
         self.sizes, self.max_rows = sizes, max_rows
-        self.gains = Gains(sizes)
-        self.costs = Costs(graphs or Graphs(max_rows, max_rows), has_drafter)
+        self.gains, self.costs = Gains(sizes), Costs(graphs, profile)
         self.recent = np.zeros(3)  # tokens generated, prefills, and the rows of those
         self.context = 0.0  # the mean of the last step's decoding requests
         self.trials, self.payoff = Trials(), Payoff(self.costs)
@@ -44,7 +40,7 @@ class Budget:
     def choose(self, batch: int, cap: int) -> int:
         """Each tree of the next step gets this many nodes, at most `cap`."""
         sizes = [n for n in self.sizes if n == 0 or (n <= cap and batch * (n + 1) <= self.max_rows)]
-        self.trials.count_step()
+        self.trials.count_step(batch)
         if self.trials.steps < self.trials.plain_until:
             return 0
         choice = self.choice
@@ -57,24 +53,27 @@ class Budget:
         """`tokens` counts what the step's decoding requests gained."""
         self.costs.observe(step, seconds)
         self.payoff.observe(step, seconds, tokens)
+        if step.drafts and not self.choice.nodes:
+            expected = np.interp(step.drafts / step.requests, self.sizes, self.gains.tokens())
+            self.trials.refund(tokens / step.requests - float(expected))
         if step.requests:
             self.context = step.context / step.requests
         self.recent = (1 - 1 / _RECENT_STEPS) * self.recent + (tokens, prefills, step.prefill)
 
     def _choose_anew(self, batch: int, sizes: list[int]) -> int:
         """The choice keeps the best size. The size that is returned may be a trial instead."""
-        tokens = self.gains.tokens()[: len(sizes)]
+        tokens = np.array(self.gains.tokens()[: len(sizes)])
         terms = self._mean_steps(batch, sizes, tokens)
         # Fewer nodes never cost more, whatever a stall in one of their few steps suggests.
-        speeds = np.log(tokens / np.minimum.accumulate(self.costs.times(terms)[::-1])[::-1])
-        best = int(speeds.argmax())
+        times = np.minimum.accumulate(self.costs.times(terms)[::-1])[::-1]
+        best = int((tokens / times).argmax())
         self.choice = _Choice(batch, sizes[-1], sizes[best], self.trials.steps)
-        if self.trials.are_due() and len(sizes) > 1 and self.costs.is_ready:
+        if self.trials.are_due() and len(sizes) > 1:
             doubts, wants_plain = self.costs.doubts(terms, best), self.payoff.wants_timing(batch)
-            best = self.trials.pick(speeds - speeds[best], doubts, best, wants_plain)
+            best = self.trials.pick(tokens, times, doubts, wants_plain)
         return sizes[best]
 
-    def _mean_steps(self, batch: int, sizes: list[int], tokens: list[float]) -> np.ndarray:
+    def _mean_steps(self, batch: int, sizes: list[int], tokens: np.ndarray) -> np.ndarray:
         """Each size gets the terms of its average step.
 
         A size that generates more tokens ends requests sooner, so more of its steps hold a prefill.
@@ -84,7 +83,7 @@ class Budget:
         generated, prefills, rows = self.recent.tolist()
         if prefills < 0.1 or generated < 1:
             return terms
-        arrivals = np.array(tokens) * (batch * prefills / generated)
+        arrivals = tokens * (batch * prefills / generated)
         shares = -np.expm1(-arrivals)
         lengths = (arrivals / shares * (rows / prefills)).tolist()
         mixed = [

@@ -1,27 +1,24 @@
 """`Costs` predicts how long a step takes, and corrects that with the time of every step.
 
-The time is a weighted sum of terms, such as the rows, the drafter's pass and the loss of the CUDA
-graph. A Kalman filter fits the weights, so steps at one size and load also tell about the others,
-and each prediction comes with its uncertainty.
+The time is a weighted sum of terms: the two passes as they were timed at boot, and what those leave
+out. A Kalman filter fits the weights, so steps at one size and load also tell about the others.
 """
 
 import functools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-_ROWS_IN_A_UNIT = 300  # about as many take as long to compute as the weights take to read
+from .profile import Profile
+
 _CONTEXT_IN_A_UNIT = 150_000  # tokens, whose KV takes about as long to read as the weights do
-_DOUBLINGS = 14  # of the rows, each with a correction of its own
-_FIRST_WINDOWS = 5  # whose median gives the unit of time
 _LONGEST_WINDOW = 8  # steps
 # How far times wander in a step, as a share: all together, and each term against its first spread.
-_COMMON_DRIFT, _TERM_DRIFT = 2e-3, 5e-4
+_COMMON_DRIFT, _TERM_DRIFT = 4e-3, 5e-4
 _LEAST_NOISE, _FIRST_NOISE, _NOISE_WINDOWS = 0.01, 0.05, 30
-_FORGETTING = 0.15  # the share of the way back to the first guess, at a change
+_FORGETTING = 0.15  # the share of the way back to the first doubts, at a change
 _SLOW_WINDOWS = 3  # in a row, that are a change and no stall
 _AFTER_A_STALL = 3  # windows
 _SURPRISE = 3.0  # standard deviations, beyond which one measurement moves the fit no further
@@ -53,57 +50,46 @@ class Graphs(NamedTuple):
         return step.rows <= (self.mixed if step.prefill else self.decode)
 
 
-def _terms(step: Step, has_graph: bool) -> list[tuple[float, float, float]]:
-    """Each term has a value, a guess at its weight, and that guess's spread.
-
-    A weight of 1 is the time of the smallest step.
-    """
-    rows, drafts, requests = step.rows / _ROWS_IN_A_UNIT, step.nodes > 0, step.requests / 100
-    doublings = math.log2(max(step.rows, 1))
+def _terms(step: Step, graphs: Graphs, profile: Profile) -> list[tuple[float, float, float]]:
+    """Each term has a value, a guess at its weight, and that guess's spread."""
+    drafts, verifies, has_graph = step.nodes > 0, step.drafts > 0, graphs.hold(step)
     context, own_nodes = step.context / _CONTEXT_IN_A_UNIT, step.drafts / max(step.requests, 1)
+    rows = profile.target.at(step.rows) - 1
     return [
         (1, 1.0, 0.2),
-        (drafts, 0.25, 0.3),
-        (requests, 0.2, 0.3),
-        (drafts * requests, 0.5, 0.5),
-        (step.nodes / 100, 0.02, 0.05),
-        (rows, 0.15, 0.5),
-        (max(0, rows - 0.5), 0.6, 0.5),
-        *((-math.expm1(-step.rows / n), 0.0, 0.4) for n in (8, 32)),  # a MoE reads more experts
-        (step.prefill / _ROWS_IN_A_UNIT, -0.1, 0.2),  # these rows need no logits
+        (rows, 1.0, 0.6),
+        (drafts * profile.drafter.at(step.requests), 1.0, 0.4),
+        # The builder, each request's state, and each row's logits and mask.
+        (drafts, 0.05, 0.2),
+        (step.requests / 100, 0.1, 0.3),
+        ((step.requests + step.drafts) / 300, 0.05, 1.0),
+        # The CPU can be the limit.
+        (verifies, 0.02, 0.15),
+        (verifies * step.requests / 100, 0.0, 0.3),
         (step.prefill > 0, 0.1, 0.5),
-        (step.prefill > 0 and step.drafts > 0, 0.1, 0.5),
+        (step.prefill > 0 and verifies, 0.1, 0.5),
         (not has_graph, 0.5, 1.5),
-        # Where the CPU is the limit: verifying at all, and the drafter's intake outside its graph.
-        (step.drafts > 0, 0.02, 0.15),
-        ((step.drafts > 0) * requests, 0.0, 0.3),
-        (step.drafts > 0 and not drafts, 0.05, 0.3),
-        (0 if has_graph else min(rows, 4), 0.0, 0.5),  # rows are free while the GPU awaits the CPU
+        (0 if has_graph else min(rows, 3), 0.0, 0.5),  # rows are free while the GPU awaits it
         # Attention reads the context, the drafter reads its own, and each node computes with it.
         (context, 0.7, 0.7),
         (context * drafts, 0.1, 0.3),
-        (context * own_nodes / 64, 0.5, 0.7),
-        *(
-            (min(max(doublings - n, 0), 1), 0.0, 0.02 + 0.3 * 2**n / _ROWS_IN_A_UNIT)
-            for n in range(_DOUBLINGS)
-        ),
+        (context * (own_nodes / 64) ** 2, 0.7, 0.7),
     ]
 
 
 @functools.lru_cache(4096)
-def _values(step: Step, graphs: Graphs) -> np.ndarray:
-    return np.array([value for value, _, _ in _terms(step, graphs.hold(step))], dtype=float)
+def _values(step: Step, graphs: Graphs, profile: Profile) -> np.ndarray:
+    return np.array([value for value, _, _ in _terms(step, graphs, profile)], dtype=float)
 
 
 class Costs:
-    def __init__(self, graphs: Graphs, has_drafter: bool = True) -> None:
-        self.graphs = graphs
-        _, self.weights, spreads = np.array(_terms(Step(0, 0, 0), True), dtype=float).T.copy()
-        if not has_drafter:
-            self.weights[[1, 3]] = 0.02
+    def __init__(self, graphs: Graphs, profile: Profile) -> None:
+        self.graphs, self.profile = graphs, profile
+        terms = _terms(Step(0, 0, 0), graphs, profile)
+        _, self.weights, spreads = np.array(terms, dtype=float).T.copy()
         self.first_weights, self.first_covariance = self.weights.copy(), np.diag(spreads**2)
         self.covariance = self.first_covariance.copy()
-        self.units: list[float] = []  # seconds for a weight of 1, by the first windows
+        self.unit = profile.unit  # seconds for a weight of 1
         self.noise = [_FIRST_NOISE**2] * 2  # as a share, squared: without a prefill, and with one
         self.surprises = 0  # slow windows in a row
         self.since_stall = _AFTER_A_STALL  # windows
@@ -112,13 +98,9 @@ class Costs:
         self.changes = 0  # times that the steps were found to have changed
         self.window: list[tuple[Step, float]] = []
 
-    @property
-    def is_ready(self) -> bool:
-        return len(self.units) == _FIRST_WINDOWS
-
     def terms(self, steps: Sequence[Step]) -> np.ndarray:
         """Each step gets a row of terms. A sum of rows stands for those steps together."""
-        return np.array([_values(step, self.graphs) for step in steps])
+        return np.array([_values(step, self.graphs, self.profile) for step in steps])
 
     def times(self, terms: np.ndarray) -> np.ndarray:
         """Only the ratios of these times have a meaning."""
@@ -149,10 +131,8 @@ class Costs:
     def _learn(self, steps: Sequence[Step], seconds: float) -> None:
         each = self.terms(steps)
         terms, predicted = each.sum(0), self.times(each)
-        if not self.is_ready:
-            self.units.append(seconds / float(predicted.sum()))
-            return
-        took, is_mixed = seconds / statistics.median(self.units), any(s.prefill for s in steps)
+        self.unit = self.unit or max(seconds, 1e-9) / float(predicted.sum())
+        took, is_mixed = seconds / self.unit, any(step.prefill for step in steps)
         self.covariance += len(steps) * (
             _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
             + (_TERM_DRIFT * self._pace(terms)) ** 2 * self.first_covariance
@@ -167,7 +147,7 @@ class Costs:
         if self._have_changed(error / math.sqrt(variance)):
             if kinds == before:  # so it is the machine that has changed its pace
                 took = float(predicted.sum())
-                self.units = [max(seconds, 1e-9) / took] * _FIRST_WINDOWS
+                self.unit = max(seconds, 1e-9) / took
             self._forget(terms)
             self.changes += 1
             error, variance = self._miss(each, took, is_mixed)
@@ -199,13 +179,9 @@ class Costs:
         return float(self.times(terms) / (terms @ self.first_weights))
 
     def _forget(self, terms: np.ndarray) -> None:
-        """The fit moves toward the first guess, at the pace of those steps.
-
-        So what no recent step bears on stays plausible, and never gets less sure than at first.
-        """
-        pace = self._pace(terms)
-        self.weights += _FORGETTING * (pace * self.first_weights - self.weights)
-        self.covariance += _FORGETTING * (pace**2 * self.first_covariance - self.covariance)
+        """The fit becomes less sure, but never less than at first, at the pace of those steps."""
+        first = self._pace(terms) ** 2 * self.first_covariance
+        self.covariance += _FORGETTING * (first - self.covariance)
 
 
 def rounded(count: float) -> int:

@@ -8,6 +8,7 @@ import bisect
 from collections.abc import Callable, Sequence
 
 from .budget import Budget
+from .costs import Step
 
 _SHARES = (1 / 8, 1 / 2)  # of a step's requests that have a grammar, between the regimes
 
@@ -16,7 +17,7 @@ class Regimes:
     def __init__(self, new_budget: Callable[[], Budget]) -> None:
         self.budgets = [new_budget() for _ in range(len(_SHARES) + 1)]
         self.budget = self.budgets[0]  # of the step that is being scheduled
-        self.counted = 0  # the regime of the last result
+        self.counted = self.timed = 0  # the regimes of the last counts, and of the last time
 
     def enter(self, grammars: int, requests: int) -> int:
         """The next step has so many requests with a grammar. Its regime is returned.
@@ -34,6 +35,14 @@ class Regimes:
             gains.skip()
         self.counted = regime
         gains.observe(verified, accepted)
+
+    def observe(
+        self, regime: int, step: Step, seconds: float, tokens: float, prefills: int
+    ) -> None:
+        """Steps overlap, so the time of a regime's first step may be the last regime's."""
+        if regime == self.timed:
+            self.budgets[regime].observe(step, seconds, tokens, prefills)
+        self.timed = regime
 
     def totals(self) -> tuple[float, float]:
         """The result is the seconds since boot, and the estimate of those with no speculation."""

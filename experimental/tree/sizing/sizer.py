@@ -6,6 +6,7 @@ from ..batch import Plan, StepResult
 from ..shape import Shape
 from .budget import Budget
 from .costs import Graphs
+from .profile import Profile
 from .regimes import Regimes
 
 _ROOM = 4  # times the mean rows, that one request's tree may take
@@ -18,10 +19,13 @@ def room_for(mean_nodes: int) -> int:
 
 class Sizer:
     def __init__(self, shape: Shape, graphs: Graphs, max_num_tokens: int) -> None:
-        self.shape, self.max_num_tokens = shape, max_num_tokens
-        max_rows = min(graphs.decode or max_num_tokens, max_num_tokens)
-        self.regimes = Regimes(lambda: Budget(shape.sizes, max_rows, shape.depth > 0, graphs))
+        self.shape, self.graphs, self.max_num_tokens = shape, graphs, max_num_tokens
         self.can_share_rows = False  # until the worker says so
+        self.start_from(Profile.untimed(shape.depth > 0))
+
+    def start_from(self, profile: Profile) -> None:
+        max_rows = min(self.graphs.decode or self.max_num_tokens, self.max_num_tokens)
+        self.regimes = Regimes(lambda: Budget(self.shape.sizes, self.graphs, profile, max_rows))
 
     def choose(self, num_reqs: int, settings: Settings) -> tuple[int, int | None]:
         """Each tree gets a number of nodes, and a mean if the trees are to share their rows."""

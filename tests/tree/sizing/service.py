@@ -6,6 +6,7 @@ from collections import deque
 
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experimental.tree.sizing.costs import Graphs, Step
+from graft.experimental.tree.sizing.profile import Profile
 from graft.experimental.tree.sizing.regimes import Regimes
 
 SIZES = [0, 1, 3, 7, 15, 31, 63]
@@ -72,12 +73,24 @@ TRAFFIC = {  # the acceptance length at each size
 }
 
 
+def roughly_timed(gpu, seed):
+    """Random tokens read other experts than a tree's, and the CPU holds up the drafter."""
+    chance, sizes = random.Random(f"boot {seed}"), [2**n for n in range(12)]
+    power, slowness = chance.uniform(0.8, 1.3), chance.uniform(0.8, 1.6)
+    one, noise = gpu(Step(1, 0, 0)), lambda: chance.gauss(1, 0.02)
+    target = {n: one * (gpu(Step(1, 0, 0, n - 1)) / one) ** power * noise() for n in sizes}
+    passes = {n: gpu(Step(n, 1, 0)) - gpu(Step(n, 0, 0)) for n in sizes[:9]}
+    profile = Profile.of(target, {n: time * slowness * noise() for n, time in passes.items()})
+    return profile._replace(unit=0.9 * profile.unit)  # it has no logits
+
+
 class Service:
     def __init__(self, machine, seed=0, pinned=None):
         self.machine, self.pinned = (MACHINES | WITH_WHOLE_GRAPHS)[machine], pinned
         graphs = GRAPHS._replace(mixed=GRAPHS.decode) if machine in WITH_WHOLE_GRAPHS else GRAPHS
-        self.regimes = Regimes(lambda: Budget(SIZES, graphs.decode, graphs=graphs))
         self.random = random.Random(seed)
+        profile = roughly_timed(lambda step: self.machine(step)[0], seed)
+        self.regimes = Regimes(lambda: Budget(SIZES, graphs, profile, graphs.decode))
         self.rivals = 0  # other processes that take turns on the GPU
         self.with_grammars = 0  # the share of the requests
         self.mask_ms = 0.1  # on the CPU, for each of their rows
@@ -105,7 +118,7 @@ class Service:
                 took, self.result, tokens = self.cpu - self.result, self.cpu, tokens + gained
                 if self.pinned is None:
                     self.regimes.count(regime, *counts)
-                    self.regimes.budgets[regime].observe(step, took, gained, prefills)
+                    self.regimes.observe(regime, step, took, gained, prefills)
         return tokens / (
             self.result - start
         ), payoff.seconds and payoff.plain_seconds / payoff.seconds

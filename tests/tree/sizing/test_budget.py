@@ -6,7 +6,8 @@ import random
 import pytest
 
 from graft.experimental.tree.sizing.budget import Budget
-from graft.experimental.tree.sizing.costs import Step
+from graft.experimental.tree.sizing.costs import Graphs, Step
+from tests.tree.sizing.service import roughly_timed
 
 SIZES = [0, 1, 3, 7, 15, 31, 63]
 MACHINES = {  # the time of a step
@@ -19,7 +20,10 @@ DRAFTERS = {"good": 0.7, "poor": 0.12, "useless": 0.0}  # tokens that each rung 
 
 class Simulation:
     def __init__(self, machine, max_rows=2048):
-        self.budget, self.cost = Budget(SIZES, max_rows), MACHINES[machine]
+        gpu = MACHINES[machine.replace("the host", "weights")]  # a boot's timing has no host in it
+        profile = roughly_timed(lambda s: 1000 * gpu(s.rows, 0) + 250 * s.nodes, seed=0)
+        self.budget = Budget(SIZES, Graphs(max_rows, max_rows), profile, max_rows)
+        self.cost = MACHINES[machine]
         self.generator, self.drift, self.stall = random.Random(machine), 1.0, range(0)
         self.verified, self.accepted, self.chosen = [0] * 64, [0] * 64, [0, 0, 0]
 
@@ -27,17 +31,18 @@ class Simulation:
         tokens = time = 0
         for _ in range(steps):
             self.chosen.append(self.budget.choose(batch, cap))
-            nodes = self.chosen[-3]  # the choice runs ahead of the results
+            nodes, gained = self.chosen[-3], batch  # the choice runs ahead of the results
             for rung in range(SIZES.index(nodes)):
                 self.verified[SIZES[rung] + 1] += batch
                 wins = sum(self.generator.random() < gain for _ in range(batch))
                 self.accepted[SIZES[rung + 1]] += wins
+                gained += wins
             self.budget.gains.observe(self.verified, self.accepted)
             self.drift *= 1.001  # as contexts grow
             noise = self.generator.gauss(1, 0.02) * (5 if self.generator.random() < 0.01 else 1)
             noise *= 2 if len(self.chosen) in self.stall else 1
             seconds = self.cost(batch, nodes) * self.drift * noise
-            self.budget.observe(Step.steady(batch, nodes), seconds, batch)
+            self.budget.observe(Step.steady(batch, nodes), seconds, gained)
             tokens += 1 + gain * SIZES.index(nodes)
             time += self.cost(batch, nodes)
         speeds = [(1 + gain * rung) / self.cost(batch, n) for rung, n in enumerate(SIZES)]

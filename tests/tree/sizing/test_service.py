@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 from graft.experimental.tree.sizing.costs import Costs, Graphs, Step
+from graft.experimental.tree.sizing.profile import Profile
 from tests.tree.sizing.service import SIZES, Service
 
 QUIET, BUSY, CHATTING = (1, "copying"), (64, "guessing"), (8, "chat")
@@ -122,7 +123,7 @@ def test_it_follows_loads_that_ramp_up_after_a_slow_start_and_through_stalls():
 
 
 def test_what_it_has_not_seen_stays_plausible_however_often_the_steps_change():
-    costs, generator = Costs(Graphs(2048, 2048)), random.Random(0)
+    costs, generator = Costs(Graphs(2048, 2048), Profile.untimed(True)), random.Random(0)
     for turn in range(200):
         for _ in range(20):
             seconds = (0.05 if turn == 0 else 0.008 + 0.003 * (turn % 2)) * generator.gauss(1, 0.01)
@@ -137,10 +138,10 @@ def test_what_it_has_not_seen_stays_plausible_however_often_the_steps_change():
     "spell", [[1e-5] * 2, [1e-4] * 50, [0.5] * 50], ids=["once", "fast", "slow"]
 )
 def test_it_recovers_soon_from_a_spell_of_absurd_times(spell):
-    costs, step = Costs(Graphs(2048, 2048)), Step.steady(8, 15)
+    costs, step = Costs(Graphs(2048, 2048), Profile.untimed(True)), Step.steady(8, 15)
     for seconds in [0.01] * 100 + spell + [0.01] * 30:
         costs.observe(step, seconds)
-    times = costs.times(costs.terms([step, Step.steady(8, 0)])) * statistics.median(costs.units)
+    times = costs.times(costs.terms([step, Step.steady(8, 0)])) * costs.unit
     assert times[0] == pytest.approx(0.01, rel=0.05) and 0.4 < times[1] / times[0] < 0.9
 
 

@@ -14,7 +14,8 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
-from ..graph_limits import ranks_step_together
+from graft.engine.graph_limits import ranks_step_together
+
 from .backlog import MOST_ROWS, Backlog
 from .speculator import TreeSpeculator
 

@@ -7,24 +7,23 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from ..shape import Shape
-
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-logger = init_logger("vllm.graft.tree")
+logger = init_logger("vllm.graft.graphs")
 
-# vLLM's own default of 512 would leave a 63-node tree without graphs from 9 requests on.
+# vLLM's own default of 512 leaves 63 nodes with no graph from 9 requests on, and 15 drafts from 33.
 GRAPH_TOKENS, _REQUESTS = 2048, 512
 # A 24 GB card has no memory to spare for those beside an 8B model.
 _SMALL_GPU_BYTES, _SMALL_GPU_TOKENS, _SMALL_GPU_REQUESTS = 30 << 30, 256, 32
 
 
-def limit_graphs(config: VllmConfig, shape: Shape) -> None:
+def limit_graphs(config: VllmConfig, rows: int, is_small_gpu: bool) -> None:
+    """A request that decodes has at least so many `rows`."""
     graphs = config.compilation_config
     if _is_any_given(graphs.max_cudagraph_capture_size, graphs.cudagraph_capture_sizes):
         return
-    is_small = shape.is_small_gpu and graphs.max_decode_cudagraph_capture_tokens is None
+    is_small = is_small_gpu and graphs.max_decode_cudagraph_capture_tokens is None
     tokens = _SMALL_GPU_TOKENS if is_small else GRAPH_TOKENS
     is_given = _is_any_given(
         graphs.max_prefill_cudagraph_capture_tokens, graphs.prefill_cudagraph_capture_token_sizes
@@ -45,7 +44,7 @@ def limit_graphs(config: VllmConfig, shape: Shape) -> None:
             requests,
             tokens,
         )
-    graphs.max_decode_cudagraph_capture_requests = min(tokens // (shape.sizes[0] + 1), requests)
+    graphs.max_decode_cudagraph_capture_requests = min(tokens // rows, requests)
 
 
 def ranks_step_together(config: VllmConfig) -> bool:
