@@ -149,6 +149,11 @@ def latent_rows(config: VllmConfig, rows: int) -> int:
     return rows
 
 
+def capture_mamba(config: VllmConfig, batch: Any, most_rows: int) -> Any:
+    """Mamba's decode kernels read a request's rows from the device, so a bound on them will do."""
+    return batch.replace(max_query_len=most_rows) if _turned_on(config) else batch
+
+
 def filter_rows(config: VllmConfig, rows: int) -> int:
     """`rows` is vLLM's own count: one for each request and each draft that it could have."""
     for experiment in _turned_on(config):

@@ -16,6 +16,7 @@ from tests.engines import (
 )
 from tests.servers import free_port
 from tests.tree.test_fleets import AUTO, tree_of
+from tests.tree.test_gpu import DECODE_GRAPHS
 from tests.tree.test_path import PARAMS
 
 PROMPTS = random_prompts(20, 70)
@@ -34,7 +35,7 @@ def nixl(monkeypatch):
         monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", str(int(role == "kv_producer")))
         monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         transfer = KVTransferConfig("NixlConnector", kv_role=role, kv_buffer_device=BUFFERS)
-        return {"kv_transfer_config": transfer}
+        return {"kv_transfer_config": transfer} | ({} if emulator.requested() else DECODE_GRAPHS)
 
     return arguments
 

@@ -3,9 +3,11 @@
 import itertools
 
 import pytest
+import torch
 from vllm import EngineArgs, SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 
 from graft.engine.state import LayerState
 from graft.experimental.tree.adapters import choice
@@ -157,6 +159,23 @@ def test_auto_is_best_first_only_for_an_architecture_that_was_checked(
     monkeypatch.setattr(choice, "ARCHITECTURES", tmp_path / "none.json")
     choice.ARCHITECTURES.write_text("[]")
     assert (tree, chosen()[0]) == ("best-first", "path") and chosen()[1] != key
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["nemotron_h", *map(thorough, ["lfm2", "qwen3_5_with_mtp", "kimi_linear", "latent_with_mtp"])],
+)
+def test_vllms_layers_let_each_length_be_captured(models, target):
+    """Mamba's metadata builder insisted on the longest."""
+    with engine_with(models, None, PATH | {"max_nodes": 3}, target=getattr(models, target)) as path:
+        runner = runner_of(path)
+        parts = (runner.model_state, runner.input_buffers, runner.block_tables, runner.attn_groups)
+        for rows in (1, 2, 4):
+            with torch.inference_mode():
+                by_layer, _ = prepare_inputs_to_capture(
+                    2, 2 * rows, *parts, runner.kv_cache_config, True, rows
+                )
+            assert {getattr(each, "num_prefills", 0) for each in by_layer.values()} == {0}
 
 
 def test_each_length_replays_a_graph_of_its_own(models, monkeypatch):

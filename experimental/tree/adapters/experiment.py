@@ -49,6 +49,7 @@ class TreeExperiment(Experiment):
         "begin_step",
         "cache_drafter_blocks",
         "cap_warm_up",
+        "capture_mamba",
         "check_loaded",
         "check_model",
         "choose_attention",
