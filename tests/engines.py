@@ -92,6 +92,8 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         "worker_extension_cls": "tests.probe.Probe",
     }
     if not emulator.requested():
+        if "tree" in (settings or {}):  # writing a table would take 30 s
+            settings = {"successors": "off"} | settings
         graphs = "FULL" if "tree" in (settings or {}) else "FULL_DECODE_ONLY"
         defaults |= {
             "dtype": "bfloat16",

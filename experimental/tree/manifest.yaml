@@ -40,4 +40,4 @@ settings:
   successors:
     needs: tree
     metavar: auto|off|TABLE
-    help: "also draft the target's own likeliest tokens, from a table that the server makes, or that `graft learn` made (default: off)"
+    help: "also draft the target's own likeliest tokens, from a table that the server makes, or that `graft learn` made (default: auto with no drafter)"

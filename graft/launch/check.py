@@ -22,8 +22,8 @@ _VERDICTS = {
 }
 _ASSUMED = "H100"
 _NO_DRAFTER = (
-    "none. Trees draft from the request's own text, and with --successors auto also from the "
-    "model's own likeliest tokens"
+    "none. Trees draft from the request's own text, and with successors from the model's own "
+    "likeliest tokens. Best-first trees have those by default"
 )
 
 

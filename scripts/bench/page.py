@@ -19,6 +19,8 @@ from scripts.bench.serving.tables import SERVING, STOCK
 RECORD = "docs/results.json"
 _HEADLINE_CASES = {
     "unfiltered": "temperature 1",
+    "records": "under a JSON schema",
+    "brief": "400 tokens in, 96 out",
     "filtered": "temperature 0.7, top-p 0.8, top-k 20",
     "long": "temperature 1, prompts of 2,000 tokens",
 }

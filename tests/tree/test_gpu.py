@@ -94,8 +94,8 @@ SETUPS = {
     "fp8-ragged": ("heads_of_128", None, RAGGED, {}),
     "fp8-wide": ("heads_of_128", "heads_of_128", BEST_FIRST, DECODE_GRAPHS),
     "int8": ("dense", None, RAGGED, {}),
-    "flashinfer": ("heads_of_128", None, RAGGED, DECODE_GRAPHS),
-    "flashinfer-fp8": ("heads_of_128", "heads_of_128", BEST_FIRST, DECODE_GRAPHS),
+    "flashinfer": ("heads_of_128", None, RAGGED, COMPILED),
+    "flashinfer-fp8": ("heads_of_128", "heads_of_128", BEST_FIRST, COMPILED),
     "float16": ("dense", "bfloat16_dflash", RAGGED, {}),
     "lora": ("dense", "standalone", BEST_FIRST, {}),
     "lora-ragged": ("dense", "standalone", RAGGED, {}),
@@ -179,7 +179,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     paths = ["side_branches", "mixed_steps", "graph_replays"]
     paths += ["ragged_replays"] if settings is RAGGED else []
     is_shared = arguments.get("compilation_config") != DECODE_GRAPHS["compilation_config"]
-    if setup == "chunked":  # which vLLM runs only in pieces of graphs
+    if setup.startswith(("chunked", "flashinfer")):  # vLLM verifies these only in pieces of graphs
         paths, is_shared = paths[:2], False
     for name in paths + (["mixed_replays"] if is_shared else []):
         assert sum(each.counts[name] for each in (run, seeded_run, alone)) > 0, name

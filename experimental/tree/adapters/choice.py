@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.graft.tree")
 
 ARCHITECTURES = Path(__file__).with_name("architectures.json")
-_UNTRIED = ", unless --tree best-first asks for them"  # side branches that have not run on a GPU
+_UNTRIED = ", unless --tree best-first asks for them"  # side branches not yet proven on a GPU
 
 
 def choose_tree(config: VllmConfig) -> str:

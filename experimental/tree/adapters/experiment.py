@@ -112,6 +112,8 @@ class TreeExperiment(Experiment):
         can_look_up = settings.tree in ("best-first", PATH) and settings.scores != "drafter"
         if config.speculative_config is None and can_look_up:
             add_lookup_drafter(config)
+            if settings.successors is None and settings.tree != PATH and _can_write(config):
+                settings = settings.with_values(successors="auto")
         return settings
 
     def variant(self, settings: Settings) -> Experiment:
@@ -209,6 +211,16 @@ class TreeExperiment(Experiment):
         trees = TreeRunner.of(runner)
         trees.attach()
         return trees
+
+
+def _can_write(config: VllmConfig) -> bool:
+    """A table of successors takes a GPU, a tokenizer, and an engine that can step by itself."""
+    from vllm.platforms import current_platform
+
+    from graft.engine.graph_limits import ranks_step_together
+
+    is_alone = not (ranks_step_together(config) or config.kv_transfer_config)
+    return current_platform.is_cuda() and is_alone and not config.model_config.skip_tokenizer_init
 
 
 class PathExperiment(TreeExperiment):

@@ -65,7 +65,8 @@ class Planner:
         self.timer.start()
         settings, running = self.settings, self.scheduler.running
         grammars = sum(request.use_structured_output for request in running)
-        self.regime = self.sizer.regimes.enter(grammars, len(running))
+        filters = sum(_has_filter(request.sampling_params) for request in running)
+        self.regime = self.sizer.regimes.enter(grammars, filters, len(running))
         if self.is_in_step:
             return self._nodes_in_step(self.sizer)
         nodes, self.next_mean_nodes = self.sizer.choose(num_reqs, settings)
@@ -122,6 +123,10 @@ class Planner:
         if result := reports.get(RESULT):
             self.sizer.see_result(plan_of(step), result)
             self.timer.stop(step, plan_of(step), result)
+
+
+def _has_filter(params: SamplingParams) -> bool:
+    return bool(params.top_k > 0 or params.top_p < 1)
 
 
 def _nodes_of(step: SchedulerOutput) -> int:

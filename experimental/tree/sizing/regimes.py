@@ -1,7 +1,7 @@
-"""Steps under grammars cost more and accept more, so they have a `Budget` of their own.
+"""Steps under grammars, or with top-k or top-p, cost and accept otherwise, so each has a `Budget`.
 
-Their masks take the CPU's time, which shows only once the GPU waits for it. No term of one model
-could stand for that, and it would be learned anew whenever grammars come or go.
+Masks take the CPU's time, which shows only once the GPU waits for it, and a filter's time depends
+on the logits. One model would have to learn each anew whenever such requests come or go.
 """
 
 import bisect
@@ -15,16 +15,16 @@ _SHARES = (1 / 8, 1 / 2)  # of a step's requests that have a grammar, between th
 
 class Regimes:
     def __init__(self, new_budget: Callable[[], Budget]) -> None:
-        self.budgets = [new_budget() for _ in range(len(_SHARES) + 1)]
+        self.budgets = [new_budget() for _ in range(2 * (len(_SHARES) + 1))]
         self.budget = self.budgets[0]  # of the step that is being scheduled
         self.counted = self.timed = 0  # the regimes of the last counts, and of the last time
 
-    def enter(self, grammars: int, requests: int) -> int:
-        """The next step has so many requests with a grammar. Its regime is returned.
+    def enter(self, grammars: int, filters: int, requests: int) -> int:
+        """The next step has so many requests with a grammar, and with a filter.
 
         The last result would not tell: by then its requests may have ended, and others begun.
         """
-        regime = bisect.bisect(_SHARES, grammars / max(1, requests))
+        regime = 2 * bisect.bisect(_SHARES, grammars / max(1, requests)) + (2 * filters > requests)
         self.budget = self.budgets[regime]
         return regime
 

@@ -147,9 +147,11 @@ def test_e5m2(device, dtype):
     [
         (torch.int8, 1, {"soft_cap": 3.0, "sinks": True, "head_major": True}),
         (torch.int8, 3, {"sliding_window": 40, "head_size_v": 32, "is_on_device": True}),
+        (torch.int8, 3, {"sliding_window": 40, "is_on_device": True}),
+        (torch.int8, 3, {"head_size_v": 32}),
         (FP8, 2, {"peak": 8}),
     ],
-    ids=["int8", "int8 in a window", "fp8"],
+    ids=["int8", "int8 in a window", "window alone", "narrow values alone", "fp8"],
 )
 def test_each_token_may_hold_its_own_scales(device, dtype, cache_dtype, splits, options):
     case = Case(device, dtype, 20, 4, 2, 80, cache_dtype=cache_dtype, **options)

@@ -94,6 +94,7 @@ class Service:
         self.rivals = 0  # other processes that take turns on the GPU
         self.with_grammars = 0  # the share of the requests
         self.mask_ms = 0.1  # on the CPU, for each of their rows
+        self.filter_ms = 0  # on the GPU, for each row of logits
         self.is_erratic = False  # as real text is, of which a few steps accept most
         self.context = 0  # tokens of each request
         self.stalls = 0.001  # the share of steps that the CPU holds up
@@ -145,7 +146,9 @@ class Service:
         arrivals = max(0, min(users - requests, 8192 // prompt))
         self.left = [left for left in self.left if left > 0]
         self.left += [self.random.randint(130, 250) for _ in range(arrivals)]
-        regime = self.regimes.enter(round(self.with_grammars * users), users)
+        regime = self.regimes.enter(
+            round(self.with_grammars * users), users * bool(self.filter_ms), users
+        )
         nodes = self.budget.choose(requests + arrivals, 63) if self.pinned is None else self.pinned
         step = Step(requests, nodes, requests * self.nodes, arrivals * prompt)
         gpu, cpu = (ms / 1000 * self.random.gauss(1, 0.03) for ms in self.machine(step))
@@ -154,6 +157,7 @@ class Service:
         gpu += requests * self.context * 147e3 / 3e12 * attention
         step = step._replace(context=requests * self.context)
         cpu += self.with_grammars * (requests + step.drafts) * self.mask_ms / 1000
+        gpu += (requests + step.drafts) * self.filter_ms / 1000
         gpu *= 1 + self.rivals * self.random.uniform(0.5, 1.5)
         cpu += 0.05 * (self.random.random() < self.stalls)
         self.gpu = max(max(self.gpu, self.cpu) + gpu, self.cpu + cpu)

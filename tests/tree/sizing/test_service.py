@@ -94,6 +94,20 @@ def test_it_follows_short_and_long_contexts_that_take_turns_every_two_seconds(lo
         assert statistics.mean(own) > 0.94 * max(pinned("H100", *load, context=context))
 
 
+@pytest.mark.parametrize("users", [1, 8, 64])
+def test_a_second_after_slow_filters_have_come_it_has_followed(users):
+    """vLLM's top-k can take that long on an H100. In one regime with the rest, 8 users got 0.7."""
+
+    def speed(service):
+        service.run(2, users, "weak")
+        service.filter_ms, service.left = 0.27, []
+        service.run(1, users, "chat")
+        return service.run(4, users, "chat")[0]
+
+    best = max(speed(Service("H100", 1, nodes)) for nodes in (0, 1, 3, 7, 15))
+    assert statistics.mean(speed(Service("H100", seed)) for seed in range(4)) > 0.95 * best
+
+
 @pytest.mark.parametrize("machine", ["whole graphs", "slow CPU"])
 def test_the_estimate_outlasts_a_start_on_a_gpu_that_others_were_using(machine):
     service = Service(machine)

@@ -15,7 +15,8 @@ def test_successors_take_fewer_steps_and_differ_only_at_near_ties(pairs, tmp_pat
     params, runs = greedy(32, logprobs=10), []
     with engine(target, enforce_eager=True) as plain:
         reference = plain.generate(prompts, params)
-    for own_drafter, successors in ((None, "off"), (None, "auto"), (drafter, "auto")):
+    # A blank is the default, which with no drafter is `auto`.
+    for own_drafter, successors in ((None, "off"), (None, ""), (drafter, "auto")):
         with engine(target, own_drafter, settings=TREE | {"successors": successors}) as tree:
             runs.append(run := tree.generate(prompts, params))
         assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference))

@@ -4,6 +4,7 @@ Uses vllm.tokenizers.protocol.TokenizerLike
 Uses vllm.v1.engine.EngineCoreOutput
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -101,15 +102,26 @@ class Writer:
         tokens, hasher = self._encode(prompt)[answer - longest :], self.core.request_block_hasher
         return Request(f"graft-{number}", tokens, params, None, block_hasher=hasher)
 
+    @functools.cached_property
+    def takes_chats(self) -> bool:
+        """A model may have no chat template, or one that wants more than a user's text."""
+        try:
+            self._encode_chat([{"role": "user", "content": "Hello."}])
+        except Exception:  # a template can raise anything
+            return False
+        return True
+
+    def _encode_chat(self, messages: list[dict[str, Any]]) -> Any:
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=True, add_generation_prompt=True, return_dict=False
+        )
+
     def _encode(self, prompt: Prompt) -> list[int]:
-        if not isinstance(prompt, str) and getattr(self.tokenizer, "chat_template", True) is None:
+        if not isinstance(prompt, str) and not self.takes_chats:
             prompt = "\n\n".join(str(each["content"]) for each in prompt) + "\n\n"
-        if isinstance(prompt, str):
-            tokens = self.tokenizer.encode(prompt)
-        else:
-            tokens = self.tokenizer.apply_chat_template(
-                prompt, tokenize=True, add_generation_prompt=True, return_dict=False
-            )
+        tokens = (
+            self.tokenizer.encode(prompt) if isinstance(prompt, str) else self._encode_chat(prompt)
+        )
         if not tokens:
             raise GraftError("A prompt is empty.")
         return list(tokens)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FLASHINFER = "FLASHINFER"
 KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
-# These have not run on a GPU, so `--tree auto` gives them one path. MLA has none of them.
+# These are not yet proven on a GPU, so `--tree auto` gives them one path. MLA has none of them.
 RARE_KV_DTYPES = ("fp8_e5m2", "fp8_per_token_head", "int8_per_token_head")
 
 
