@@ -21,6 +21,18 @@ each_family = pytest.mark.parametrize(
 )
 
 
+def prompt_of(context):
+    return {"prompt_token_ids": [i * 7919 % 32000 for i in range(context)]}
+
+
+def twenty_answers(started, context):
+    """The distinct answers to one request, with their logprobs, and the last run."""
+    runs = [started.generate([prompt_of(context)], greedy(32, logprobs=5)) for _ in range(20)]
+    answers = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
+    print(f"FIGURE context={context}: {len(answers)} answers")
+    return answers, runs[-1]
+
+
 @pytest.mark.parametrize(
     ("stable", "eager"),
     [(True, True), (True, False), (False, False)],
@@ -46,13 +58,10 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
     ) as sparse:
         sparse.llm.collective_rpc("spread_weights")
         for context in (6000, 32000):
-            prompt = {"prompt_token_ids": [i * 7919 % 32000 for i in range(context)]}
-            runs = [sparse.generate([prompt], greedy(32, logprobs=5)) for _ in range(20)]
-            answers = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
-            print(f"FIGURE stable={stable} eager={eager} context={context}: {len(answers)} answers")
+            answers, last = twenty_answers(sparse, context)
             assert "nan" not in next(iter(answers))
             assert (len(answers) == 1) == stable
-            assert (runs[-1].counts["graph_replays"] == 0) == eager
+            assert (last.counts["graph_replays"] == 0) == eager
 
 
 @each_family
@@ -74,11 +83,9 @@ def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, mon
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     ) as sparse:
         sparse.llm.collective_rpc("spread_weights")
-        prompt = {"prompt_token_ids": [i * 7919 % 32000 for i in range(6000)]}
-        runs = [sparse.generate([prompt], greedy(32, logprobs=5)) for _ in range(20)]
-    (answer,) = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
-    assert "nan" not in answer and runs[-1].counts["graph_replays"] > 0
-    assert any(map(any, runs[-1].counts["dead_rows"]))
+        (answer,), last = twenty_answers(sparse, 6000)
+    assert "nan" not in answer and last.counts["graph_replays"] > 0
+    assert any(map(any, last.counts["dead_rows"]))
 
 
 def qwen():
@@ -123,12 +130,9 @@ def test_twenty_runs_are_bit_identical_in_the_other_families(
     ) as sparse:
         sparse.llm.collective_rpc("spread_weights")
         for context in (20000, 6000):  # V4.1 also selects blocks of candidates past 16,384
-            prompt = {"prompt_token_ids": [i * 7919 % 32000 for i in range(context)]}
-            runs = [sparse.generate([prompt], greedy(32, logprobs=5)) for _ in range(20)]
-            answers = {repr((run.tokens, run.outputs[0].logprobs)) for run in runs}
-            print(f"FIGURE context={context}: {len(answers)} answers, {runs[0].tokens}")
+            answers, last = twenty_answers(sparse, context)
             assert len(answers) == 1 and "nan" not in answers.pop()
-            assert runs[-1].counts["graph_replays"] > 0
+            assert last.counts["graph_replays"] > 0
         sparse.llm.collective_rpc("watch_selections")
-        sparse.generate([prompt], greedy(1))
+        sparse.generate([prompt_of(6000)], greedy(1))
         assert sparse.llm.collective_rpc("selections") > [0]

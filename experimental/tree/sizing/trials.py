@@ -9,7 +9,6 @@ import numpy as np
 # A size is open to doubt if it would be this much faster, were its time so many deviations lower.
 _WORTH_A_TRIAL, _OPTIMISM_SIGMAS = 1.01, 1.5
 _REACH = 2  # sizes above the best. One beyond could take many times as long as was thought.
-
 _LEAST_LOSS = 0.05  # of a step, that a trial is taken to cost
 _CLOSE = 0.9  # of the best speed, from which no speculation is tried like a neighbour
 _REST = 6  # steps after a trial, by which time it has been learned from
@@ -50,8 +49,12 @@ class Trials:
             each.earn(each.share)
 
     def refund(self, steps: float) -> None:
-        """A trial lost that much less than was expected. So trials that win go on."""
-        self.for_neighbours.earn(steps)
+        """A trial lost that much less than was expected. So trials that win go on.
+
+        The debt has a floor, since the steps of a size that the user has fixed look like trials.
+        """
+        own = self.for_neighbours
+        own.earn(max(steps, min(0, -own.most - own.saved)))
 
     def are_due(self) -> bool:
         has_rested = self.steps - self.last_trial >= _REST

@@ -97,3 +97,13 @@ def test_no_choice_passes_the_cap_or_the_graphs():
     for batch, cap, most in [(1, 63, 63), (1, 20, 15), (12, 63, 7), (101, 63, 0), (1, 0, 0)]:
         simulation.share_of_best(min(batch, 100), 0.7, 200, cap)
         assert max(simulation.chosen[-200:]) == most
+
+
+def test_trials_resume_soon_after_a_spell_at_a_fixed_size():
+    simulation = Simulation("bound by weights")
+    simulation.share_of_best(1, 0.0, 600)
+    assert simulation.budget.choice.nodes == 0
+    for _ in range(5000):  # whose requests end before they can gain what the counts promise
+        simulation.budget.observe(Step.steady(1, 63), simulation.cost(1, 63), 0.5)
+    simulation.share_of_best(1, 0.7, 1500)
+    assert simulation.budget.choice.nodes > 0
