@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graft.control.folder import WRITABLE, state_of
+from graft.engine.limits import ranks_schedule_alone
 from graft.engine.state import SchedulerState
 from graft.errors import GraftError
 from graft.experiments import Experiment
@@ -30,6 +31,11 @@ class Control(Experiment):
     def configure(self, config: VllmConfig, settings: Settings) -> None:
         from graft.engine.control_metrics import collector, share
 
+        if ranks_schedule_alone(config):
+            raise GraftError(
+                "With external_launcher on several GPUs, each rank would take a change of the "
+                "control file in another step. Leave out --control."
+            )
         path = _path(settings)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

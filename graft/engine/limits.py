@@ -38,6 +38,12 @@ def bypasses(config: VllmConfig) -> dict[str, object]:
     }
 
 
+def ranks_schedule_alone(config: VllmConfig) -> bool:
+    """Under torchrun every rank has a scheduler. All must decide alike, so no clock may count."""
+    parallel = config.parallel_config
+    return parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
+
+
 def uses_monokernel(config: VllmConfig) -> bool:
     """A monokernel runs the whole model. vLLM has two switches for it."""
     extra = config.additional_config

@@ -83,6 +83,17 @@ def test_auto_is_refused_or_dropped_beside_a_schedule_of_the_users(models):
         configure(models.dense, models.standalone, speculation=schedule)
 
 
+def test_no_clock_decides_where_each_rank_has_its_own_scheduler(models, monkeypatch, tmp_path):
+    """The ranks would run steps of different sizes, and wait for each other for ever."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # vLLM sets it
+    torchrun = {"distributed_executor_backend": "external_launcher", "tensor_parallel_size": 2}
+    config = configure(models.dense, None, "best-first", **torchrun)
+    assert config.additional_config["graft"]["nodes"] == 63
+    for settings in ({"nodes": "auto"}, {"successors": "auto"}, {"control": tmp_path / "control"}):
+        with with_settings(**settings), pytest.raises(ValueError, match="external_launcher"):
+            configure(models.dense, None, "best-first", **torchrun)
+
+
 def test_auto_has_decode_graphs_at_every_size(models, tmp_path):
     config = configure(models.dense, models.standalone, "best-first", max_num_seqs=100)
     expected = {1: 100, 2: 100, 4: 100, 8: 100, 16: 100, 32: 64, 64: 32}

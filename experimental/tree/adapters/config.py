@@ -33,6 +33,7 @@ from graft.engine.graph_limits import (
     limit_graphs,
     ranks_step_together,
 )
+from graft.engine.limits import ranks_schedule_alone
 from graft.errors import GraftError
 from graft.settings import Settings
 
@@ -235,6 +236,8 @@ def decode_graphs(config: VllmConfig, widest: int) -> dict[int, int]:
 def _why_not_auto(config: VllmConfig, is_foreign: bool) -> str | None:
     if config.speculative_config.uses_dynamic_speculative_decoding():
         return "num_speculative_tokens_per_batch_size"
+    if ranks_schedule_alone(config):
+        return "external_launcher on several GPUs"
     if is_foreign and ranks_step_together(config):  # it would draft to each rank's own size
         return "this drafter on a MoE's data-parallel ranks"
     return None

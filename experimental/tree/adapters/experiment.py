@@ -217,10 +217,11 @@ def _can_write(config: VllmConfig) -> bool:
     """A table of successors takes a GPU, a tokenizer, and an engine that can step by itself."""
     from vllm.platforms import current_platform
 
-    from graft.engine.graph_limits import ranks_step_together
+    from .successors.start import why_not_auto
 
-    is_alone = not (ranks_step_together(config) or config.kv_transfer_config)
-    return current_platform.is_cuda() and is_alone and not config.model_config.skip_tokenizer_init
+    has_tokenizer = not config.model_config.skip_tokenizer_init
+    is_alone = not (why_not_auto(config) or config.kv_transfer_config)
+    return current_platform.is_cuda() and has_tokenizer and is_alone
 
 
 class PathExperiment(TreeExperiment):

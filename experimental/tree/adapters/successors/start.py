@@ -15,6 +15,8 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.engine.core import EngineCore
 
+from graft.engine.graph_limits import ranks_step_together
+from graft.engine.limits import ranks_schedule_alone
 from graft.engine.state import SchedulerState
 from graft.errors import GraftError
 
@@ -36,11 +38,18 @@ def check_choice(config: VllmConfig, choice: str) -> None:
         raise GraftError("--successors needs the tokenizer. Leave out --skip-tokenizer-init.")
     if choice.lower() != "auto":
         load(Path(choice).expanduser())
-    elif model.is_moe and config.parallel_config.data_parallel_size > 1:
+    elif ranks := why_not_auto(config):
         raise GraftError(
-            "The data-parallel ranks of a MoE cannot write a table as they start. Make one with "
-            "`graft learn`, and give its path to --successors."
+            f"{ranks} cannot write a table as they start. Make one with `graft learn`, and give "
+            "its path to --successors."
         )
+
+
+def why_not_auto(config: VllmConfig) -> str | None:
+    """Each of these ranks would stop writing by its own clock, and leave the others waiting."""
+    if ranks_step_together(config):
+        return "The data-parallel ranks of a MoE"
+    return "The ranks of external_launcher" if ranks_schedule_alone(config) else None
 
 
 def give_table(core: EngineCore, choice: str) -> None:
