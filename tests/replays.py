@@ -76,8 +76,15 @@ def default_mode(mode):
 def replayed_graphs(mode=CUDAGraphMode.FULL_DECODE_ONLY):
     """Engines that start in here have that mode by default. Yields their replays."""
     from graft.emulator.worker import EmulatedWorker
+    from graft.experimental.tree.adapters import boot_timing
 
     warm_up, replays = EmulatedWorker.compile_or_warm_up_model, []
+    time_graphs = boot_timing.time_graphs
+
+    def time_unrecorded(core):
+        before = len(replays)
+        time_graphs(core)
+        del replays[before:]
 
     def capture_all(worker):
         with mock.patch.multiple(
@@ -100,6 +107,7 @@ def replayed_graphs(mode=CUDAGraphMode.FULL_DECODE_ONLY):
 
     with (
         default_mode(mode),
+        mock.patch.multiple(boot_timing, time_graphs=time_unrecorded, _REPLAYS=1),
         mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
         mock.patch.object(EmulatedWorker, "compile_or_warm_up_model", capture_all),
         mock.patch("graft.experimental.tree.adapters.drafters.backlog.Backlog.capture"),

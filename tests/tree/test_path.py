@@ -16,6 +16,7 @@ from graft.experimental.tree.sizing.budget import Budget
 from graft.launch.drafter import speculative_config
 from tests.engines import (
     assert_same_logprobs,
+    budget_of,
     engine,
     engine_with,
     greedy,
@@ -186,6 +187,7 @@ def test_each_length_replays_a_graph_of_its_own(models, monkeypatch):
         engine_with(models, "eagle3", PATH, 3, max_num_seqs=4) as path,
     ):
         run = served(path)
+        assert budget_of(path).costs.profile.target.sizes[:3] == (1, 2, 4)  # timed at boot
     assert_same_logprobs(run, unspeculated(models.dense))
     for manager in ("TargetGraphs", "FirstPassGraphs"):
         assert {graph.uniform_token_count for name, graph in replays if name == manager} == {

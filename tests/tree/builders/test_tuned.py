@@ -76,7 +76,7 @@ def test_auto_measures_its_steps_and_changes_size_with_the_output_unchanged(mode
         budget = budget_of(tree)
     assert_same_logprobs(run, expected)
     assert run.counts["sizes"] == {1, 3}
-    assert budget.costs.is_ready and budget.payoff.seconds > 0
+    assert budget.costs.unit and budget.payoff.seconds > 0
     assert 0 < counted("plain_step_seconds") - before <= budget.payoff.plain_seconds + 1e-6
     past_the_end = (
         sum(band.totals[1] for band in budget.gains.bands) - run.counts["accepted_tokens"]
