@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from prometheus_client import REGISTRY
@@ -72,11 +73,12 @@ def test_auto_measures_its_steps_and_changes_size_with_the_output_unchanged(mode
     params, before = greedy(80, logprobs=1), counted("plain_step_seconds")
     expected = unspeculated(models, PROMPTS[:1], params)
     with engine(models.dense, models.dflash, 1, {"tree": "star", "max_nodes": 3}) as tree:
-        run = tree.generate(PROMPTS[:1], params)
         budget = budget_of(tree)
+        with mock.patch.object(budget.costs, "_learn", wraps=budget.costs._learn) as windows:
+            run = tree.generate(PROMPTS[:1], params)
     assert_same_logprobs(run, expected)
     assert run.counts["sizes"] == {1, 3}
-    assert budget.costs.unit and budget.payoff.seconds > 0
+    assert budget.costs.unit and windows.call_count >= 5 and budget.payoff.seconds > 0
     assert 0 < counted("plain_step_seconds") - before <= budget.payoff.plain_seconds + 1e-6
     past_the_end = (
         sum(band.totals[1] for band in budget.gains.bands) - run.counts["accepted_tokens"]

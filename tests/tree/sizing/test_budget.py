@@ -7,7 +7,7 @@ import pytest
 
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experimental.tree.sizing.costs import Graphs, Step
-from tests.tree.sizing.service import roughly_timed
+from graft.experimental.tree.sizing.profile import Profile
 
 SIZES = [0, 1, 3, 7, 15, 31, 63]
 MACHINES = {  # the time of a step
@@ -20,9 +20,7 @@ DRAFTERS = {"good": 0.7, "poor": 0.12, "useless": 0.0}  # tokens that each rung 
 
 class Simulation:
     def __init__(self, machine, max_rows=2048):
-        gpu = MACHINES[machine.replace("the host", "weights")]  # a boot's timing has no host in it
-        profile = roughly_timed(lambda s: 1000 * gpu(s.rows, 0) + 250 * s.nodes, seed=0)
-        self.budget = Budget(SIZES, Graphs(max_rows, max_rows), profile, max_rows)
+        self.budget = Budget(SIZES, Graphs(max_rows, max_rows), Profile.untimed(True), max_rows)
         self.cost = MACHINES[machine]
         self.generator, self.drift, self.stall = random.Random(machine), 1.0, range(0)
         self.verified, self.accepted, self.chosen = [0] * 64, [0] * 64, [0, 0, 0]
