@@ -14,7 +14,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from graft import emulator
 from graft.cli import main
-from graft.engine.state import RunnerState, SchedulerState
+from graft.engine.state import RunnerState
 from graft.experiments import StepHooks
 from graft.launch.drafter import speculative_config
 from graft.settings import variable
@@ -92,9 +92,9 @@ def engine(model, drafter=None, depth=None, settings=None, speculation=None, **a
         "worker_extension_cls": "tests.probe.Probe",
     }
     if not emulator.requested():
-        if "tree" in (settings or {}):  # writing a table would take 30 s
-            settings = {"successors": "off"} | settings
-        graphs = "FULL" if "tree" in (settings or {}) else "FULL_DECODE_ONLY"
+        graphs = "FULL_DECODE_ONLY"
+        if "tree" in (settings or {}):  # writing a table of successors would take 30 s
+            graphs, settings = "FULL", {"successors": "off"} | settings
         defaults |= {
             "dtype": "bfloat16",
             "max_model_len": 768,  # vLLM's warm-up needs 515 tokens at 127 nodes
@@ -143,7 +143,9 @@ def runner_of(started):
 
 
 def budget_of(started):
-    return SchedulerState.of(core_of(started).scheduler).num_drafts.__self__.sizer.regimes.budget
+    from graft.experimental.tree.adapters.scheduler import Planner
+
+    return Planner.of(core_of(started).scheduler).sizer.regimes.budget
 
 
 def proposals(started, prompts, params):

@@ -18,12 +18,12 @@ GRAPH_TOKENS, _REQUESTS = 2048, 512
 _SMALL_GPU_BYTES, _SMALL_GPU_TOKENS, _SMALL_GPU_REQUESTS = 30 << 30, 256, 32
 
 
-def limit_graphs(config: VllmConfig, rows: int, is_small_gpu: bool) -> None:
+def limit_graphs(config: VllmConfig, rows: int, saves_memory: bool) -> None:
     """A request that decodes has at least so many `rows`."""
     graphs = config.compilation_config
     if _is_any_given(graphs.max_cudagraph_capture_size, graphs.cudagraph_capture_sizes):
         return
-    is_small = is_small_gpu and graphs.max_decode_cudagraph_capture_tokens is None
+    is_small = saves_memory and graphs.max_decode_cudagraph_capture_tokens is None
     tokens = _SMALL_GPU_TOKENS if is_small else GRAPH_TOKENS
     is_given = _is_any_given(
         graphs.max_prefill_cudagraph_capture_tokens, graphs.prefill_cudagraph_capture_token_sizes

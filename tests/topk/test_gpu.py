@@ -1,5 +1,7 @@
 """Identical requests to a sparse-attention model with random weights."""
 
+import contextlib
+
 import pytest
 
 from scripts.lib.default_configs import family_config
@@ -21,6 +23,31 @@ each_family = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture
+def sparse_engine(tmp_path, monkeypatch):
+    """It starts a config on random weights. With `drafts`, the model's MTP head is the drafter."""
+    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
+
+    @contextlib.contextmanager
+    def start(config, drafts=False, **arguments):
+        model = write_config(tmp_path, config)
+        with engine(
+            model,
+            model if drafts else None,
+            language_model_only=True,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            max_num_seqs=2,
+            kv_cache_memory_bytes=1 << 30,
+            **arguments,
+        ) as sparse:
+            sparse.llm.collective_rpc("spread_weights")
+            yield sparse
+
+    return start
+
+
 def prompt_of(context):
     return {"prompt_token_ids": [i * 7919 % 32000 for i in range(context)]}
 
@@ -40,23 +67,15 @@ def twenty_answers(started, context):
 )
 @each_family
 def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
-    tmp_path, monkeypatch, stable, eager, config
+    sparse_engine, stable, eager, config
 ):
-    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
-    with engine(
-        write_config(tmp_path, config),
-        language_model_only=True,
+    with sparse_engine(
+        config,
         settings={"stable_topk": stable},
         enforce_eager=eager,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
         max_model_len=33000,
-        max_num_seqs=2,
         max_num_batched_tokens=4096,
-        kv_cache_memory_bytes=1 << 30,
     ) as sparse:
-        sparse.llm.collective_rpc("spread_weights")
         for context in (6000, 32000):
             answers, last = twenty_answers(sparse, context)
             assert "nan" not in next(iter(answers))
@@ -65,24 +84,15 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
 
 
 @each_family
-def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, monkeypatch, config):
-    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
-    model = write_config(tmp_path, config)
+def test_twenty_runs_give_one_output_with_trees_and_truncation_too(sparse_engine, config):
     settings = {"tree": "star", "nodes": 15, "scores": "drafter", "trunc": 0, "live": 11}
-    with engine(
-        model,
-        model,
+    with sparse_engine(
+        config,
+        drafts=True,
         settings=settings | {"stable_topk": True},
-        language_model_only=True,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
         max_model_len=7000,
-        max_num_seqs=2,
-        kv_cache_memory_bytes=1 << 30,
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     ) as sparse:
-        sparse.llm.collective_rpc("spread_weights")
         (answer,), last = twenty_answers(sparse, 6000)
     assert "nan" not in answer and last.counts["graph_replays"] > 0
     assert any(map(any, last.counts["dead_rows"]))
@@ -111,24 +121,14 @@ def minimax():
         pytest.param(minimax, "triton", id="minimax-m3"),
     ],
 )
-def test_twenty_runs_are_bit_identical_in_the_other_families(
-    tmp_path, monkeypatch, config, experts
-):
-    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
-    with engine(
-        write_config(tmp_path, config()),
+def test_twenty_runs_are_bit_identical_in_the_other_families(sparse_engine, config, experts):
+    with sparse_engine(
+        config(),
         settings={"stable_topk": True},
-        language_model_only=True,
-        load_format="dummy",
         moe_backend=experts,
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
         max_model_len=21000,
-        max_num_seqs=2,
         max_num_batched_tokens=4096,
-        kv_cache_memory_bytes=1 << 30,
     ) as sparse:
-        sparse.llm.collective_rpc("spread_weights")
         for context in (20000, 6000):  # V4.1 also selects blocks of candidates past 16,384
             answers, last = twenty_answers(sparse, context)
             assert len(answers) == 1 and "nan" not in answers.pop()

@@ -112,8 +112,10 @@ class TreeExperiment(Experiment):
         can_look_up = settings.tree in ("best-first", PATH) and settings.scores != "drafter"
         if config.speculative_config is None and can_look_up:
             add_lookup_drafter(config)
-            if settings.successors is None and settings.tree != PATH and _can_write(config):
-                settings = settings.with_values(successors="auto")
+            if settings.successors is None and settings.tree != PATH:
+                from .successors.start import default_choice
+
+                settings = settings.with_values(successors=default_choice(config))
         return settings
 
     def variant(self, settings: Settings) -> Experiment:
@@ -211,17 +213,6 @@ class TreeExperiment(Experiment):
         trees = TreeRunner.of(runner)
         trees.attach()
         return trees
-
-
-def _can_write(config: VllmConfig) -> bool:
-    """A table of successors takes a GPU, a tokenizer, and an engine that can step by itself."""
-    from vllm.platforms import current_platform
-
-    from .successors.start import why_not_auto
-
-    has_tokenizer = not config.model_config.skip_tokenizer_init
-    is_alone = not (why_not_auto(config) or config.kv_transfer_config)
-    return current_platform.is_cuda() and has_tokenizer and is_alone
 
 
 class PathExperiment(TreeExperiment):

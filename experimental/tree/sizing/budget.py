@@ -70,7 +70,7 @@ class Budget:
         self.choice = _Choice(batch, sizes[-1], sizes[best], self.trials.steps)
         if self.trials.are_due() and len(sizes) > 1:
             doubts, wants_plain = self.costs.doubts(terms, best), self.payoff.wants_timing(batch)
-            best = self.trials.pick(tokens, times, doubts, wants_plain)
+            best = self.trials.pick(tokens, times, doubts, best, wants_plain)
         return sizes[best]
 
     def _mean_steps(self, batch: int, sizes: list[int], tokens: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A `Profile` holds what the CUDA graphs took at boot, on random tokens."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,12 @@ import numpy as np
 class Curve(NamedTuple):
     sizes: tuple[int, ...]  # ascending
     times: tuple[float, ...]
+
+    @classmethod
+    def of(cls, timed: dict[int, float], unit: float) -> "Curve":
+        """A larger size never takes less."""
+        sizes = sorted(timed)
+        return cls(tuple(sizes), tuple(accumulate((timed[n] / unit for n in sizes), max)))
 
     def at(self, size: int) -> float:
         """Past its end a curve goes on as it ended."""
@@ -24,16 +31,9 @@ class Profile(NamedTuple):
 
     @classmethod
     def of(cls, target: dict[int, float], drafter: dict[int, float]) -> "Profile":
-        """The times are in ms. More rows never take less."""
-        curves = []
-        for timed in (target, drafter):
-            sizes = sorted(timed)
-            curves.append((sizes, np.maximum.accumulate([timed[n] for n in sizes])))
-        unit = curves[0][1][0]
-        by_rows, by_requests = (
-            Curve(tuple(n), tuple((times / unit).tolist())) for n, times in curves
-        )
-        return cls(by_rows, by_requests, float(unit) / 1000)
+        """The times are in ms."""
+        unit = target[min(target)]
+        return cls(Curve.of(target, unit), Curve.of(drafter, unit), unit / 1000)
 
     @classmethod
     def untimed(cls, has_drafter: bool) -> "Profile":

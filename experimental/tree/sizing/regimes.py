@@ -20,7 +20,7 @@ class Regimes:
         self.counted = self.timed = 0  # the regimes of the last counts, and of the last time
 
     def enter(self, grammars: int, filters: int, requests: int) -> int:
-        """The next step has so many requests with a grammar, and with a filter.
+        """The result is the next step's regime, by its requests with a grammar or a filter.
 
         The last result would not tell: by then its requests may have ended, and others begun.
         """

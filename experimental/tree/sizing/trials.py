@@ -54,18 +54,24 @@ class Trials:
         The debt has a floor, since the steps of a size that the user has fixed look like trials.
         """
         own = self.for_neighbours
-        own.earn(max(steps, min(0, -own.most - own.saved)))
+        floor = min(own.saved, -own.most)
+        own.earn(steps)
+        own.saved = max(own.saved, floor)
 
     def are_due(self) -> bool:
         has_rested = self.steps - self.last_trial >= _REST
         return has_rested and max(self.for_neighbours.saved, self.for_plain.saved) >= 0
 
     def pick(
-        self, tokens: np.ndarray, times: np.ndarray, doubts: np.ndarray, wants_plain: bool
+        self,
+        tokens: np.ndarray,
+        times: np.ndarray,
+        doubts: np.ndarray,
+        best: int,
+        wants_plain: bool,
     ) -> int:
         """The size to run is returned as an index. Each size has its tokens and its step's time."""
         speeds = tokens / times
-        best = int(speeds.argmax())
         losses = times / times[best] - tokens / tokens[best]  # in steps of the best size
         # From 0 nodes, the most promising tree, since the smallest pays for the whole drafter too.
         # A smaller one then tells the drafter's cost from that of the rows.
