@@ -1,5 +1,6 @@
 """Every attention backend that supports a layer gives what each node would get on its own."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -10,10 +11,14 @@ import triton.language as tl
 
 from graft.experimental.tree.adapters.layers.mla.flash import FlashBackend
 from graft.experimental.tree.layers.attention import cascade, hopper
+from graft.experimental.tree.layers.attention.backend import LayerSpec
 from graft.experimental.tree.layers.attention.cascade import CascadeBackend
 from graft.experimental.tree.layers.attention.hopper import HopperBackend
 from graft.experimental.tree.layers.attention.kernel import _decode
+from graft.experimental.tree.layers.attention.plan import make_plan, most_parts
 from graft.experimental.tree.layers.attention.portable import TritonBackend
+from graft.experimental.tree.layers.rows import TreeRows
+from graft.experimental.tree.trees import Trees
 from tests.tree.layers.attention_cases import FP8, Case
 
 
@@ -174,7 +179,45 @@ def test_the_device_can_tell_which_requests_have_trees(
 ):
     case = Case(device, dtype, nodes, heads, kv_heads, size, is_on_device=True, **options)
     for plan in check(case, splits).values():
-        assert splits is None or (plan.totals[0] > 1) == (splits > 1)
+        assert splits is None or (plan.num_merges > 0) == (splits > 1)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_one_long_context_is_split_further_than_the_short_ones(device, dtype, window):
+    options = {"contexts": [20, 25, 1500, 30, 22], "sliding_window": window, "is_on_device": True}
+    work = check(Case(device, dtype, 3, 4, 2, 64, **options), 1)[TritonBackend].work.cpu()
+    requests = work[work[:, 0] >= 0, 0].tolist()
+    assert requests == ([0, 1, 2, 3, 4] if window else [2, 2, 2, 2, 2, 0, 1, 3, 4])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_gives_every_part_a_program_and_a_place_of_its_own(device, seed):
+    draw = random.Random(seed)
+    count, tile, places = draw.randint(1, 40), draw.choice([16, 64]), draw.choice([1, 33, 66, 264])
+    spec = LayerSpec(device, torch.float32, draw.choice([2, 8, 40]), 2, 64, 16, 1.0)
+    sizes = [draw.randint(2, 64) for _ in range(count)]
+    keys = [size + int(draw.choice([10, 10**6]) ** draw.random()) for size in sizes]
+    starts, trees = [0, *itertools.accumulate(sizes)], Trees.allocate(count, 63, 8, device)
+    trees.num_trees.fill_(count)
+    tensors = (torch.tensor(each, dtype=torch.int32, device=device) for each in (starts, keys))
+    plan = make_plan(TreeRows(*tensors, None, 16, starts[-1], 64), trees, spec, tile, places)
+
+    work = [each for each in plan.work.tolist() if each[0] >= 0]
+    ways = {request: way for request, _, _, *way in work}
+    assert sorted(each[:3] for each in work) == [
+        [request, index, split]
+        for request, size in enumerate(sizes)
+        for index in range(-(-size * spec.group // tile))
+        for split in range(ways[request][0])
+    ]
+    merges = [[starts[n] + row, *ways[n]] for n in sorted(ways) for row in range(sizes[n])]
+    merges = [each for each in merges if each[1] > 1]
+    assert plan.merges[: plan.num_merges].tolist() == merges
+    taken = 0
+    for row, splits, offset in merges:
+        assert row * spec.num_heads * splits + offset == taken
+        taken += spec.num_heads * splits
+    assert taken <= most_parts(spec, tile, places)
 
 
 @pytest.mark.parametrize(("heads", "splits"), [(3, 1), (20, 1), (16, 30)])

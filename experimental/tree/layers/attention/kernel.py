@@ -135,10 +135,12 @@ def attention_kernel(
     if work_ptr is None:
         tile, request = tl.program_id(0), tl.program_id(2)
         kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
+        offset = 0
     else:
-        kv_head, work_ptr = tl.program_id(0), work_ptr + 4 * tl.program_id(1)
+        kv_head, work_ptr = tl.program_id(0), work_ptr + 5 * tl.program_id(1)
         request, tile = tl.load(work_ptr), tl.load(work_ptr + 1)
         split, splits = tl.load(work_ptr + 2), tl.load(work_ptr + 3)
+        offset = tl.load(work_ptr + 4)
         if request < 0:
             return
     start = tl.load(query_start_loc_ptr + request)
@@ -198,7 +200,8 @@ def attention_kernel(
     high = tl.minimum(high, low + share)
     entry = (start + row).to(tl.int64) * (KV_HEADS * GROUP) + head
     if low >= high:
-        tl.store(lse_parts_ptr + entry * splits + split, float("-inf"), is_real & (splits > 1))
+        part = entry * splits + (offset + split)
+        tl.store(lse_parts_ptr + part, float("-inf"), is_real & (splits > 1))
         return
     seen_by_all = context
     if num_trees_ptr is not None:
@@ -266,7 +269,7 @@ def attention_kernel(
             output_ptr + entry[:, None] * HEAD_V + out_column, result, is_real[:, None] & in_out
         )
     else:
-        entry = entry * splits + split
+        entry = entry * splits + (offset + split)
         tl.store(
             partial_ptr + entry[:, None] * HEAD_V + out_column, result, is_real[:, None] & in_out
         )

@@ -10,7 +10,7 @@ from ...trees import Trees
 from ..rows import TreeRows
 from .backend import Backend, Inputs, LayerSpec
 from .kernel import attention_kernel
-from .plan import WorkList, make_plan
+from .plan import WorkList, make_plan, most_parts
 from .splits import Partials, merge, merge_planned, num_sms_of, pad_head, splits_to_fill
 
 
@@ -76,16 +76,16 @@ class TritonBackend(Backend):
     def plan(self, rows: TreeRows) -> Any:
         if not rows.is_on_device:
             return None
-        sizes = (self.spec.group, self._tiling(rows).queries, self._places(rows))
-        return make_plan(rows, self.trees, *sizes)
+        sizes = (self._tiling(rows).queries, self._places(rows))
+        return make_plan(rows, self.trees, self.spec, *sizes)
 
     def run(self, inputs: Inputs, rows: TreeRows, plan: WorkList | None) -> None:
-        tiling, kv_heads = self._tiling(rows), self.spec.num_kv_heads
+        tiling = self._tiling(rows)
         if plan:
-            parts = max(1, self._places(rows) * tiling.queries * kv_heads)
+            parts = most_parts(self.spec, tiling.queries, self._places(rows))
             partials = Partials.of_size(inputs.output, parts)
             self._launch(inputs, rows, tiling, partials, 0, work=plan.work)
-            merge_planned(partials, inputs.output, plan.totals)
+            merge_planned(partials, inputs.output, plan.merges, plan.num_merges)
             return
         splits = self.num_splits or splits_to_fill(
             2 * self.num_sms, self.busy_programs(rows, tiling.queries)

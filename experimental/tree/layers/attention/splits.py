@@ -55,23 +55,31 @@ def _merge_kernel(
     PADDED_HEAD: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
-    totals_ptr: tl.tensor = None,  # a plan's, with `entries` for one row
+    merges_ptr: tl.tensor = None,  # a plan's, with `entries` for one row
+    num_merges_ptr: tl.tensor = None,
 ) -> None:
-    if totals_ptr is not None:
-        splits = tl.load(totals_ptr)
-        entries *= tl.load(totals_ptr + 1)
-        if (splits == 1) | (tl.program_id(0) * BLOCK >= entries):
-            return
     entry = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    if merges_ptr is None:
+        exists, first, parts = entry < entries, entry * splits, splits
+    else:
+        listed = entries * tl.load(num_merges_ptr)
+        if tl.program_id(0) * BLOCK >= listed:
+            return
+        exists, own = entry < listed, merges_ptr + 3 * (entry // entries)
+        entry, parts = (
+            tl.load(own, exists, 0) * entries + entry % entries,
+            tl.load(own + 1, exists, 0),
+        )
+        first = entry * parts + tl.load(own + 2, exists, 0)
     split = tl.arange(0, MAX_SPLITS)[None, :]
     column = tl.arange(0, PADDED_HEAD)
-    part, mask = entry * splits + split, (entry < entries) & (split < splits)
+    part, mask = first + split, exists & (split < parts)
     lse_parts = tl.load(lse_parts_ptr + part, mask, float("-inf"))
     partial_mask = (mask & (lse_parts > float("-inf")))[:, :, None] & (column < HEAD)[None, None, :]
     partial = tl.load(partial_ptr + part[:, :, None] * HEAD + column, partial_mask, 0.0)
     weights = tl.exp2(lse_parts - tl.max(lse_parts, 1)[:, None])
     result = tl.sum(partial * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(output_ptr + entry * HEAD + column, result, (entry < entries) & (column < HEAD))
+    tl.store(output_ptr + entry * HEAD + column, result, exists & (column < HEAD))
 
 
 @functools.cache
@@ -93,9 +101,10 @@ def merge(partials: Partials, output: Tensor, splits: int) -> None:
     _merge_kernel[(cdiv(entries, block),)](output, *partials, entries, splits, *constants)
 
 
-def merge_planned(partials: Partials, output: Tensor, totals: Tensor) -> None:
-    """`totals` holds the splits and the rows, as in a `WorkList`."""
-    (rows, heads, head_size), block = output.shape, 4 if output.is_cuda else 256
-    programs = cdiv(min(rows * heads, max(1, len(partials.results) // 2)), block)
+def merge_planned(partials: Partials, output: Tensor, merges: Tensor, num_merges: Tensor) -> None:
+    """The last two are a `WorkList`'s."""
+    (heads, head_size), block = output.shape[1:], 4 if output.is_cuda else 256
     constants = (head_size, pad_head(head_size), MAX_SPLITS, block)
-    _merge_kernel[(programs,)](output, *partials, heads, 0, *constants, totals)
+    _merge_kernel[(cdiv(len(merges) * heads, block),)](
+        output, *partials, heads, 0, *constants, merges, num_merges
+    )
