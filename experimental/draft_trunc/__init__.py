@@ -87,8 +87,12 @@ class TruncationExperiment(Experiment):
         if name != "acceptance_estimator" or not owner.vllm_config.model_config.is_moe:
             return stock
         from .estimator import estimator_for
+        from .limits import has_learned_chances
 
-        return estimator_for(owner)
+        settings = Settings(**owner.vllm_config.additional_config["graft"])
+        # It costs the drafter the logits of every depth.
+        is_needed = settings.trunc_log or not has_learned_chances(settings)
+        return estimator_for(owner) if is_needed else stock
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
         from .cut import Cut
