@@ -78,6 +78,9 @@ class Probe:
         layers = (drafter.lm_head, drafter.model.layers[0].mlp.down_proj)
         return sorted({str(layer.weight.dtype) for layer in layers})
 
+    def has_fused_context(self):
+        return self.model_runner.speculator.model.model._fused_kv_weight is not None
+
     def graph_times(self, sizes):
         from graft.experimental.tree.adapters.boot_timing import time_in_worker
 

@@ -70,6 +70,7 @@ def test_fp8_changes_answers_only_at_near_ties_and_loses_little_acceptance(pairs
         with engine(target, drafter, settings=settings, max_num_seqs=16) as tree:
             dtypes = tree.llm.collective_rpc("drafter_weights")[0]
             assert dtypes == ["torch.float8_e4m3fn" if choice == "auto" else "torch.bfloat16"]
+            assert tree.llm.collective_rpc("has_fused_context") == [True]
             runs[choice] = (
                 tree.generate(prompts, greedy(96, logprobs=10)),
                 tree.generate(many, seeded),

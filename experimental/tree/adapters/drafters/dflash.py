@@ -26,6 +26,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManag
 from ...candidates.choices import Candidates
 from ...stage_graphs import StageGraphs, addresses
 from .block import BlockTreeSpeculator
+from .precision import fuse_context_weights
 
 _FREE_ROWS = 192  # of logits, which take no longer than reading the head's weights does
 # Beyond these, FlashAttention's buffers in the graph would cost more KV cache than the graph gains.
@@ -51,6 +52,7 @@ class DFlashTreeSpeculator(BlockTreeSpeculator):
         precision = self.speculative_config.draft_lm_head_quantization
         if precision and _is_plain(model.lm_head):
             model.lm_head = quantized_lm_head_copy(model.lm_head, precision)
+        fuse_context_weights(self.vllm_config, model.model)
         return model
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
