@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     memory: MemoryUpdate | None = None
     idle_nodes: int | None = None  # that data-parallel ranks have agreed on
     regime: int = 0  # the sizer's, which learns from this step when its result comes
+    skips_drafter: bool = False  # the new trees have no candidates of the drafter's
 
 
 class Layout(NamedTuple):
@@ -37,10 +38,15 @@ class Layout(NamedTuple):
     # The pass is a graph that serves any batch, whose layers read `Trees.num_trees`. While that
     # graph is captured, the sizes here are upper bounds.
     is_on_device: bool = False
+    is_trees_alone: bool = False  # such a graph serves only batches in which all have trees
 
     @property
     def num_nodes(self) -> int:
         return self.num_tokens - self.num_trees
+
+    @property
+    def is_any_batch(self) -> bool:
+        return self.is_on_device and not self.is_trees_alone
 
     @property
     def is_mixed(self) -> bool:

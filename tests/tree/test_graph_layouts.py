@@ -18,6 +18,7 @@ FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
         ((FULL, 32, 4, 8, 32), Layout(4, 4, 32, 32)),
         ((FULL, 1, 1), Layout(1, 1, 1, 64, is_on_device=True)),
         ((FULL, 256, 16), Layout(16, 16, 256, 64, is_on_device=True)),
+        ((FULL, 256, 16, None, 64), Layout(16, 16, 256, 64, None, True, is_trees_alone=True)),
         ((PIECEWISE, 16, None), NO_TREES),
         ((PIECEWISE, 32, None), Layout(16, 16, 32, 2)),  # and not many short prefills
         ((PIECEWISE, 2048, None), NO_TREES),

@@ -1,11 +1,13 @@
 """Unequal trees in the graphs that are made for equal ones. Exact, in float32."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
 from transformers import AutoConfig
 from vllm.config import CUDAGraphMode
 
+from graft.experimental.tree.adapters.layers.attention import kind
 from graft.experimental.tree.adapters.layers.mla import prefills
 from graft.experimental.tree.sizing.budget import Budget
 from tests.engines import (
@@ -55,6 +57,31 @@ def test_they_replay_a_graph_and_give_the_tokens_without_speculation(
     assert ("TargetGraphs", 8, 32) in rooms
     added = drafter == "standalone"
     assert not drafter or ("FirstPassGraphs", 8 + added, 32 + added) in rooms
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter"), [("qwen3_5_with_mtp", "qwen3_5_with_mtp"), thorough("dense", "dflash")]
+)
+def test_trees_alone_get_a_graph_with_no_kernel_for_other_requests(
+    models, monkeypatch, target, drafter
+):
+    target, params = getattr(models, target), [greedy(n, logprobs=2) for n in (3, 14, 8)]
+    with engine(target) as plain:
+        expected = plain.generate(PROMPTS, params)
+    monkeypatch.setattr(Budget, "choose", lambda *unused: 7)
+    settings = {"tree": "best-first", "max_nodes": 63}
+    with (
+        replayed_graphs(CUDAGraphMode.FULL_AND_PIECEWISE) as replays,
+        engine_with(models, drafter, settings, 3, target, max_num_seqs=2) as tree,
+        mock.patch.object(kind, "metadata_beside", wraps=kind.metadata_beside) as beside,
+    ):
+        run = tree.generate(PROMPTS, params)
+
+    assert_same_logprobs(run, expected)
+    graphs = [graph for name, graph in replays if name == "TargetGraphs"]
+    shared = Counter(graph.max_query_len for graph in graphs if not graph.uniform_token_count)
+    assert shared[64] > 0 and run.counts["mixed_steps"] > 0
+    assert beside.call_count == shared[None] == run.counts["mixed_steps"] + 1  # and the first step
 
 
 @pytest.mark.parametrize(

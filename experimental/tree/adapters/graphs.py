@@ -3,6 +3,8 @@
 vLLM's default cuts the graph of a step with a prefill at every attention layer. The CPU then takes
 several times as long as the GPU, and on a busy server most steps hold a prefill. In vLLM's mode
 FULL a graph takes any batch up to its number of tokens, so it also serves trees that share rows.
+Its kernels for the other requests take 16 µs a layer on an H100 even if there are none, so the
+small graphs have twins for trees alone.
 
 Where that mode is not to be had, the graphs for equal trees serve those too. Their kernels read
 each request's rows from the device, and only the largest tree's are fixed. So they are captured
@@ -51,6 +53,7 @@ logger = init_logger("vllm.graft.tree")
 
 _MOST_EQUAL = 64  # requests. In larger batches the shared graphs' idle kernels hardly count.
 _LEAST_PIECE = 128  # tokens. A smaller step is seldom too large for a shared graph, and is padded.
+_MOST_ALONE = 512  # tokens. In larger steps the idle kernels hardly count.
 _Forward = Callable[[CUDAGraphMode], None]
 
 
@@ -192,7 +195,7 @@ class _TreeGraphs(CudaGraphManager):
             rows = cdiv(tokens, requests)
             return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
         if _is_shared(graph):
-            return Layout(requests, requests, tokens, size, is_on_device=True)
+            return Layout(requests, requests, tokens, size, None, True, bool(graph.max_query_len))
         if rows is None or rows <= self.added_rows:
             return NO_TREES
         return Layout(requests, requests, tokens, graph.max_query_len or rows)
@@ -205,6 +208,17 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
         super().__init__(config, runner.device, mode, lengths, runner.lora_capture_cases)
         if self.is_shared and runner.model_config.use_mla and trees.shape.may_share_graphs:
             self._add_pieces()
+        self.twins: dict[BatchExecutionDescriptor, BatchExecutionDescriptor] = {}
+        if self.is_shared and trees.step.can_share_rows and not self.has_room:
+            self._add_twins()
+
+    def _add_twins(self) -> None:
+        graphs, size = self._capture_descs.get(CUDAGraphMode.FULL, []), self.trees.step.trees.size
+        for graph in filter(_is_shared, graphs):
+            if _has_twin(graph.num_tokens) and graph.num_tokens <= graph.num_reqs * size:
+                self.twins[graph] = replace(graph, max_query_len=size)
+        graphs += self.twins.values()
+        graphs.sort(key=lambda each: -each.num_tokens)
 
     def _add_pieces(self) -> None:
         """An MLA prefill that is too large for a shared graph gets vLLM's default in its place."""
@@ -216,6 +230,9 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
 
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         graph = super().dispatch(*args, **kwargs)
+        layout = self.trees.layout
+        if layout.num_trees and not (layout.is_mixed or self.trees.is_timing):
+            graph = self.twins.get(graph, graph)
         self.trees.see_graph(_is_shared(graph))
         if self.trees.is_timing:
             self.trees.layout = self.layout_of(graph)
@@ -248,6 +265,12 @@ def _is_shared(graph: BatchExecutionDescriptor) -> bool:
     """A shared graph serves any batch of up to its tokens."""
     is_whole = graph.cg_mode == CUDAGraphMode.FULL
     return is_whole and graph.uniform_token_count is None
+
+
+def _has_twin(tokens: int) -> bool:
+    """Each graph adds to the boot, and a product of matrices takes its rows in tiles anyway."""
+    spacing = 1 if tokens <= 32 else 16 if tokens <= 128 else 32
+    return 4 <= tokens <= _MOST_ALONE and tokens % spacing == 0
 
 
 def fewer(graphs: Mapping[int, int]) -> dict[int, int]:

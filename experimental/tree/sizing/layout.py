@@ -13,6 +13,7 @@ _LEAST_SHARE = 0.75  # of the rows wanted, that may be kept in order to fit a sm
 class RowLimits(NamedTuple):
     graphs: Sequence[int]  # the tokens of each CUDA graph that serves any batch, ascending
     max_logits: int  # vLLM takes the logits of trees that share their rows all at once
+    twins: Sequence[int] = ()  # those graphs that have a faster twin for trees alone
 
 
 def lay_out(
@@ -26,7 +27,10 @@ def lay_out(
         return Layout(num_reqs)
     nodes = int(offered.sum())
     if mean_nodes:
-        wanted = fill_graph(mean_nodes * num_trees, num_tokens - nodes, limits.graphs)
+        wanted, graphs = mean_nodes * num_trees, limits.graphs
+        if num_trees == num_reqs and wanted + num_reqs <= max(limits.twins, default=0):
+            graphs = limits.twins
+        wanted = fill_graph(wanted, num_tokens - nodes, graphs)
         nodes = min(nodes, max(num_trees, wanted), limits.max_logits - num_reqs)
         if not limits.graphs:  # FlashMLA would take trees of uneven counts for prefills
             nodes -= nodes % num_trees

@@ -64,7 +64,8 @@ class TreeMetadataBuilder(AttentionMetadataBuilder):
         """This is for a graph that serves any batch, in which vLLM's kernels take none."""
         places = (batch.query_start_loc, batch.seq_lens, batch.block_table_tensor)
         sizes = (self.kv_cache_spec.block_size, batch.num_actual_tokens, self.tree_size)
-        rows = TreeRows(*places, *sizes, is_on_device=True, has_sequences=True)
+        has_sequences = self.layout().is_any_batch
+        rows = TreeRows(*places, *sizes, is_on_device=True, has_sequences=has_sequences)
         return TreeMetadata(rows, batch.num_actual_tokens, None)
 
     def plain_from(self, request: int) -> AttentionMetadataBuilder:

@@ -90,9 +90,9 @@ class TreeAttention(LayerKind):
             return False
         backend, tokens = self.backends[layer], layout.num_tokens
         rows, plan, rest = self.per_pass.get(metadata, lambda: self._plan(backend, metadata))
-        if layout.is_on_device:  # vLLM's backend comes first, since it writes to the trees' rows
+        if layout.is_any_batch:  # vLLM's backend comes first, since it writes to the trees' rows
             layer.impl.forward(layer, query, key, value, layer.kv_cache, rest, output)
-        elif layer in self.cold_layers:
+        elif layer in self.cold_layers and not layout.is_on_device:
             # Warm-up may bring only whole trees, and a tree that is cut can take another kernel.
             attend(layer, backend, query[:tokens], output, rows._replace(max_query_len=1), plan)
             self.cold_layers.remove(layer)
@@ -109,7 +109,7 @@ class TreeAttention(LayerKind):
     def _plan(self, backend: Backend, metadata: Any) -> tuple[TreeRows, Any, Any]:
         """Planning runs in the pass, not in a metadata builder, so that a CUDA graph holds it."""
         layout, rest = self.layout(), None
-        if layout.is_on_device:
+        if layout.is_any_batch:
             rest = metadata_beside(self.trees, metadata)
         elif layout.is_mixed:
             rest = metadata_after(layout, metadata)

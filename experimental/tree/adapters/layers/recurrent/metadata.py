@@ -30,8 +30,10 @@ class RecurrentMetadataBuilder(TreeMetadataBuilder):
         self.has_checkpoints = False  # in that buffer
 
     def build_any_batch(self, batch: CommonAttentionMetadata) -> TreeMetadata:
-        rows = super().build_any_batch(batch).rows
-        return self._with_sequences(rows, batch.mamba_prefill_checkpoints or {})
+        metadata = super().build_any_batch(batch)
+        if not metadata.rows.has_sequences:
+            return metadata
+        return self._with_sequences(metadata.rows, batch.mamba_prefill_checkpoints or {})
 
     def _with_sequences(
         self, rows: TreeRows, checkpoints: Mapping[int, tuple[int, int]]
@@ -50,7 +52,7 @@ class RecurrentMetadataBuilder(TreeMetadataBuilder):
             return self.plain_from(0).update_block_table(metadata, blk_table, slot_mapping)
         rows, tokens, rest = metadata
         rows = rows._replace(block_table=blk_table)
-        if rows.is_on_device:
+        if rows.has_sequences:
             return self._with_sequences(rows, {})
         if rest is not None:
             first = len(rows.seq_lens)
