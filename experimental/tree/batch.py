@@ -24,7 +24,6 @@ class Plan(NamedTuple):
     memory: MemoryUpdate | None = None
     idle_nodes: int | None = None  # that data-parallel ranks have agreed on
     regime: int = 0  # the sizer's, which learns from this step when its result comes
-    skips_drafter: bool = False  # the new trees have no candidates of the drafter's
 
 
 class Layout(NamedTuple):

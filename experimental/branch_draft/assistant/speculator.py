@@ -96,7 +96,7 @@ class AssistantSpeculator(Gemma4BranchSpeculator):
         args = (batch, attn_metadata, slot_mappings, *states, *outcome, temperature, seeds)
         if kwargs.get("dummy_run"):
             return super().propose(*args, **kwargs)
-        if not self.is_idle(kwargs):  # it has no KV to keep up to date
+        if kwargs.get("num_speculative_tokens") != 0:  # it has no KV to keep up to date
             with self._path_for(batch) as path:
                 self.steps[path] += 1
                 if path == "loop":

@@ -143,8 +143,6 @@ class TreeRunner(StepHooks):
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.drafter.begin_step(scheduled)
         self.plan, self.clues = plan_of(scheduled), GrammarClues()
-        if isinstance(self.drafter, TreeSpeculator) and not self.drafter.acceptance_estimator:
-            self.drafter.is_skipped = self.plan.skips_drafter
         if self.plan.idle_nodes is not None:
             RunnerState.of(self.runner).idle_rows = self.plan.idle_nodes + 1
         self.may_share_graph = not self.media.are_in(scheduled)
@@ -243,11 +241,8 @@ class TreeRunner(StepHooks):
             return self.idx_mapping.new_zeros(batch.num_reqs, self.shape.nodes)
         if isinstance(self.drafter, ForeignDrafter):
             self.drafter.take(drafts, plan.nodes)
-        if isinstance(self.drafter, TreeSpeculator) and self.drafter.is_skipped:
-            candidates = self.drafter.no_candidates()
-        else:
-            max_depth = plan.next_mean_nodes or plan.nodes
-            candidates = self.drafter.candidates(batch.num_reqs, max_depth, self.step.graphs)
+        max_depth = plan.next_mean_nodes or plan.nodes
+        candidates = self.drafter.candidates(batch.num_reqs, max_depth, self.step.graphs)
         drafts = self.step.build(self.batch, candidates, self.clues)
         if self.may_overshoot:
             drafts.masked_fill_(drafts >= self.runner.vocab_size, -1)

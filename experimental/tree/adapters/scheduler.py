@@ -12,7 +12,6 @@ from graft.engine.state import Gather, SchedulerState, StepState
 from graft.settings import CHAIN, Settings
 
 from ..batch import Plan
-from ..sizing.copies import Copies
 from ..sizing.costs import Graphs
 from ..sizing.sizer import Sizer
 from .answers import Collector
@@ -48,11 +47,8 @@ class Planner:
         self.last_plan = Plan(0)
         # A MoE's data-parallel ranks share a step's CUDA graph only if their trees are equal.
         self.is_in_step = ranks_step_together(scheduler.vllm_config)
-        shape = shape_of(scheduler.vllm_config.speculative_config)
-        self.agreed_nodes = shape.chain_nodes
+        self.agreed_nodes = shape_of(scheduler.vllm_config.speculative_config).chain_nodes
         self.idle_nodes: int | None = None  # as the workers know them
-        can_skip = shape.depth and shape.is_calibrated and not (shape.is_path or self.is_in_step)
-        self.copies = Copies(shape.depth) if can_skip else None
 
     @classmethod
     def of(cls, scheduler: Scheduler) -> "Planner":
@@ -112,25 +108,16 @@ class Planner:
             sent = StepState.of(step)
             is_chain = sent.settings is not None and sent.settings.nodes == CHAIN
             means = (self.next_mean_nodes, self.last_plan.next_mean_nodes)
-            skips = self._skips_drafter(step)
             self.last_plan = Plan(
-                _nodes_of(step), *means, is_chain, memory, self.idle_nodes, self.regime, skips
+                _nodes_of(step), *means, is_chain, memory, self.idle_nodes, self.regime
             )
             sent.notes[PLAN] = self.last_plan
-
-    def _skips_drafter(self, step: SchedulerOutput) -> bool:
-        if not self.copies or self.settings.nodes != "auto":
-            return False
-        return self.copies.are_sure(step.num_scheduled_tokens)
 
     def see_result(self, step: SchedulerOutput, reports: dict[str, Any]) -> None:
         if self.sizer is None:
             return
-        if taken := self.timer.take():
-            timed, gained = taken
+        if timed := self.timer.take():
             self.sizer.regimes.observe(*timed)
-            if self.copies:
-                self.copies.see(gained)
             seconds, plain_seconds = self.sizer.regimes.totals()
             self.state.reports.update(step_seconds=seconds, plain_step_seconds=plain_seconds)
         if result := reports.get(RESULT):

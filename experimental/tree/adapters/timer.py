@@ -22,8 +22,8 @@ class TimedStep(NamedTuple):
 class StepTimer:
     def __init__(self, requests: Mapping[str, Request]) -> None:
         self.requests = requests
-        # The last step, with its decoding requests and the tokens that each had before it.
-        self.last: tuple[TimedStep, list[tuple[Request, int]]] | None = None
+        # The last step, with its decoding requests' tokens before it, and those requests.
+        self.last: tuple[TimedStep, list[Request]] | None = None
         self.last_req_ids: set[str] = set()
         self.last_time = 0.0
         self.scheduled_at: float | None = None  # of the first step since the last result
@@ -43,15 +43,19 @@ class StepTimer:
         decoding = [self.requests[name] for name in rows.keys() - prefills if name in self.requests]
         nodes = plan.next_mean_nodes or plan.nodes
         context = rounded(sum(request.num_computed_tokens for request in decoding))
-        sizes = (len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()))
-        ran = Step(*sizes, context, plan.skips_drafter)
-        timed = TimedStep(plan.regime, ran, now - start, 0, len(prefills))
-        self.last = timed, [(request, request.num_output_tokens) for request in decoding]
+        ran = Step(
+            len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()), context
+        )
+        timed = TimedStep(plan.regime, ran, now - start, _generated(decoding), len(prefills))
+        self.last = timed, decoding
 
-    def take(self) -> tuple[TimedStep, dict[str, int]] | None:
-        """A step is taken some time after `stop`, with the tokens that each request has gained."""
+    def take(self) -> TimedStep | None:
+        """A step is taken some time after `stop`, once its requests have got their tokens."""
         if self.last is None:
             return None
         (timed, decoding), self.last = self.last, None
-        gained = {each.request_id: each.num_output_tokens - before for each, before in decoding}
-        return timed._replace(tokens=sum(gained.values())), gained
+        return timed._replace(tokens=_generated(decoding) - timed.tokens)
+
+
+def _generated(requests: list[Request]) -> int:
+    return sum(request.num_output_tokens for request in requests)

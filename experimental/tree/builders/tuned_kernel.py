@@ -165,7 +165,7 @@ def _tuned_kernel(
     # The newest node.
     key = tl.zeros([REQUESTS, 1], tl.int32)
     depth = key
-    own_list = key - (1 if LISTS == 0 else tl.where(lists == 0, 1, 0))
+    own_list = key - (1 if LISTS == 0 else 0)
     hashes = tl.load(root_hashes_ptr + slot * ORDERS + order)
 
     for new in range(nodes + 1):
@@ -312,7 +312,7 @@ def build_tuned(
         trees.parents,
         len(idx_mapping),
         nodes,
-        choices.tokens.shape[1] if depth is None else depth,
+        depth or choices.tokens.shape[1],
         memory and (memory.table, memory.owners, memory.expired),
         sketches,
         grammars,

@@ -30,7 +30,6 @@ class Step(NamedTuple):
     drafts: int  # rows, of all the requests together
     prefill: int = 0  # rows
     context: int = 0  # tokens, of the decoding requests together
-    skips_drafter: bool = False
 
     @classmethod
     def steady(cls, requests: int, nodes: int, prefill: int = 0, context: int = 0) -> "Step":
@@ -55,12 +54,11 @@ def _terms(step: Step, graphs: Graphs, profile: Profile) -> list[tuple[float, fl
     """Each term has a value, a guess at its weight, and that guess's spread."""
     drafts, verifies, has_graph = step.nodes > 0, step.drafts > 0, graphs.hold(step)
     context, own_nodes = step.context / _CONTEXT_IN_A_UNIT, step.drafts / max(step.requests, 1)
-    runs_drafter = drafts and not step.skips_drafter
     rows = profile.target.at(step.rows) - 1
     return [
         (1, 1.0, 0.2),
         (rows, 1.0, 0.6),
-        (runs_drafter * profile.drafter.at(step.requests), 1.0, 0.4),
+        (drafts * profile.drafter.at(step.requests), 1.0, 0.4),
         # The builder, each request's state, and each row's logits and mask.
         (drafts, 0.05, 0.2),
         (step.requests / 100, 0.1, 0.3),
@@ -74,7 +72,7 @@ def _terms(step: Step, graphs: Graphs, profile: Profile) -> list[tuple[float, fl
         (0 if has_graph else min(rows, 3), 0.0, 0.5),  # rows are free while the GPU awaits it
         # Attention reads the context, the drafter reads its own, and each node computes with it.
         (context, 0.7, 0.7),
-        (context * runs_drafter, 0.1, 0.3),
+        (context * drafts, 0.1, 0.3),
         (context * (own_nodes / 64) ** 2, 0.7, 0.7),
     ]
 

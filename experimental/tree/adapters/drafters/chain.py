@@ -77,7 +77,7 @@ class StandaloneTreeSpeculator(ChainTreeSpeculator, StandaloneARSpeculator):
     def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
         self.most_rows = int(input_batch.num_scheduled_tokens.max()) + 1
         drafts = super().propose(input_batch, *args, **kwargs)
-        if self.is_idle(kwargs):
+        if kwargs.get("num_speculative_tokens") == 0:
             # vLLM leaves -1 there, and embeds it in a later graph's padding rows.
             self.draft_tokens.zero_()
         return drafts

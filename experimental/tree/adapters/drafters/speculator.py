@@ -1,6 +1,5 @@
 """`TreeSpeculator` makes one of vLLM's speculators keep its runner-up tokens."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ class TreeSpeculator(DraftModelSpeculator):
 
     vllm_config: VllmConfig  # the drafter's view, with K drafts
     takes_unequal_trees = True  # whose sizes only the device knows
-    is_skipped = False  # in this step: it takes in the new tokens, and drafts nothing
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         self.engine_config, self.shape = vllm_config, shape_of(vllm_config.speculative_config)
@@ -66,7 +64,7 @@ class TreeSpeculator(DraftModelSpeculator):
         # A MoE's data-parallel ranks all run the drafter if any of them wants drafts.
         ranks = kwargs.get("dp_sync_state")
         is_skipped = ranks.skip_drafts if ranks else num_speculative_tokens == 0
-        depth = 0 if is_skipped or self.is_skipped else self.shape.depth
+        depth = 0 if is_skipped else self.shape.depth
         return super().propose(input_batch, *args, num_speculative_tokens=depth, **kwargs)
 
     def candidates(self, num_reqs: int, max_depth: int, graphs: StageGraphs) -> Candidates:
@@ -74,13 +72,6 @@ class TreeSpeculator(DraftModelSpeculator):
         estimator = self.acceptance_estimator
         predictions = None if estimator is None else estimator.predictions
         return Candidates(self.choices, self.follows, self.temperatures, predictions=predictions)
-
-    def is_idle(self, arguments: Mapping[str, Any]) -> bool:
-        """A `propose` with these keyword arguments drafts nothing."""
-        return self.is_skipped or arguments.get("num_speculative_tokens") == 0
-
-    def no_candidates(self) -> Candidates:
-        return Candidates(self.choices, None, self.temperatures, depth=0)
 
     def observe_verification(
         self, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor
