@@ -46,7 +46,6 @@ REFUSED = {
     "moe --trunc 0.3 --drafter moe-dflash --moe-backend flashinfer_cutlass": "Leave out --moe-b",
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
     "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
-    "gemma --tree best-first --kv-cache-dtype int8_per_token_head": "a sliding window on a KV",
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
     "dense --tree star": "Give --drafter",
     "dense --tree best-first --pipeline-parallel-size 2": "with --pipeline-parallel-size",
@@ -148,7 +147,8 @@ AUTO = {
     "dense --tree auto --attention-backend FLEX_ATTENTION": "the FLEX_ATTENTION attention",
     "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "best-first works too",
     f"dense --tree auto --gpu A100 {FP8_KV}": "best-first works too",
-    "dense --tree auto --kv-cache-dtype int8_per_token_head": "best-first works too",
+    "dense --tree auto --kv-cache-dtype fp8_per_token_head": "best-first works too",
+    "gemma --tree auto --kv-cache-dtype int8_per_token_head": None,
 }
 
 

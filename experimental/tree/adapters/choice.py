@@ -55,7 +55,7 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
         "block-sparse attention": hasattr(text, "index_topk_blocks"),
         f"KDA layers{_UNTRIED}": has_kda(model),
         f"FlashInfer{_UNTRIED}": formats.gets_flashinfer(config),
-        f"a KV cache in {dtype}{_UNTRIED}": dtype in formats.RARE_KV_DTYPES and not is_latent,
+        f"a KV cache in {dtype}{_UNTRIED}": dtype in formats.UNTRIED_KV_DTYPES and not is_latent,
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
         f"the attention backend {', '.join(others)}": others and not is_latent,

@@ -100,6 +100,8 @@ def test_a_nodes_chunk_goes_by_its_depth(device, dtype, chunk, splits):
         (192, 128, 1, {"sliding_window": 4, "sinks": True}),
         (192, 128, 3, {"fp8": 2}),
         (128, 96, 3, {"is_on_device": True}),
+        (128, 16, 1, {}),
+        (64, 32, 3, {}),
         (32, 64, 1, {}),
     ],
 )

@@ -22,6 +22,8 @@ class Tiling(NamedTuple):
 
 
 _FOR_NODES_ALONE = Tiling(16, 16, 1)
+# On Hopper, Triton 3.6 gives wrong products for values that are narrower than this and the keys.
+_SWIZZLE = 64
 
 
 def _tiling_on_a_gpu(spec: LayerSpec) -> Tiling:
@@ -63,7 +65,9 @@ class TritonBackend(Backend):
             "HEAD": spec.head_size,
             "PADDED_HEAD": pad_head(spec.head_size),
             "HEAD_V": spec.value_size,
-            "PADDED_HEAD_V": pad_head(spec.value_size),
+            "PADDED_HEAD_V": max(
+                pad_head(spec.value_size), min(pad_head(spec.head_size), _SWIZZLE)
+            ),
             "ROPE_DIM": spec.rope_dim,
             "SCALED_BY_TOKEN": spec.is_scaled_by_token,
             "PAGE": spec.block_size,

@@ -55,10 +55,6 @@ class TreeAttention(LayerKind):
             "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
             "chunks that look back": getattr(layer.impl, "chunk_lookback", -1) >= 0,
             "heads wider than 512": max(layer.head_size, layer.head_size_v) > 512,
-            # On an H100 the kernel failed a test of this, for a reason that is not known.
-            f"a sliding window on a KV cache in {layer.kv_cache_dtype}": (
-                layer.sliding_window and layer.kv_cache_dtype.endswith("per_token_head")
-            ),
         }
         refuse_any(conditions, f"Trees do not work with {{}}. {ONE_PATH}")
         if layer.kv_cache_dtype not in KV_DTYPES + RARE_KV_DTYPES:
