@@ -39,7 +39,7 @@ _MODES = {
     "adaptive": _Mode({"enable_adaptive_verification": True}),
     "suffix": _Mode(None, ["--speculative-config", json.dumps({"method": "suffix"})]),
     "replay": _Mode(None, _REPLAY),
-    "replay-block": _Mode(_BLOCK, _REPLAY),
+    "replay-block": _Mode(_BLOCK | {"num_speculative_tokens": 7}, _REPLAY),  # it takes no more
 }
 RIVALS = tuple(_MODES)
 _BOOT_SECONDS = 1800
