@@ -22,7 +22,8 @@ class FamilyModels(LatentModels):
     @functools.cached_property
     def llama4(self):
         layers = {"no_rope_layers": [1, 0], "attention_chunk_size": CHUNK, "floor_scale": 4}
-        experts = {"num_local_experts": 4, "moe_layers": [1], "interleave_moe_layer_step": 2}
+        count = 4 if emulator.requested() else 1  # in 16 bits, rounding can pick another expert
+        experts = {"num_local_experts": count, "moe_layers": [1], "interleave_moe_layer_step": 2}
         config = transformers.Llama4TextConfig(
             **SHAPE, **layers, **experts, intermediate_size_mlp=64
         )
@@ -75,7 +76,8 @@ class FamilyModels(LatentModels):
     def kimi_linear(self):
         layers = {"kda_layers": [1, 3], "full_attn_layers": [2], "short_conv_kernel_size": 4}
         layers |= {"head_dim": HEAD, "num_heads": 2}
-        experts = {"num_experts": 4, "num_experts_per_token": 2, "num_nextn_predict_layers": 0}
+        count = 4 if emulator.requested() else 2  # in 16 bits, rounding can pick another expert
+        experts = {"num_experts": count, "num_experts_per_token": 2, "num_nextn_predict_layers": 0}
         experts |= {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"] * 3}
         shape = LATENT | KDA | experts | {"q_lora_rank": None, "mla_use_nope": True}
         if emulator.requested():  # so that a drafter's pages are a multiple of the target's
