@@ -37,6 +37,8 @@ def replay(output, prompt, params, device):
     rows = [[step[token].logprob for token in range(len(step))] for step in output.logprobs]
     logprobs = torch.tensor(rows, dtype=torch.float64)
     assert (logprobs.logsumexp(1).abs() < 1e-3).all(), "the reference needs ALL_LOGPROBS"
+    if allowed := params.allowed_token_ids:
+        logprobs[:, ~torch.isin(torch.arange(logprobs.shape[1]), torch.tensor(allowed))] = -1e4
 
     return logprobs, noise_for(prompt, params, *logprobs.shape, device)
 

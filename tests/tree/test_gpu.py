@@ -29,6 +29,7 @@ pytestmark = pytest.mark.gpu
 
 # With 512 tokens a step, the long prompts are prefilled beside the short ones' trees.
 PROMPTS = random_prompts(3, 30, 1, 400, 17, 350, 64)
+SHORT = random_prompts(*range(2, 50))
 BEST_FIRST = {"tree": "best-first", "nodes": 127}
 # Without a width, `--nodes auto` could shrink the tree to its first branch.
 ONE_LAUNCH = {"tree": "branches", "width": 4, "draft_path": "kernel"}
@@ -127,6 +128,13 @@ SETUPS = {
 }
 
 
+def seeded(**others):
+    return [
+        SamplingParams(seed=seed, max_tokens=6, top_p=0.95, ignore_eos=True, **others)
+        for seed in range(len(SHORT))
+    ]
+
+
 @pytest.mark.parametrize("setup", SETUPS)
 def test_output_differs_from_no_speculation_only_at_near_ties(models, device, setup):
     target, drafter, settings, arguments = SETUPS[setup]
@@ -135,19 +143,15 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     penalised = greedy(24, logprobs=10, presence_penalty=0.01)
     prompts = PROMPTS + (image_prompts(target) if setup.endswith("images") else [])
     params = [greedy(24, logprobs=10)] * (len(prompts) - 1) + [penalised]
-    short = random_prompts(*range(2, 50))
 
-    def seeded(**others):
-        return [
-            SamplingParams(seed=seed, max_tokens=6, top_p=0.95, ignore_eos=True, **others)
-            for seed in range(len(short))
-        ]
+    # These have no drafter. Among three tokens, the lookup's guesses differ and are often right.
+    few = {"allowed_token_ids": [5, 6, 7]} if setup.startswith("kda") else {}
 
     def generate(started, sampled):
-        return started.generate(prompts, params, **adapter), started.generate(short, sampled)
+        return started.generate(prompts, params, **adapter), started.generate(SHORT, sampled)
 
     with engine(target, enforce_eager=True, max_logprobs=-1, **both) as plain:
-        reference, seeded_reference = generate(plain, seeded(**ALL_LOGPROBS))
+        reference, seeded_reference = generate(plain, seeded(**few, **ALL_LOGPROBS))
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
     window = {"drafter_window": 64} if setup == "drafter-window" else {}
     with engine_with(models, drafter, settings | window, **arguments) as tree:
@@ -155,21 +159,21 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
             tree.llm.collective_rpc(
                 "choose_nodes", args=(7 if "latent" in setup or "sparse" in setup else 15,)
             )
-        run, seeded_run = generate(tree, seeded())
+        run, seeded_run = generate(tree, seeded(**few))
         if setup == "float16":
             assert tree.llm.collective_rpc("drafter_dtype") == ["torch.bfloat16"]
         # Two trees of 255 nodes may not fit a step, and a tree that is cut to fit has no graph.
-        alone = tree.generate(short[:1], greedy(8))
+        alone = tree.generate(SHORT[:1], greedy(8))
         assert set(tree.llm.collective_rpc("captured_stages")[0]) >= {"commit", "build"}
 
     gaps = first_difference_gaps(run, reference)
-    sampled_gaps = seeded_gaps(seeded_run, seeded_reference, short, seeded(), device)
+    sampled_gaps = seeded_gaps(seeded_run, seeded_reference, SHORT, seeded(**few), device)
     print(f"FIGURE {setup}: greedy gaps {gaps}, seeded gaps {sampled_gaps}")
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
     tolerance = NEAR_TIE * (3 if "fp8" in setup else 1)
     if setup.startswith("sparse"):  # rounding also decides which tokens an indexer selects
         outputs = (run.outputs + seeded_run.outputs, reference.outputs + seeded_reference.outputs)
-        cases = [*zip(prompts + short, params + seeded(), *outputs, strict=True)]
+        cases = [*zip(prompts + SHORT, params + seeded(), *outputs, strict=True)]
         precise = Precise(target, device)
         for selects in (False, True):  # an indexer's fp8 keys make for much larger errors
             alike = [c for c in cases if (len(c[0]["prompt_token_ids"]) > SELECTED) == selects]
@@ -199,18 +203,22 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
         ("latent_with_mtp", "latent_with_mtp"),
     ],
 )
-def test_one_path_of_any_length_differs_only_at_near_ties(models, target, drafter):
+def test_one_path_of_any_length_differs_only_at_near_ties(models, device, target, drafter):
     target, params = getattr(models, target), greedy(24, logprobs=10)
-    with engine(target, enforce_eager=True) as plain:
+    with engine(target, enforce_eager=True, max_logprobs=-1) as plain:
         reference = plain.generate(PROMPTS, params)
+        seeded_reference = plain.generate(SHORT, seeded(**ALL_LOGPROBS))
     settings = {"tree": "path", "max_nodes": 7}
     with engine_with(models, drafter, settings, 3, target, **DECODE_GRAPHS) as path:
         for nodes in (7, 1, 0):
             path.llm.collective_rpc("choose_nodes", args=(nodes,))
-            run = path.generate(PROMPTS, params)
-            assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference))
+            # A random head's greedy drafts are never right. With the target's noise some are.
+            run, sampled = path.generate(PROMPTS, params), path.generate(SHORT, seeded())
+            gaps = seeded_gaps(sampled, seeded_reference, SHORT, seeded(), device)
+            assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference) + gaps)
             assert run.counts["graph_replays"] > 0 == run.counts["side_branches"]
-            assert (run.counts["accepted_tokens"] > 0) == (nodes > 0)
+            accepted = run.counts["accepted_tokens"] + sampled.counts["accepted_tokens"]
+            assert (accepted > 0) == (nodes > 0)
             assert run.counts["compiled_after_boot"] == []
 
 

@@ -19,7 +19,7 @@ from tests.tree.test_fleets import AUTO, tree_of
 from tests.tree.test_gpu import DECODE_GRAPHS
 from tests.tree.test_path import PARAMS
 
-PROMPTS = random_prompts(20, 70)
+PROMPTS = random_prompts(20, 70) if emulator.requested() else random_prompts(20, 70, 9)
 BUFFERS, TRANSPORTS = ("cpu", "tcp,self") if emulator.requested() else ("cuda", "tcp,self,cuda")
 
 
@@ -48,6 +48,7 @@ def test_the_decoder_drafts_on_the_prefillers_kv(models, nixl, target, drafter, 
     target, params = getattr(models, target), [each.clone() for each in PARAMS[:2]]
     if not emulator.requested():
         params = [greedy(24, logprobs=10) for _ in PROMPTS]
+        params[-1].allowed_token_ids = [7]  # since a random head's greedy drafts are never right
     with engine(target) as plain:
         expected = plain.generate(PROMPTS, params)
     setup = (models, drafter, AUTO, 3, target)
