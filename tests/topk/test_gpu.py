@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+from vllm.platforms import current_platform
 
 from scripts.lib.default_configs import family_config
 from scripts.lib.shapes import (
@@ -135,4 +136,6 @@ def test_twenty_runs_are_bit_identical_in_the_other_families(sparse_engine, conf
             assert last.counts["graph_replays"] > 0
         sparse.llm.collective_rpc("watch_selections")
         sparse.generate([prompt_of(6000)], greedy(1))
-        assert sparse.llm.collective_rpc("selections") > [0]
+        # Before Blackwell, MiniMax-M3 has a selector in Triton, which graft leaves: it has no race.
+        is_replaced = config is not minimax or current_platform.has_device_capability(100)
+        assert (sparse.llm.collective_rpc("selections") > [0]) == is_replaced
