@@ -96,7 +96,7 @@ class _TreeGraphs(CudaGraphManager):
     @property
     def has_room(self) -> bool:
         """MLA's trees have faster kernels in the graphs for equal trees, so it keeps to those."""
-        is_latent = self.is_shared and self.trees.runner.model_config.use_mla
+        is_latent = self.is_shared and self.trees.is_latent
         return self.trees.step.can_share_rows and (
             is_latent or self.cudagraph_mode.separate_routine()
         )

@@ -86,6 +86,8 @@ class TreeRunner(StepHooks):
         self.sender, self.media = TreeSender(runner.device, builder.trees), MediaRows()
         self.unused_owners = unused_owners()
         self.idx_mapping = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=runner.device)
+        self.no_drafts = self.idx_mapping.new_full((runner.max_num_reqs, self.shape.nodes), -1)
+        self.is_latent = runner.model_config.use_mla  # which is slow to ask
         self.cu_num_logits = builder.trees.parents.new_zeros(runner.max_num_reqs + 1)
         # A drafter may pad its vocabulary further than the target. Tuned scores leave that out.
         drafted = runner.speculative_config.draft_model_config
@@ -146,7 +148,7 @@ class TreeRunner(StepHooks):
         if self.plan.idle_nodes is not None:
             RunnerState.of(self.runner).idle_rows = self.plan.idle_nodes + 1
         self.may_share_graph = not self.media.are_in(scheduled)
-        if self.runner.model_config.use_mla and self.runner.cudagraph_manager.is_shared:
+        if self.is_latent and self.runner.cudagraph_manager.is_shared:
             self.may_share_graph &= not prefills.is_too_large(scheduled, self.runner.vllm_config)
         slots = self.runner.req_states.req_id_to_index
         seeds = self.runner.sampler.sampling_states.seeds.np
@@ -192,10 +194,13 @@ class TreeRunner(StepHooks):
         assert batch.query_start_loc_np[layout.num_trees] == layout.num_tokens, "trees come first"
         if layout.num_trees:  # a dead row loses its KV slot, into which an accepted node may move
             self.slot_mappings[:, : layout.num_tokens] = slot_mappings[:, : layout.num_tokens]
+        idx_mapping = self.idx_mapping[: batch.num_reqs]
+        if layout.num_trees or self.plan.nodes or batch.has_structured_output_reqs:  # a stage runs
+            idx_mapping.copy_(batch.idx_mapping)
         self.batch = TreeBatch(
             self.plan,
             layout,
-            self.idx_mapping[: batch.num_reqs].copy_(batch.idx_mapping),
+            idx_mapping,
             batch.query_start_loc,
             batch.seq_lens,
             batch.input_ids,
@@ -238,7 +243,7 @@ class TreeRunner(StepHooks):
     def after_draft(self, batch: InputBatch, num_sampled: Tensor, drafts: Tensor) -> Tensor:
         self.layout, plan = NO_TREES, self.plan
         if not plan.nodes:
-            return self.idx_mapping.new_zeros(batch.num_reqs, self.shape.nodes)
+            return self.no_drafts[: batch.num_reqs]
         if isinstance(self.drafter, ForeignDrafter):
             self.drafter.take(drafts, plan.nodes)
         max_depth = plan.next_mean_nodes or plan.nodes

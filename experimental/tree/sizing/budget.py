@@ -32,7 +32,7 @@ class Budget:
     ) -> None:
         self.sizes, self.max_rows = sizes, max_rows
         self.gains, self.costs = Gains(sizes), Costs(graphs, profile)
-        self.recent = np.zeros(3)  # tokens generated, prefills, and the rows of those
+        self.recent = [0.0] * 3  # tokens generated, prefills, and the rows of those
         self.context = 0.0  # the mean of the last step's decoding requests
         self.trials, self.payoff = Trials(), Payoff(self.costs)
         self.choice = _Choice(0, 0, 0, 0)
@@ -58,7 +58,8 @@ class Budget:
             self.trials.refund(tokens / step.requests - float(expected))
         if step.requests:
             self.context = step.context / step.requests
-        self.recent = (1 - 1 / _RECENT_STEPS) * self.recent + (tokens, prefills, step.prefill)
+        pairs = zip(self.recent, (tokens, prefills, step.prefill), strict=True)
+        self.recent = [(1 - 1 / _RECENT_STEPS) * old + new for old, new in pairs]
 
     def _choose_anew(self, batch: int, sizes: list[int]) -> int:
         """The choice keeps the best size. The size that is returned may be a trial instead."""
@@ -80,7 +81,7 @@ class Budget:
         """
         context = rounded(batch * self.context)
         terms = self.costs.terms([Step.steady(batch, nodes, 0, context) for nodes in sizes])
-        generated, prefills, rows = self.recent.tolist()
+        generated, prefills, rows = self.recent
         if prefills < 0.1 or generated < 1:
             return terms
         arrivals = tokens * (batch * prefills / generated)
