@@ -91,6 +91,16 @@ class StepHooks:
         """The next step verifies the drafts that are returned. `drafts` holds those so far."""
         return drafts
 
+    def send_drafts(self, batch: InputBatch, drafts: Tensor) -> Tensor:
+        """A pipeline's last stage sends what is returned to the others, in place of the drafts."""
+        return drafts
+
+    def after_stage(self, batch: InputBatch) -> None:
+        """An earlier stage of a pipeline has run its layers. It neither samples nor drafts."""
+
+    def before_receive(self, scheduled: SchedulerOutput) -> None:
+        """In a pipeline, this comes first in every step, even in one with no tokens."""
+
     def end_warm_up(self) -> None:
         """vLLM's warm-up requests have finished, and should leave no trace."""
 

@@ -413,6 +413,22 @@ def after_draft(
     return drafts
 
 
+def send_drafts(runner: GPUModelRunner, batch: InputBatch, drafts: Tensor) -> Tensor:
+    for step in RunnerState.of(runner).steps:
+        drafts = step.send_drafts(batch, drafts)
+    return drafts
+
+
+def after_stage(runner: GPUModelRunner, batch: InputBatch) -> None:
+    for step in RunnerState.of(runner).steps:
+        step.after_stage(batch)
+
+
+def before_receive(runner: GPUModelRunner, scheduled: SchedulerOutput) -> None:
+    for step in RunnerState.of(runner).steps if runner.use_pp else ():
+        step.before_receive(scheduled)
+
+
 def end_warm_up(runner: GPUModelRunner) -> None:
     for step in RunnerState.of(runner).steps:
         step.end_warm_up()

@@ -42,6 +42,8 @@ class Probe:
 
     def spread_drafter_weights(self):
         runner = self.model_runner
+        if runner.speculator is None:  # on an earlier stage of a pipeline
+            return
         shared = {weight.data_ptr() for weight in runner.model.parameters()}
         generator = torch.Generator().manual_seed(0)
         for name, weight in runner.speculator.model.named_parameters():
@@ -121,7 +123,7 @@ def _count_unequal(shares):
 class Recorder(StepHooks):
     def __init__(self, runner):
         self.speculator, owner = runner.speculator, trees_of(runner)
-        self.trees = owner and owner.step.trees
+        self.trees = owner and owner.trees
         self.steps, self.cuts, self.sizes, self.is_mixed = [], [], set(), False
         self.graph_replays = self.mixed_replays = 0
         self.shares, self.replayed_shares, self.is_ragged = [], [], False

@@ -1,4 +1,4 @@
-"""`TreeStep` is the whole step. vLLM's model runner calls its stages in the order below.
+"""`TreeStep` is the step around the target's pass. vLLM's runner calls its stages in this order.
 
 No stage waits for the GPU. `Trees` carries each request's tree from one step's end to the next.
 The commit and the build replay as CUDA graphs.
@@ -22,7 +22,6 @@ from .sizing.shares import share_rows
 from .stage_graphs import StageGraphs, addresses
 from .verify.compact import compact_rows
 from .verify.masks import DeviceMasks, apply_masks
-from .verify.place import place
 from .verify.walk import walk
 
 # It takes the drafts, `idx_mapping` and tables by slot, and gives them the first rank's values.
@@ -53,12 +52,6 @@ class TreeStep:
         assert self.builder.survival is not None and layout.mean_nodes
         sizes = (max(1, layout.max_query_len - 1), layout.num_nodes, layout.mean_nodes)
         share_rows(self.builder.survival, idx_mapping, counts, *sizes, self.node_numbers, *others)
-
-    def place(self, batch: TreeBatch, prefill_len: Tensor) -> None:
-        """Each node gets its position and its ancestors. vLLM then runs the target."""
-        if batch.layout.num_trees:
-            rows = (batch.input_ids, batch.positions, batch.query_start_loc)
-            place(*rows, batch.tree_idx_mapping, prefill_len, self.trees, batch.is_padding)
 
     def mask(
         self, batch: TreeBatch, logits: Tensor, cu_num_logits: Tensor, masks: DeviceMasks

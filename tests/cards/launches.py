@@ -40,6 +40,7 @@ from graft.experimental.tree.verify.bad_words import BadWords, ban_bad_words
 from graft.experimental.tree.verify.history import Text
 from graft.experimental.tree.verify.masks import DeviceMasks, apply_masks
 from graft.experimental.tree.verify.penalties import Penalties, apply_penalties
+from graft.experimental.tree.verify.retrace import retrace
 from graft.experimental.tree.verify.thinking import Thinking, force_thinking_ends
 from graft.topk import portable
 from scripts.bench.kernels import recurrent, stages
@@ -177,6 +178,7 @@ def samplers():
     apply_penalties(logits, *by_row, penalties, trees)
     ban_bad_words(logits, *by_row, BadWords(ints(2, 1024), ints(2, 129), each), 4, text, trees)
     force_thinking_ends(logits, *by_row, Thinking(*ints(6, 2)), text, trees)
+    retrace(longs(REQUESTS, trees.size), each, slots, trees)
     noise_of(longs(2, 256), *by_row, Noise(gumbel_noised_argmax, torch.ones(2), slots, False))
 
 

@@ -72,7 +72,7 @@ ParallelConfig:
     dcp_kv_cache_interleave_size, dcp_comm_backend, dcp_q_replicate, cp_kv_cache_interleave_size]
 
 SchedulerConfig:
-  refused: [scheduler_cls]
+  refused: [scheduler_cls, async_scheduling]
   followed: [max_num_batched_tokens, max_num_scheduled_tokens, max_num_seqs]
   unrelated: [runner_type, max_num_active_seqs, max_num_inflight_kv_loads,
     max_async_kv_loads_per_step, long_prefill_token_threshold,
@@ -81,7 +81,7 @@ SchedulerConfig:
     disable_chunked_mm_input, disable_hybrid_kv_cache_manager, scheduler_reserve_full_isl,
     watermark, prefill_schedule_interval, enable_prefill_hold, prefill_hold_ttft_weight,
     prefill_hold_max_wait, cache_aware_admission_window, cache_aware_admission_threshold,
-    async_scheduling, async_scheduling_depth, stream_interval]
+    async_scheduling_depth, stream_interval]
 
 DeviceConfig:
   unrelated: [device]

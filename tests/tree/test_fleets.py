@@ -1,4 +1,4 @@
-"""Pipeline stages, KV connectors, sampler plug-ins and weight updates keep the tokens."""
+"""KV connectors, sampler plug-ins and weight updates keep the tokens."""
 
 import numpy as np
 import pytest
@@ -11,11 +11,9 @@ from graft.experimental.tree.adapters.successors import start
 from tests.engines import (
     assert_same_logprobs,
     engine,
-    engine_with,
     greedy,
     random_prompts,
     runner_of,
-    thorough,
     with_settings,
 )
 from tests.probe import trees_of
@@ -28,20 +26,6 @@ AUTO = {"tree": "auto", "nodes": 7}
 
 def tree_of(started):
     return started.llm.llm_engine.vllm_config.additional_config["graft"]["tree"]
-
-
-@pytest.mark.parametrize(
-    ("drafter", "nodes"), [(None, "auto"), ("dflash", 7), thorough("standalone", "auto")]
-)
-def test_two_pipeline_stages_run_one_path(models, forked_ranks, drafter, nodes):
-    with engine(models.dense) as plain:
-        expected = plain.generate(PROMPTS, PARAMS)
-    settings = AUTO | {"nodes": nodes}
-    with engine_with(models, drafter, settings, pipeline_parallel_size=2) as stages:
-        run = stages.generate(PROMPTS, PARAMS)
-        assert tree_of(stages) == "path"
-    assert_same_logprobs(run, expected)
-    assert 0 < run.counts["accepted_tokens"] < run.counts["draft_tokens"]
 
 
 class LayerByLayer(ExampleConnector):

@@ -29,6 +29,6 @@ def test_each_kind_of_graph(device, graph, expected):
 
     from graft.experimental.tree.adapters.graphs import TargetGraphs
 
-    trees = SimpleNamespace(step=SimpleNamespace(trees=SimpleNamespace(size=64)))
-    manager = SimpleNamespace(trees=trees, added_rows=1, max_num_reqs=16)
+    forward = SimpleNamespace(trees=SimpleNamespace(size=64))
+    manager = SimpleNamespace(forward=forward, added_rows=1, max_num_reqs=16)
     assert TargetGraphs.layout_of(manager, BatchExecutionDescriptor(*graph)) == expected

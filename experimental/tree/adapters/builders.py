@@ -1,4 +1,4 @@
-"""The shape's builder is made here, with trees of the size that the model runner needs."""
+"""The shape's builder is made here, with tables of the sizes that the model runner needs."""
 
 import torch
 from vllm.platforms import current_platform
@@ -24,8 +24,9 @@ _UNTUNED: dict[str, type[Builder]] = {
 }
 
 
-def make_builder(shape: Shape, runner: GPUModelRunner, temperatures: torch.Tensor) -> Builder:
-    trees = Trees.allocate(runner.max_num_reqs, shape.nodes, shape.max_depth, runner.device)
+def make_builder(
+    shape: Shape, trees: Trees, runner: GPUModelRunner, temperatures: torch.Tensor
+) -> Builder:
     if shape.is_path:  # for a request that is padded with drafts before it has any
         trees.parents[:, 1:] = torch.arange(shape.nodes)
     if not shape.is_calibrated:

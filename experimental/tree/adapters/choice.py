@@ -54,6 +54,7 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
     return {
         "block-sparse attention": hasattr(text, "index_topk_blocks"),
         f"KDA layers{_UNTRIED}": has_kda(model),
+        f"--pipeline-parallel-size{_UNTRIED}": config.parallel_config.pipeline_parallel_size > 1,
         f"FlashInfer{_UNTRIED}": formats.gets_flashinfer(config),
         f"a KV cache in {dtype}{_UNTRIED}": dtype in formats.UNTRIED_KV_DTYPES and not is_latent,
         "ALiBi": model.uses_alibi,

@@ -41,11 +41,13 @@ class TreeExperiment(Experiment):
     patches = (
         "after_draft",
         "after_sample",
+        "after_stage",
         "attach",
         "attend",
         "attend_kimi",
         "attend_latent",
         "before_forward",
+        "before_receive",
         "begin_step",
         "cache_drafter_blocks",
         "cap_warm_up",
@@ -91,6 +93,7 @@ class TreeExperiment(Experiment):
         "replace_structured_outputs_worker",
         "select_keys",
         "select_pools",
+        "send_drafts",
         "share_rows",
         "stamp_step",
         "start_engine",
@@ -206,13 +209,13 @@ class TreeExperiment(Experiment):
             give_table(core, settings.successors)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
-        from .runner import TreeRunner
+        from .parts import forward_of
         from .support import check_runner
 
         check_runner(runner)
-        trees = TreeRunner.of(runner)
-        trees.attach()
-        return trees
+        forward = forward_of(runner)
+        forward.attach()
+        return forward
 
 
 class PathExperiment(TreeExperiment):
@@ -236,9 +239,9 @@ class PathExperiment(TreeExperiment):
         return super().replace(name, owner, stock)
 
     def attach(self, runner: GPUModelRunner, settings: Settings) -> StepHooks:
-        from .pipeline import EarlierStage
+        from .pipeline import PathStage
 
-        return super().attach(runner, settings) if runner.is_last_pp_rank else EarlierStage()
+        return super().attach(runner, settings) if runner.is_last_pp_rank else PathStage()
 
 
 EXPERIMENT, _PATHS = TreeExperiment(), PathExperiment()

@@ -47,7 +47,7 @@ from .layers.recurrent.config import is_recurrent
 from .support import why_not_shared
 
 if TYPE_CHECKING:
-    from .runner import TreeRunner
+    from .forward import TreeForward
 
 logger = init_logger("vllm.graft.tree")
 
@@ -86,7 +86,7 @@ def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode
 class _TreeGraphs(CudaGraphManager):
     """A subclass lists it after one of vLLM's managers, whose `capture` then calls this one's."""
 
-    trees: TreeRunner
+    forward: TreeForward
     added_rows: int  # that a request has beside its nodes
 
     @property
@@ -96,10 +96,8 @@ class _TreeGraphs(CudaGraphManager):
     @property
     def has_room(self) -> bool:
         """MLA's trees have faster kernels in the graphs for equal trees, so it keeps to those."""
-        is_latent = self.is_shared and self.trees.is_latent
-        return self.trees.step.can_share_rows and (
-            is_latent or self.cudagraph_mode.separate_routine()
-        )
+        is_latent = self.is_shared and self.forward.is_latent
+        return self.forward.can_share_rows and (is_latent or self.cudagraph_mode.separate_routine())
 
     def _init_candidates(self) -> None:
         super()._init_candidates()
@@ -112,7 +110,7 @@ class _TreeGraphs(CudaGraphManager):
 
     def _add_decode_graphs(self) -> None:
         """In mode FULL, vLLM has no graphs for equal requests, which need fewer kernels."""
-        mode, model = CUDAGraphMode.FULL, self.trees.runner.model_config
+        mode, model = CUDAGraphMode.FULL, self.forward.runner.model_config
         lengths = dict(self.decode_max_reqs) if model.use_mla else fewer(self.decode_max_reqs)
         if is_recurrent(model):  # 0 nodes keep vLLM's own kernels
             lengths[min(lengths)] = self.decode_max_reqs[min(lengths)]
@@ -132,7 +130,7 @@ class _TreeGraphs(CudaGraphManager):
         nodes = (graph.uniform_token_count or 0) - self.added_rows
         if nodes < 1 or graph.num_reqs == 1:
             return graph
-        most = min(room_for(nodes), self.trees.shape.nodes)
+        most = min(room_for(nodes), self.forward.shape.nodes)
         return replace(graph, max_query_len=most + self.added_rows)
 
     def dispatch(
@@ -145,7 +143,7 @@ class _TreeGraphs(CudaGraphManager):
         num_ubatches: int = 1,
     ) -> BatchExecutionDescriptor:
         if self.has_room:
-            layout = self.trees.layout
+            layout = self.forward.layout
             if (
                 layout.mean_nodes
                 and layout.num_nodes == layout.mean_nodes * layout.num_reqs
@@ -158,7 +156,7 @@ class _TreeGraphs(CudaGraphManager):
         graph = super().dispatch(
             num_reqs, num_tokens, uniform_token_count, num_active_loras, max_query_len, num_ubatches
         )
-        if _is_shared(graph) and not self.trees.may_share_graph:
+        if _is_shared(graph) and not self.forward.may_share_graph:
             eager = replace(
                 graph, cg_mode=CUDAGraphMode.NONE, num_reqs=num_reqs, num_tokens=num_tokens
             )
@@ -174,11 +172,11 @@ class _TreeGraphs(CudaGraphManager):
     ) -> None:
         def with_layout(graph: BatchExecutionDescriptor) -> _Forward:
             layout = self.layout_of(graph)
-            with self.trees.capturing(layout):
+            with self.forward.capturing(layout):
                 forward = create_forward_fn(graph)
 
             def run(mode: CUDAGraphMode) -> None:
-                with self.trees.capturing(layout):
+                with self.forward.capturing(layout):
                     forward(mode)
 
             return run
@@ -188,7 +186,7 @@ class _TreeGraphs(CudaGraphManager):
     def layout_of(self, graph: BatchExecutionDescriptor) -> Layout:
         """Every batch that replays this graph has this layout, but for padding."""
         requests, tokens = graph.dummy_num_reqs(self.max_num_reqs), graph.num_tokens
-        rows, size = graph.uniform_token_count, self.trees.step.trees.size
+        rows, size = graph.uniform_token_count, self.forward.trees.size
         if graph.cg_mode != CUDAGraphMode.FULL:
             # Attention runs between the pieces, so any layout would do. As prefills, a thousand
             # short requests would take gigabytes for their states, which no profile has counted.
@@ -202,18 +200,18 @@ class _TreeGraphs(CudaGraphManager):
 
 
 class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
-    def __init__(self, trees: TreeRunner, mode: CUDAGraphMode, runner: GPUModelRunner) -> None:
-        self.trees, self.added_rows, config = trees, 1, runner.vllm_config
+    def __init__(self, forward: TreeForward, mode: CUDAGraphMode, runner: GPUModelRunner) -> None:
+        self.forward, self.added_rows, config = forward, 1, runner.vllm_config
         lengths = config.get_decode_cudagraph_query_lens(runner.decode_query_len)
         super().__init__(config, runner.device, mode, lengths, runner.lora_capture_cases)
-        if self.is_shared and runner.model_config.use_mla and trees.shape.may_share_graphs:
+        if self.is_shared and runner.model_config.use_mla and forward.shape.may_share_graphs:
             self._add_pieces()
         self.twins: dict[BatchExecutionDescriptor, BatchExecutionDescriptor] = {}
-        if self.is_shared and trees.step.can_share_rows and not self.has_room:
+        if self.is_shared and forward.can_share_rows and not self.has_room:
             self._add_twins()
 
     def _add_twins(self) -> None:
-        graphs, size = self._capture_descs.get(CUDAGraphMode.FULL, []), self.trees.step.trees.size
+        graphs, size = self._capture_descs.get(CUDAGraphMode.FULL, []), self.forward.trees.size
         for graph in filter(_is_shared, graphs):
             if _has_twin(graph.num_tokens) and graph.num_tokens <= graph.num_reqs * size:
                 self.twins[graph] = replace(graph, max_query_len=size)
@@ -230,17 +228,17 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
 
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         graph = super().dispatch(*args, **kwargs)
-        layout = self.trees.layout
-        if layout.num_trees and not (layout.is_mixed or self.trees.is_timing):
+        layout = self.forward.layout
+        if layout.num_trees and not (layout.is_mixed or self.forward.is_timing):
             graph = self.twins.get(graph, graph)
-        self.trees.see_graph(_is_shared(graph))
-        if self.trees.is_timing:
-            self.trees.layout = self.layout_of(graph)
+        self.forward.see_graph(_is_shared(graph))
+        if self.forward.is_timing:
+            self.forward.layout = self.layout_of(graph)
         return graph
 
     def run_fullgraph(self, graph: BatchExecutionDescriptor) -> Any:
-        if self.trees.is_timing:  # vLLM marks dummy rows as padding, which reads no expert
-            self.trees.runner.input_buffers.is_padding.zero_()
+        if self.forward.is_timing:  # vLLM marks dummy rows as padding, which reads no expert
+            self.forward.runner.input_buffers.is_padding.zero_()
         return super().run_fullgraph(graph)
 
 
@@ -249,15 +247,15 @@ class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
 
     def __init__(
         self,
-        trees: TreeRunner,
+        forward: TreeForward,
         config: VllmConfig,  # the drafter's view
         device: torch.device,
         mode: CUDAGraphMode,
         added_rows: int,
     ) -> None:
-        self.trees, self.added_rows = trees, added_rows
-        rows = trees.shape.nodes + added_rows
-        lengths = trees.runner.vllm_config.get_decode_cudagraph_query_lens(rows)
+        self.forward, self.added_rows = forward, added_rows
+        rows = forward.shape.nodes + added_rows
+        lengths = forward.runner.vllm_config.get_decode_cudagraph_query_lens(rows)
         super().__init__(config, device, mode, lengths)
 
 

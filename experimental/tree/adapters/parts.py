@@ -11,15 +11,21 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.utils import AttentionGroup
 
-from .grammar.worker import MaskReceiver, TreeSender
+from .forward import TreeForward
+from .grammar.worker import MaskReceiver
 from .graphs import TargetGraphs, graph_mode
 from .layers.recurrent.kind import AlreadyCommitted
+from .pipeline import TreeStage
 from .runner import TreeRunner
 from .sampler import TreeSampler
 
 
-def _draft_tokens_handler(runner: GPUModelRunner, stock: object) -> TreeSender:
-    return TreeRunner.of(runner).sender
+def forward_of(runner: GPUModelRunner) -> TreeForward:
+    return (TreeRunner if runner.is_last_pp_rank else TreeStage).of(runner)
+
+
+def _draft_tokens_handler(runner: GPUModelRunner, stock: object) -> object:
+    return TreeRunner.of(runner).sender if runner.is_last_pp_rank else stock
 
 
 def _rejection_sampler(runner: GPUModelRunner, stock: RejectionSampler) -> TreeSampler:
@@ -28,17 +34,17 @@ def _rejection_sampler(runner: GPUModelRunner, stock: RejectionSampler) -> TreeS
 
 def _structured_outputs_worker(runner: GPUModelRunner, stock: object) -> MaskReceiver:
     trees = TreeRunner.of(runner)
-    return MaskReceiver(trees.apply_masks, trees.step.trees)
+    return MaskReceiver(trees.apply_masks, trees.trees)
 
 
 def _attn_groups(
     runner: GPUModelRunner, stock: list[list[AttentionGroup]]
 ) -> list[list[AttentionGroup]]:
-    return TreeRunner.of(runner).take_layers(stock)
+    return forward_of(runner).take_layers(stock)
 
 
 def _cudagraph_manager(runner: GPUModelRunner, stock: ModelCudaGraphManager) -> TargetGraphs:
-    return TargetGraphs(TreeRunner.of(runner), graph_mode(runner, stock.cudagraph_mode), runner)
+    return TargetGraphs(forward_of(runner), graph_mode(runner, stock.cudagraph_mode), runner)
 
 
 PARTS: dict[str, Callable[[Any, Any], Any]] = {

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional as F
 from vllm.config import VllmConfig
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -37,7 +38,7 @@ def max_chunk_rows(config: VllmConfig) -> int:
 
 class TreeSampler(RejectionSampler):
     def __init__(self, sampler: Sampler, config: VllmConfig, runner: TreeRunner) -> None:
-        self.runner, self.trees = runner, runner.step.trees
+        self.runner, self.trees = runner, runner.trees
         super().__init__(sampler, config.speculative_config, self.trees.parents.device)
         self.most_rows = max_chunk_rows(config)
         self.process = with_tree_processors(sampler, self.trees).apply_sampling_params
@@ -108,4 +109,6 @@ class TreeSampler(RejectionSampler):
             # One launch each, so that warm-up meets every form of the kernel.
             for rows in (logits,) if processed is logits else (logits, processed):
                 compact_rows([rows], cu_num_logits, idx_mapping, num_sampled, self.trees)
+        if self.runner.runner.use_pp:  # whose other stages expect room for every draft
+            sampled = F.pad(sampled, (0, self.trees.size - sampled.shape[1]), value=-1)
         return processed, sampled, num_sampled

@@ -16,6 +16,7 @@ from ..sizing.costs import Graphs
 from ..sizing.sizer import Sizer
 from .answers import Collector
 from .config import shape_of
+from .progress import ProgressKeeper
 from .timer import StepTimer
 
 PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
@@ -33,6 +34,8 @@ def join_scheduler(scheduler: Scheduler, settings: Settings) -> None:
     state.stampers.append(planner.stamp)
     state.sync_ranks = planner.sync_ranks
     state.observers += [scheduler.structured_output_manager.see_result, planner.see_result]
+    if scheduler.vllm_config.parallel_config.pipeline_parallel_size > 1:
+        state.kept[ProgressKeeper] = ProgressKeeper(state)
 
 
 class Planner:

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.sample.logits_processor.loader import LOGITSPROCS_GROUP
 
+from graft.engine.graph_limits import ranks_step_together
 from graft.engine.limits import bypasses
 from graft.errors import GraftError, refuse_any
 
@@ -92,6 +93,11 @@ def check_config(config: VllmConfig, is_path: bool) -> None:
             ),
         }
     )
+    if parallel.pipeline_parallel_size > 1 and config.scheduler_config.async_scheduling is False:
+        raise GraftError(
+            "Without async scheduling, vLLM crashes on any drafts in a pipeline. Leave out "
+            "--no-async-scheduling, or --pipeline-parallel-size."
+        )
     if not is_path:
         for conditions, remedy in options_need_path(config):
             _refuse(conditions, f"{remedy}, {OR_ONE_PATH}")
@@ -117,8 +123,15 @@ def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
     images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
     drafter = spec and why_no_adapter(spec)
     is_recurrent = recurrent.is_recurrent(model)
+    has_stages = config.parallel_config.pipeline_parallel_size > 1
+    has_transfers = config.kv_transfer_config or cache.kv_offloading_size is not None
     options = {
-        "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
+        # An earlier stage commits late, when other steps have used its buffers.
+        "--pipeline-parallel-size on a hybrid": has_stages and is_recurrent,
+        "--pipeline-parallel-size with a KV connector": has_stages and has_transfers,
+        "--pipeline-parallel-size with a MoE's data parallelism": (
+            has_stages and ranks_step_together(config)
+        ),
         # These read a request's rows as a chain.
         "--logits-processors": model.logits_processors,
         "logits processor plugins": entry_points(group=LOGITSPROCS_GROUP),

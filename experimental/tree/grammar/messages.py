@@ -19,6 +19,11 @@ def pack(tokens: Tensor, parents: Tensor) -> Tensor:
     return tokens | parents.long() << _TOKEN_BITS
 
 
+def parents_of(packed: Tensor) -> Tensor:
+    """A dead node's parent is the root."""
+    return (packed >> _TOKEN_BITS).clamp_(min=0).int()
+
+
 class Tree(NamedTuple):
     """The arrays are indexed by node, the root included. Dead nodes are nobody's children."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from graft.errors import GraftError
@@ -42,6 +42,11 @@ def check_layer(name: str, layer: Any) -> type[LayerKind]:
     )
 
 
+def drafter_layers(runner: GPUModelRunner) -> Collection[str]:
+    """Only a pipeline's last stage has a drafter."""
+    return runner.speculator.draft_attn_layer_names if runner.speculator else ()
+
+
 class TargetLayers:
     """The target's layers are sorted by kind. The drafter's layers only ever see a chain."""
 
@@ -56,7 +61,7 @@ class TargetLayers:
         self.members: dict[type[LayerKind], list[tuple[Any, int]]] = {}
         for group in (group for each in groups for group in each):
             for name in group.layer_names:
-                if name not in runner.speculator.draft_attn_layer_names:
+                if name not in drafter_layers(runner):
                     own = self.members.setdefault(check_layer(name, self.by_name[name]), [])
                     own.append((self.by_name[name], group.kv_cache_group_id))
         self.kinds = [kind(trees, layout) for kind in self.members]

@@ -10,6 +10,7 @@ from graft.engine.state import LayerState
 
 from ....layers.attention.backend import Backend
 from ....layers.rows import TreeRows
+from .. import drafter_layers
 from ..metadata import TreeMetadata, TreeMetadataBuilder
 from .kind import TreeAttention, backend_for, describe
 
@@ -21,7 +22,7 @@ class TreesApart(TreeAttention):
     def attach(self, runner: GPUModelRunner) -> None:
         """A drafter's first pass takes the target's metadata, with the rows for a chain."""
         layers, chains = runner.compilation_config.static_forward_context, self.trees.as_chains()
-        for layer in (layers[name] for name in runner.speculator.draft_attn_layer_names):
+        for layer in (layers[name] for name in drafter_layers(runner)):
             if self.handles(layer):
                 self.backends[layer] = backend_for(describe(layer), chains)
                 LayerState.of(layer).attend_otherwise = self.forward

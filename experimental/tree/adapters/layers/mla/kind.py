@@ -24,7 +24,7 @@ from ....layers.attention.cache import CacheTable
 from ....layers.attention.portable import TritonBackend
 from ....layers.rows import TreeRows
 from ....trees import Trees
-from .. import ONE_PATH, OR_ONE_PATH
+from .. import ONE_PATH, OR_ONE_PATH, drafter_layers
 from ..attention.formats import KV_DTYPES, cache_dtype_of
 from ..metadata import TreeMetadata, TreeMetadataBuilder
 from ..per_pass import PerPass
@@ -68,7 +68,7 @@ class TreeLatentAttention(LayerKind):
         """A drafter's first pass takes the target's metadata. Branches may take its others."""
         self.dtype, chains = runner.dtype, self.trees.as_chains()
         layers = runner.compilation_config.static_forward_context
-        for layer in (layers[name] for name in runner.speculator.draft_attn_layer_names):
+        for layer in (layers[name] for name in drafter_layers(runner)):
             if self.handles(layer):
                 self.backends[layer] = _backend_for(layer, chains, runner.speculator.dtype)
                 LayerState.of(layer).attend_otherwise = self.forward
