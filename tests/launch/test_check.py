@@ -48,7 +48,7 @@ REFUSED = {
     "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
     "dense --tree star": "Give --drafter",
-    "delta --tree best-first -pp 2": "with --pipeline-parallel-size on a hybrid",
+    "delta --tree best-first --pipeline-parallel-size 2": "-size on a hybrid",
     f"dense --tree best-first {INT4_KV} --dtype half": "Give --kv-cache-dtype float16",
     "prefix-lm --tree best-first": "Give --language-model-only",
     # In these, mending the flags would only lead to the model's or the GPU's refusal.
@@ -140,7 +140,8 @@ AUTO = {
     "kda --tree auto": "One path, but --tree best-first works too",
     "pooled --tree auto": "the sparse attention of DeepseekV4ForCausalLM",
     "chunked --tree auto": None,
-    "dense --tree auto -pp 2": "--pipeline-parallel-size",
+    "dense --tree auto -pp 2": "best-first works too",
+    "delta --tree auto -pp 2": "--pipeline-parallel-size on a hybrid",
     "narrow-values --tree auto": None,
     "prefix-lm --tree auto": "bidirectional attention over images",
     "latent --tree auto --enable-lora": "LoRA on a model with MLA",

@@ -3,6 +3,7 @@
 Drafts change only the speed, so no rounding of the drafter's can reach an answer. The copy takes
 about the memory that the drafter's weights give up.
 
+Uses vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model
 Mirrors vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model._build_context_kv_buffers
 """
 
