@@ -49,6 +49,7 @@ def test_a_replay_sees_each_new_requests_seed_settings_and_grammar(models, monke
     target, drafter, settings = SETUPS[setup]
     monkeypatch.setattr(Budget, "choose", lambda *unused: 3)
     monkeypatch.setattr(dflash, "_FREE_ROWS", 1)
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # so that the same sketches collide
 
     def serve(is_captured):
         with (
