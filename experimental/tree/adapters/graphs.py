@@ -193,7 +193,10 @@ class _TreeGraphs(CudaGraphManager):
             rows = cdiv(tokens, requests)
             return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
         if _is_shared(graph):
-            return Layout(requests, requests, tokens, size, None, True, bool(graph.max_query_len))
+            is_twin = graph.max_query_len is not None
+            return Layout(
+                requests, requests, tokens, size, is_on_device=True, is_trees_alone=is_twin
+            )
         if rows is None or rows <= self.added_rows:
             return NO_TREES
         return Layout(requests, requests, tokens, graph.max_query_len or rows)

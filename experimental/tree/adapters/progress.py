@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from graft.engine.state import SchedulerState, StepState
+from graft.engine.state import StepState
 
 _NOTE = "tree progress"
 
@@ -20,10 +20,8 @@ class Progress(NamedTuple):
 
 
 class ProgressKeeper:
-    def __init__(self, state: SchedulerState) -> None:
+    def __init__(self) -> None:
         self.number = self.answered = 0
-        state.stampers.append(self.stamp)
-        state.observers.append(self.see_result)
 
     def stamp(self, step: SchedulerOutput) -> None:
         StepState.of(step).notes[_NOTE] = Progress(self.number, self.answered)

@@ -22,7 +22,6 @@ from ..batch import NO_TREES, Layout, StepResult
 from ..builders.builder import GrammarClues
 from ..candidates.answers import unused_owners
 from ..candidates.arrivals import Arrival
-from ..grammar.messages import pack
 from ..step import TreeStep
 from ..verify.masks import DeviceMasks
 from . import lora
@@ -160,9 +159,7 @@ class TreeRunner(TreeForward):
         return drafts
 
     def send_drafts(self, batch: InputBatch, drafts: Tensor) -> Tensor:
-        if self.shape.is_path:
-            return drafts
-        return pack(drafts, self.trees.parents[batch.idx_mapping, 1:])
+        return drafts if self.shape.is_path else self.sender.with_parents(batch, drafts)
 
     def _shares(self, layout: Layout) -> RowShares:
         starts = (self.runner.input_buffers.query_start_loc, self.cu_num_logits)

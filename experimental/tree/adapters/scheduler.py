@@ -12,6 +12,7 @@ from graft.engine.state import Gather, SchedulerState, StepState
 from graft.settings import CHAIN, Settings
 
 from ..batch import Plan
+from ..shape import PATH
 from ..sizing.costs import Graphs
 from ..sizing.sizer import Sizer
 from .answers import Collector
@@ -34,8 +35,11 @@ def join_scheduler(scheduler: Scheduler, settings: Settings) -> None:
     state.stampers.append(planner.stamp)
     state.sync_ranks = planner.sync_ranks
     state.observers += [scheduler.structured_output_manager.see_result, planner.see_result]
-    if scheduler.vllm_config.parallel_config.pipeline_parallel_size > 1:
-        state.kept[ProgressKeeper] = ProgressKeeper(state)
+    has_stages = scheduler.vllm_config.parallel_config.pipeline_parallel_size > 1
+    if has_stages and settings.tree != PATH:  # vLLM commits one path by itself
+        keeper = ProgressKeeper()
+        state.stampers.append(keeper.stamp)
+        state.observers.append(keeper.see_result)
 
 
 class Planner:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..rounding import next_power_of_2
 from ..trees import Trees
+from .walk import child_holding
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def _retrace_kernel(
     current = 0
     for depth in range(1, tl.load(lengths_ptr + request)):
         token = tl.load(sampled_ptr + request * SIZE + depth - 1)
-        current = tl.min(tl.where((parents == current) & (tokens == token), node, SIZE), 0)
+        current = child_holding(token, current, parents, tokens, SIZE)
         tl.store(paths_ptr + slot * PATH + depth, current)
 
 

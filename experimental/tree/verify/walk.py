@@ -77,6 +77,15 @@ def _sample_kernel(
         tl.store(winners_ptr + entry, block * BLOCK + winner)
 
 
+@triton.jit
+def child_holding(
+    token: tl.tensor, parent: tl.tensor, parents: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """The result is the parent's first child that holds the token, or SIZE if none does."""
+    node = tl.arange(0, parents.shape[0])
+    return tl.min(tl.where((parents == parent) & (tokens == token), node, SIZE), 0)
+
+
 @triton.jit(do_not_specialize_on_alignment=["idx_mapping_ptr"])
 def _walk_kernel(
     sampled_ptr: tl.tensor,
@@ -116,7 +125,7 @@ def _walk_kernel(
         token = tl.min(tl.where(maxima == tl.max(maxima, 0), winners, 2**31 - 1), 0)
         sampled = tl.where(depth == length, token, sampled)
         path = tl.where(depth == length, current, path)
-        current = tl.min(tl.where((parents == current) & (tokens == token), node, SIZE), 0)
+        current = child_holding(token, current, parents, tokens, SIZE)
         length += 1
 
     tl.store(sampled_ptr + request * PATH + depth, sampled, depth < PATH)

@@ -49,9 +49,12 @@ class TreeSender(DraftTokensHandler):
     def set_draft_tokens(self, input_batch: InputBatch, draft_tokens: Tensor) -> None:
         self.shares = None  # they were for the last trees
         if input_batch.has_structured_output_reqs:
-            parents = self.trees.parents[input_batch.idx_mapping]
-            draft_tokens = pack(draft_tokens, parents[:, 1 : 1 + draft_tokens.shape[1]])
+            draft_tokens = self.with_parents(input_batch, draft_tokens)
         super().set_draft_tokens(input_batch, draft_tokens)
+
+    def with_parents(self, batch: InputBatch, drafts: Tensor) -> Tensor:
+        parents = self.trees.parents[batch.idx_mapping]
+        return pack(drafts, parents[:, 1 : 1 + drafts.shape[1]])
 
 
 class MaskReceiver(StructuredOutputsWorker):
