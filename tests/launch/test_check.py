@@ -48,7 +48,9 @@ REFUSED = {
     "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
     "dense --tree star": "Give --drafter",
-    "delta --tree best-first --pipeline-parallel-size 2": "-size on a hybrid",
+    "delta --tree best-first --pipeline-parallel-size 2": (
+        "with --pipeline-parallel-size on a hybrid"
+    ),
     f"dense --tree best-first {INT4_KV} --dtype half": "Give --kv-cache-dtype float16",
     "prefix-lm --tree best-first": "Give --language-model-only",
     # In these, mending the flags would only lead to the model's or the GPU's refusal.

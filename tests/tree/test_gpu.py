@@ -212,13 +212,15 @@ def test_one_path_of_any_length_differs_only_at_near_ties(models, device, target
     with engine_with(models, drafter, settings, 3, target, **DECODE_GRAPHS) as path:
         for nodes in (7, 1, 0):
             path.llm.collective_rpc("choose_nodes", args=(nodes,))
-            # A random head's greedy drafts are never right. With the target's noise some are.
+            # A random head's greedy drafts are seldom right. With the target's noise more are.
             run, sampled = path.generate(PROMPTS, params), path.generate(SHORT, seeded())
             gaps = seeded_gaps(sampled, seeded_reference, SHORT, seeded(), device)
             assert all(gap <= NEAR_TIE for gap in first_difference_gaps(run, reference) + gaps)
             assert run.counts["graph_replays"] > 0 == run.counts["side_branches"]
             accepted = run.counts["accepted_tokens"] + sampled.counts["accepted_tokens"]
             assert (accepted > 0) == (nodes > 0)
+            if drafter != "qwen3_5_with_mtp":  # which accepted no greedy draft on an H100
+                assert (run.counts["accepted_tokens"] > 0) == (nodes > 0)
             assert run.counts["compiled_after_boot"] == []
 
 

@@ -32,7 +32,10 @@ def configure(model, drafter, tree="star", speculation=None, **arguments):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"pipeline_parallel_size": 2, "kv_offloading_size": 1}, "-size with a KV connector"),
+        (
+            {"pipeline_parallel_size": 2, "kv_offloading_size": 1},
+            "--pipeline-parallel-size with a KV connector",
+        ),
         ({"pipeline_parallel_size": 2, "async_scheduling": False}, "out --no-async-scheduling"),
         ({"kv_cache_dtype": "int4_per_token_head"}, "a KV cache in int4_per_token_head"),
         ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),

@@ -9,6 +9,7 @@ from vllm.config import CUDAGraphMode
 
 from tests.engines import (
     assert_same_logprobs,
+    core_of,
     engine,
     engine_with,
     greedy,
@@ -32,7 +33,7 @@ def side_branches(run):
 
 
 @pytest.mark.parametrize(
-    ("drafter", "nodes"), [(None, "auto"), thorough("dflash", 7), thorough("standalone", "auto")]
+    ("drafter", "nodes"), [(None, "auto"), ("dflash", 7), thorough("standalone", "auto")]
 )
 def test_auto_gives_two_stages_one_path(models, drafter, nodes):
     with engine(models.dense) as plain:
@@ -102,7 +103,7 @@ def test_a_path_is_committed_before_its_blocks_serve_another_request(models):
     endless = SamplingParams(seed=0, max_tokens=400, ignore_eos=True)
     prompts, answers, cached, both = [], [], 0, {"block_size": 16}
     with engine_with(models, "dflash", TREES | {"nodes": 63}, **STAGES, **both) as stages:
-        llm, core = stages.llm, stages.llm.llm_engine.engine_core.engine_core
+        llm, core = stages.llm, core_of(stages)
         for index, prompt in enumerate(random_prompts(*[14] * 8)):
             name = llm.llm_engine.add_request(str(index), prompt, endless.clone())
             request = core.scheduler.requests[name]
