@@ -99,6 +99,11 @@ def test_twenty_runs_give_one_output_with_trees_and_truncation_too(sparse_engine
     assert any(map(any, last.counts["dead_rows"]))
 
 
+def unquantized(config):
+    """The selection is the same in bfloat16, and the experts can then run in Triton."""
+    return {name: each for name, each in config.items() if name != "quantization_config"}
+
+
 def qwen():
     smaller = {"vocab_size": 32000, "num_experts": 16, "max_position_embeddings": 65536}
     kinds = {"layer_types": ["linear_attention", "full_attention"] * 2}
@@ -113,20 +118,25 @@ def minimax():
     return config
 
 
+# Warming up would compile the hyper-connections for every batch size, which takes minutes.
+NO_WARM_UP = {"enable_jit_warmup": False, "enable_flashinfer_autotune": False}
+
+
 @pytest.mark.parametrize(
-    ("config", "experts"),
+    ("config", "kernels"),
     [
-        pytest.param(lambda: DEEPSEEK_V4, "marlin", id="deepseek-v4.0"),
-        pytest.param(lambda: DEEPSEEK_V41, "marlin", id="deepseek-v4.1"),
-        pytest.param(qwen, "triton", id="qwen3.8"),
-        pytest.param(minimax, "triton", id="minimax-m3"),
+        pytest.param(lambda: unquantized(DEEPSEEK_V4), NO_WARM_UP, id="deepseek-v4.0"),
+        pytest.param(lambda: unquantized(DEEPSEEK_V41), NO_WARM_UP, id="deepseek-v4.1"),
+        pytest.param(qwen, {}, id="qwen3.8"),
+        pytest.param(minimax, {}, id="minimax-m3"),
     ],
 )
-def test_twenty_runs_are_bit_identical_in_the_other_families(sparse_engine, config, experts):
+def test_twenty_runs_are_bit_identical_in_the_other_families(sparse_engine, config, kernels):
     with sparse_engine(
         config(),
         settings={"stable_topk": True},
-        moe_backend=experts,
+        moe_backend="triton",
+        kernel_config=kernels,
         max_model_len=21000,
         max_num_batched_tokens=4096,
     ) as sparse:
