@@ -6,7 +6,6 @@ A draft that is cut is called dead: it keeps its row in the batch, but cannot be
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -21,6 +20,7 @@ from .auto import AutoThreshold
 from .dead_rows import clear_dead_rows, moe_layers, needs_clearing
 from .estimator import Estimator
 from .limits import has_learned_chances
+from .marks import mark_dead
 from .step_log import StepLog
 
 
@@ -39,6 +39,10 @@ class Cut(StepHooks):
         self.dead: Tensor | None = None  # [logit rows], in a cut step
         self.live_drafts: Tensor | None = None  # [requests], in a cut step
         self.dead_drafts = DeviceCounts(1, device=runner.device)
+        totals = self.dead_drafts.totals
+        nothing = totals.new_zeros(2)
+        compiled = (nothing.float(), nothing.int(), nothing, nothing.int(), nothing.bool())
+        mark_dead(*compiled, totals)  # warm-up may cut no step
         self.verified_steps = 0  # of each request
         self.log = None
         if boot.trunc_log and get_tp_group().is_first_rank:
@@ -51,19 +55,16 @@ class Cut(StepHooks):
         if batch.num_draft_tokens:
             self.steps += 1
             self.verified_steps += int(np.count_nonzero(batch.num_draft_tokens_per_req))
-            self.dead = self._dead_rows(batch, settings or self.boot)
+            if (margins := self._margins(batch, settings or self.boot)) is not None:
+                # The routers send a padding row to expert -1.
+                rows = (batch.cu_num_logits, batch.logits_indices, batch.input_ids)
+                marks = (batch.is_padding, self.dead_drafts.totals)
+                self.dead, self.live_drafts = mark_dead(margins, *rows, *marks)
+                self.dead_drafts.publish()
         if self.estimator:
             self.estimator.is_learning = batch.num_draft_tokens > 0 and self.dead is None
-        if self.dead is not None:
-            # The routers send a padding row to expert -1.
-            batch.is_padding[batch.logits_indices] = self.dead
-            self.live_drafts = _count_live_drafts(batch, ~self.dead)
-            self.dead_drafts.totals += (
-                self.dead & (batch.input_ids[batch.logits_indices] >= 0)
-            ).sum()
-            self.dead_drafts.publish()
         if self.log and batch.num_draft_tokens:
-            self.log.begin(self.steps, self.dead is not None, _count_live_drafts(batch, True))
+            self.log.begin(self.steps, self.dead is not None, batch)
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
         self.auto.begin_forward()
@@ -93,10 +94,11 @@ class Cut(StepHooks):
     def report(self) -> dict[str, Any]:
         return {"dead_drafts": self.dead_drafts.read()[0], "verified_steps": self.verified_steps}
 
-    def _dead_rows(self, batch: InputBatch, settings: Settings) -> Tensor | None:
+    def _margins(self, batch: InputBatch, settings: Settings) -> Tensor | None:
+        """Each logit row gets how far it is above the cut. An uncut step gets None."""
         draft = batch.expanded_local_pos  # row 0 holds the last sampled token
         if settings.live is not None:
-            return draft > settings.live
+            return float(settings.live) - draft
         is_auto = settings.trunc == "auto"
         # A tree's chances learn from the token that follows each accepted node, be it cut or not.
         needs_uncut = not (is_auto and self.has_learned_chances)
@@ -108,12 +110,6 @@ class Cut(StepHooks):
             survival = self.estimator.predictions.cumprod(1)
         chances = survival[batch.expanded_idx_mapping, draft - 1]
         threshold = self.auto.pick(batch, chances) if is_auto else settings.trunc
-        dead = (chances < threshold) & (draft > 0)
         # Ranks that cut differently would sum the outputs of different sets of experts.
-        return get_tp_group().broadcast(dead.view(torch.uint8)).view(torch.bool)
-
-
-def _count_live_drafts(batch: InputBatch, is_live: Tensor | bool) -> Tensor:
-    """Each request gets a count. A drafter pads with -1, which is no draft."""
-    totals = (is_live & (batch.input_ids[batch.logits_indices] >= 0)).cumsum(0)
-    return totals[batch.cu_num_logits[1:] - 1] - totals[batch.cu_num_logits[:-1]]
+        margins: Tensor = get_tp_group().broadcast(chances - threshold)
+        return margins

@@ -30,8 +30,10 @@ class StepLog:
         except OSError as error:
             raise GraftError(f"--trunc-log cannot write {path}: {error.strerror}.") from None
 
-    def begin(self, step: int, is_cut: bool, drafted: Tensor) -> None:
-        self.step, self.is_cut, self.drafted = step, is_cut, drafted
+    def begin(self, step: int, is_cut: bool, batch: InputBatch) -> None:
+        self.step, self.is_cut, starts = step, is_cut, batch.cu_num_logits
+        totals = (batch.input_ids[batch.logits_indices] >= 0).cumsum(0)  # -1 is no draft
+        self.drafted = totals[starts[1:] - 1] - totals[starts[:-1]]
 
     def end(self, batch: InputBatch, live: Tensor | None, num_sampled: Tensor) -> None:
         """Logging waits for the GPU, and must come before the drafter's next predictions."""

@@ -10,6 +10,7 @@ import torch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 
 from graft.experimental.branch_draft.fork import fork
+from graft.experimental.draft_trunc.marks import mark_dead
 from graft.experimental.draft_trunc.prices import Experts
 from graft.experimental.draft_trunc.threshold import best_threshold
 from graft.experimental.tree.builders.best_first import build_best_first
@@ -139,6 +140,7 @@ def builders():
     for groups in (None, ints(REQUESTS, 2)):
         share_rows(*shared, groups)
     best_threshold(odds.survival[0], ints(ROWS), 1, Experts(128, 8), 0.5)
+    mark_dead(odds.survival[0], starts, slots, ints(ROWS), ints(ROWS).bool(), longs(1))
     tally_outcomes(longs(3), slots, ints(REQUESTS), trees)
     branches = (slots, slots, torch.zeros(1, 2), ints(1, 15, 32), trees, choices, longs(4, 2))
     fork(*branches, 1, True)
