@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graft.errors import GraftError
+from graft.launch import stand_in
 from graft.launch.memory import KvCache, Weights, size_kv_cache, weigh
 from graft.launch.serve import Command
 from graft.launch.stages import build_stages
@@ -44,7 +45,8 @@ def rehearse(command: Command, for_layers: Settings | None = None) -> Rehearsal:
     result, before = Rehearsal(), dict(os.environ)
     _set_variables(command.variables())
     try:
-        result.config = config = _configure(command.arguments)
+        with stand_in.with_every_operator():
+            result.config = config = _configure(command.arguments)
         if for_layers:
             config.additional_config = {**config.additional_config, "graft": for_layers.given()}
         _build(result)

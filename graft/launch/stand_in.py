@@ -130,13 +130,15 @@ def _describe_to_vllm(gpu: Gpu) -> None:
 
 
 def _inspect(inspect: Callable[[], Any]) -> Any:
-    with _with_every_operator():
+    with with_every_operator():
         return inspect()
 
 
-def _with_every_operator() -> AbstractContextManager[Any]:
+def with_every_operator() -> AbstractContextManager[Any]:
+    """Many of vLLM's modules look an operator up as they are imported."""
     import torch
-    import vllm._custom_ops  # noqa: F401  (first, since it registers shapes for those that it finds)
+    import vllm._cpu_ops
+    import vllm._custom_ops  # noqa: F401  (first, since both register shapes for those they find)
 
     return mock.patch.object(torch.ops, "_C", _Operators(torch.ops._C))
 
@@ -168,6 +170,6 @@ def building(config: Any) -> Iterator[None]:
         set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
         OnMetaDevice(),
-        _with_every_operator(),
+        with_every_operator(),
     ):
         yield

@@ -185,6 +185,13 @@ def found(tmp_path_factory):
     )
 
 
+def test_a_new_process_that_finds_the_model_in_vllms_cache_gives_the_same_answer(found, tmp_path):
+    """It then reads the configuration with none of the model's modules imported."""
+    words = [write_configs(tmp_path, FAMILIES)["dense"], "--tree", "auto", "--gpu", "H100"]
+    (again,), first = check_all({"again": words}).values(), found["dense --tree auto"]
+    assert again["code"] == 0 and again["backends"] == first["backends"]
+
+
 @pytest.mark.parametrize(("gpu", "stock", "ours"), ATTENTION)
 def test_trees_get_an_attention_backend_that_they_run_on(found, gpu, stock, ours):
     plain, tree = found[f"dense --gpu {gpu}"], found[f"dense --gpu {gpu} --tree best-first"]

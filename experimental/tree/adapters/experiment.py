@@ -116,7 +116,7 @@ class TreeExperiment(Experiment):
         if config.speculative_config is None and can_look_up:
             add_lookup_drafter(config)
             if settings.successors is None and settings.tree != PATH:
-                from .successors.start import default_choice
+                from .successors.choice import default_choice
 
                 settings = settings.with_values(successors=default_choice(config))
         return settings
@@ -131,7 +131,7 @@ class TreeExperiment(Experiment):
         check_config(config, is_path=settings.tree == PATH)
         turn_chain_into_tree(config, settings)
         if learns(settings):
-            from .successors.start import check_choice
+            from .successors.choice import check_choice
 
             check_choice(config, settings.successors)
         check_context(config)

@@ -35,7 +35,7 @@ def target(request):
 def test_the_default(target, given, changes, is_cuda, expected):
     config = EngineArgs(target).create_engine_config()
     vars(config).update(changes)
-    for module in ("choice", "successors.start"):  # on the true platform
+    for module in ("choice", "successors.choice"):  # on the true platform
         importlib.import_module(f"graft.experimental.tree.adapters.{module}")
     with mock.patch.object(current_platform, "is_cuda", lambda: is_cuda):
         settings = EXPERIMENT.resolve(config, Settings(**{"tree": "best-first"} | given))
