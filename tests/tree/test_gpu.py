@@ -47,6 +47,8 @@ BOTH = {
     "int8": {"kv_cache_dtype": "int8_per_token_head"},
     "flashinfer": {"attention_backend": "FLASHINFER"},
     "flashinfer-fp8": SCALED_FP8 | {"attention_backend": "FLASHINFER"},
+    "flashinfer-fp8-e5m2": {"kv_cache_dtype": "fp8_e5m2", "attention_backend": "FLASHINFER"},
+    "fp8-per-token": {"kv_cache_dtype": "fp8_per_token_head"},
     "float16": TRITON | {"dtype": "float16"},
     "sparse-fp8": {"kv_cache_dtype": "fp8"},
     "latent-triton": {"attention_backend": "TRITON_MLA"},
@@ -97,6 +99,8 @@ SETUPS = {
     "int8": ("dense", None, RAGGED, {}),
     "flashinfer": ("heads_of_128", None, RAGGED, COMPILED),
     "flashinfer-fp8": ("heads_of_128", "heads_of_128", BEST_FIRST, COMPILED),
+    "flashinfer-fp8-e5m2": ("heads_of_128", None, RAGGED, COMPILED),
+    "fp8-per-token": ("dense", None, RAGGED, {}),
     "float16": ("dense", "bfloat16_dflash", RAGGED, {}),
     "lora": ("dense", "standalone", BEST_FIRST, {}),
     "lora-ragged": ("dense", "standalone", RAGGED, {}),
@@ -170,7 +174,7 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     sampled_gaps = seeded_gaps(seeded_run, seeded_reference, SHORT, seeded(**few), device)
     print(f"FIGURE {setup}: greedy gaps {gaps}, seeded gaps {sampled_gaps}")
     # fp8 keeps three bits, so a key that rounds the other way moves by up to an eighth.
-    tolerance = NEAR_TIE * (3 if "fp8" in setup else 1)
+    tolerance = NEAR_TIE * (3 if "fp8" in setup else 1) * (2 if "e5m2" in setup else 1)  # keeps two
     if setup.startswith("sparse"):  # rounding also decides which tokens an indexer selects
         outputs = (run.outputs + seeded_run.outputs, reference.outputs + seeded_reference.outputs)
         cases = [*zip(prompts + SHORT, params + seeded(), *outputs, strict=True)]
