@@ -15,6 +15,7 @@ from .profile import Profile
 
 _CONTEXT_IN_A_UNIT = 150_000  # tokens, whose KV takes about as long to read as the weights do
 _LONGEST_WINDOW = 8  # steps
+_MOST_SKIPPED = 3  # windows in a row, of plain steps like the last, that are not learned from
 # How far times wander in a step, as a share: all together, and each term against its first spread.
 _COMMON_DRIFT, _TERM_DRIFT = 4e-3, 5e-4
 _LEAST_NOISE, _FIRST_NOISE, _NOISE_WINDOWS = 0.01, 0.05, 30
@@ -22,6 +23,11 @@ _FORGETTING = 0.15  # the share of the way back to the first doubts, at a change
 _SLOW_WINDOWS = 3  # in a row, that are a change and no stall
 _AFTER_A_STALL = 3  # windows
 _SURPRISE = 3.0  # standard deviations, beyond which one measurement moves the fit no further
+
+_Kind = tuple[
+    int, bool, bool, bool
+]  # a step's nodes, and whether it has drafts, a prefill, a graph
+_PLAIN = {(0, False, False, True)}
 
 
 class Step(NamedTuple):
@@ -93,10 +99,12 @@ class Costs:
         self.noise = [_FIRST_NOISE**2] * 2  # as a share, squared: without a prefill, and with one
         self.surprises = 0  # slow windows in a row
         self.since_stall = _AFTER_A_STALL  # windows
-        self.last_kinds: set[tuple[int, bool, bool, bool]] = set()  # in the last window
+        self.last_kinds: set[_Kind] = set()  # in the last window
         self.load = 0.0  # in doublings of the requests
         self.changes = 0  # times that the steps were found to have changed
         self.window: list[tuple[Step, float]] = []
+        self.kinds: list[_Kind] = []  # of its steps
+        self.skipped = 0
 
     def terms(self, steps: Sequence[Step]) -> np.ndarray:
         """Each step gets a row of terms. A sum of rows stands for those steps together."""
@@ -118,31 +126,42 @@ class Costs:
         Steps overlap, so part of one's time may show in its neighbour's. They are therefore summed
         in windows, which end between steps that are alike.
         """
-        kinds = {self._kind(each) for each in (step, *(each for each, _ in self.window[-2:]))}
-        if len(self.window) >= (2 if len(kinds) == 1 else _LONGEST_WINDOW):
-            steps, times = zip(*self.window, strict=True)
-            self._learn(steps, sum(times))
-            self.window = []
+        kind = (step.nodes, step.drafts > 0, step.prefill > 0, self.graphs.hold(step))
+        if len(self.window) >= (2 if self.kinds[-2:] == [kind, kind] else _LONGEST_WINDOW):
+            if self._is_routine():
+                self.skipped += 1
+            else:
+                steps, times = zip(*self.window, strict=True)
+                self._learn(steps, sum(times))
+                self.skipped = 0
+            self.window, self.kinds = [], []
         self.window.append((step, seconds))
+        self.kinds.append(kind)
 
-    def _kind(self, step: Step) -> tuple[int, bool, bool, bool]:
-        return step.nodes, step.drafts > 0, step.prefill > 0, self.graphs.hold(step)
+    def _is_routine(self) -> bool:
+        """Learning takes 2% of the CPU's time, which is often the limit in plain steps."""
+        is_calm = self.since_stall > _AFTER_A_STALL and self.skipped < _MOST_SKIPPED
+        return is_calm and {*self.kinds} == self.last_kinds == _PLAIN
 
     def _learn(self, steps: Sequence[Step], seconds: float) -> None:
         each = self.terms(steps)
         terms, predicted = each.sum(0), self.times(each)
         self.unit = self.unit or max(seconds, 1e-9) / float(predicted.sum())
         took, is_mixed = seconds / self.unit, any(step.prefill for step in steps)
-        self.covariance += len(steps) * (
-            _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
-            + (_TERM_DRIFT * self._pace(terms)) ** 2 * self.first_covariance
+        self.covariance += (
+            len(steps)
+            * (1 + self.skipped)
+            * (
+                _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
+                + (_TERM_DRIFT * self._pace(terms)) ** 2 * self.first_covariance
+            )
         )
         load = math.log2(max(1, steps[-1].requests))
         if abs(load - self.load) >= 1:  # the fit was made for other steps
             self.load = load
             self._forget(terms)
         error, variance = self._miss(each, took, is_mixed)
-        kinds, before = {self._kind(step) for step in steps}, self.last_kinds
+        kinds, before = {*self.kinds}, self.last_kinds
         self.last_kinds = kinds
         if self._have_changed(error / math.sqrt(variance)):
             if kinds == before:  # so it is the machine that has changed its pace
