@@ -87,6 +87,15 @@ class StepHooks:
         aux_hidden_states: list[Tensor] | None,
     ) -> None: ...
 
+    def skip_drafter(
+        self,
+        batch: InputBatch,
+        slot_mappings: dict[str, Tensor],  # by layer
+        aux_hidden_states: list[Tensor] | None,
+    ) -> bool:
+        """True ends the step with no `after_draft`. The experiment must have emptied the drafts."""
+        return False
+
     def after_draft(self, batch: InputBatch, num_sampled: Tensor, drafts: Tensor) -> Tensor:
         """The next step verifies the drafts that are returned. `drafts` holds those so far."""
         return drafts

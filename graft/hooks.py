@@ -405,6 +405,17 @@ def after_sample(
         step.after_sample(batch, num_sampled, hidden_states, aux_hidden_states)
 
 
+def skip_drafter(
+    runner: GPUModelRunner,
+    batch: InputBatch,
+    slot_mappings: dict[str, Tensor],
+    aux_hidden_states: list[Tensor] | None,
+) -> bool:
+    """True ends the step. A KV connector has work after the drafter, so it rules that out."""
+    steps = () if runner.vllm_config.kv_transfer_config else RunnerState.of(runner).steps
+    return any(step.skip_drafter(batch, slot_mappings, aux_hidden_states) for step in steps)
+
+
 def after_draft(
     runner: GPUModelRunner, batch: InputBatch, num_sampled: Tensor, drafts: Tensor
 ) -> Tensor:

@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     memory: MemoryUpdate | None = None
     idle_nodes: int | None = None  # that data-parallel ranks have agreed on
     regime: int = 0  # the sizer's, which learns from this step when its result comes
+    is_unread: bool = False  # all its tokens lie before any window that a drafter will read
 
 
 class Layout(NamedTuple):

@@ -95,6 +95,7 @@ class TreeExperiment(Experiment):
         "select_pools",
         "send_drafts",
         "share_rows",
+        "skip_drafter",
         "stamp_step",
         "start_engine",
         "sync_ranks",

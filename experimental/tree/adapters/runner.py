@@ -60,6 +60,7 @@ class TreeRunner(TreeForward):
         )
         self.sender, self.unused_owners = TreeSender(runner.device, self.trees), unused_owners()
         self.no_drafts = self.idx_mapping.new_full((runner.max_num_reqs, self.shape.nodes), -1)
+        self.undrafted: list[str] = []  # the last step's requests, if it skipped the drafter
         self.cu_num_logits = self.trees.parents.new_zeros(runner.max_num_reqs + 1)
         # A drafter may pad its vocabulary further than the target. Tuned scores leave that out.
         drafted = runner.speculative_config.draft_model_config
@@ -102,6 +103,8 @@ class TreeRunner(TreeForward):
             for new in scheduled.scheduled_new_reqs
         ]
         self.step.begin(self.plan, arrivals)
+        if arrivals:  # one may have the name of a request that was preempted
+            self.undrafted = []
 
     def order_batch(self, scheduled: SchedulerOutput, req_ids: list[str]) -> list[str]:
         if self.runner.lora_config and self.plan.mean_nodes:
@@ -145,8 +148,24 @@ class TreeRunner(TreeForward):
     def report(self) -> dict[str, Any]:
         return {RESULT: self.result, **self.result.counters}
 
+    def skip_drafter(
+        self,
+        batch: InputBatch,
+        slot_mappings: dict[str, Tensor],
+        aux_hidden_states: list[Tensor] | None,
+    ) -> bool:
+        """At 0 nodes the CPU is often the limit, so such a step does as little as it can."""
+        states = (batch, slot_mappings, aux_hidden_states or [], self.step.graphs)
+        if self.plan.nodes or batch.num_draft_tokens or not self.drafter.put_off(*states):
+            return False
+        if batch.req_ids != self.undrafted:
+            self.runner.req_states.draft_tokens.index_fill_(0, batch.idx_mapping, -1)
+            self.sender.set_draft_tokens(batch, self.no_drafts[: batch.num_reqs, :0])
+        self.layout, self.undrafted = NO_TREES, batch.req_ids
+        return True
+
     def after_draft(self, batch: InputBatch, num_sampled: Tensor, drafts: Tensor) -> Tensor:
-        self.layout, plan = NO_TREES, self.plan
+        self.layout, self.undrafted, plan = NO_TREES, [], self.plan
         if not plan.nodes:
             return self.no_drafts[: batch.num_reqs]
         if isinstance(self.drafter, ForeignDrafter):

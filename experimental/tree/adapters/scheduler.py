@@ -19,6 +19,7 @@ from .answers import Collector
 from .config import shape_of
 from .progress import ProgressKeeper
 from .timer import StepTimer
+from .unread import UnreadChunks
 
 PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
 
@@ -47,7 +48,7 @@ class Planner:
         self.boot, self.scheduler, self.state = boot, scheduler, SchedulerState.of(scheduler)
         self.collector = Collector(scheduler.requests) if boot.memory else None
         self.sizer = _sizer(scheduler) if boot.nodes == "auto" else None
-        self.timer = StepTimer(scheduler.requests)
+        self.timer, self.unread = StepTimer(scheduler.requests), UnreadChunks(scheduler)
         # These two are for the step that is being scheduled.
         self.next_mean_nodes: int | None = None
         self.regime = 0
@@ -115,8 +116,9 @@ class Planner:
             sent = StepState.of(step)
             is_chain = sent.settings is not None and sent.settings.nodes == CHAIN
             means = (self.next_mean_nodes, self.last_plan.next_mean_nodes)
+            is_unread = not self.is_in_step and self.unread.are_all(step)
             self.last_plan = Plan(
-                _nodes_of(step), *means, is_chain, memory, self.idle_nodes, self.regime
+                _nodes_of(step), *means, is_chain, memory, self.idle_nodes, self.regime, is_unread
             )
             sent.notes[PLAN] = self.last_plan
 

@@ -1,6 +1,7 @@
 """DFlash after steps with no nodes."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 
@@ -13,7 +14,10 @@ from tests.engines import (
     proposals,
     random_prompts,
     runner_of,
+    thorough,
 )
+from tests.probe import trees_of
+from tests.replays import replayed_graphs
 
 SETTINGS = {"tree": "best-first", "max_nodes": 7, "scores": "drafter"}
 
@@ -56,6 +60,38 @@ def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter
     assert late_run.tokens == run.tokens
     states = late.keys() & always.keys()
     assert states and all(late[state] == always[state] for state in states)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("drafter", ["dflash", thorough(None)])
+def test_steps_with_no_nodes_skip_the_drafter_replay_one_graph_and_leave_no_drafts(models, drafter):
+    prompts, sizes = random_prompts(3, 12), [3, 3, *[0] * 9, 3, 3]
+    with engine(models.dense) as plain:
+        expected = plain.generate(prompts, greedy(18))
+    settings, found = {"tree": "best-first", "max_nodes": 3}, []
+    for may_skip in (True, False):
+        with replayed_graphs(), engine_with(models, drafter, settings, max_num_seqs=2) as tree:
+            runner, left, stale = runner_of(tree), iter(sizes), []
+            trees_of(runner).end_warm_up()
+            if not may_skip:
+                runner.speculator.put_off = lambda *step: False
+
+            def choose(batch, cap, left=left, stale=stale, states=runner.req_states):
+                stale.append(int(states.draft_tokens.max()))
+                return next(left, 3)
+
+            budget_of(tree).choose = choose
+            with mock.patch.object(
+                runner.speculator, "propose", wraps=runner.speculator.propose
+            ) as m:
+                run, drafts = proposals(tree, prompts, greedy(18))
+        assert run.tokens == expected.tokens and stale[3:12] == [-1] * 9
+        graphs = trees_of(runner).step.graphs.graphs
+        replays = sum(graph.replays for (name, *_), graph in graphs.items() if name == "backlog")
+        found.append((m.call_count, replays, drafts))
+    (calls, replays, drafts), (all_calls, _, all_drafts) = found
+    assert calls == all_calls - 8 and drafts == all_drafts != {}
+    assert replays == (5 if drafter else 0)
 
 
 @pytest.mark.emulated

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
+from ...stage_graphs import StageGraphs, addresses
+
 # The steps are limited because, with a sliding window, a request reuses its own KV blocks.
 _MOST_STEPS, MOST_ROWS = 64, 512
 
@@ -28,6 +30,7 @@ class Backlog:
         self.places = torch.zeros(MOST_ROWS, 2, dtype=torch.int64, device=device)
         self.layer_groups: list[int] | None = None  # by layer, if there are several
         self.rows = 0
+        self.free = torch.arange(MOST_ROWS, device=device)  # the numbers from `rows` on
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def spread_over(self, layer_groups: list[int]) -> None:
@@ -41,23 +44,30 @@ class Backlog:
         self,
         rows: int,
         states: list[Tensor],
-        positions: Tensor,
-        slot_mapping: Tensor,
-        *others: Tensor,
+        places: list[Tensor],  # the positions, and the KV slots in each group
+        graphs: StageGraphs,
     ) -> None:
-        """`others` are the KV slots in further groups."""
-        new = slice(self.rows, self.rows + rows)
-        torch.cat([each[:rows] for each in states], 1, out=self.states[new])
-        places = [each[:rows] for each in (positions, slot_mapping, *others)]
-        torch.stack(places, 1, out=self.places[new])
+        def add() -> None:
+            new = self.free[:rows]
+            self.states.index_copy_(0, new, torch.cat([each[:rows] for each in states], 1))
+            self.places.index_copy_(0, new, torch.stack([each[:rows] for each in places], 1))
+            self.free.add_(rows)
+
+        graphs.run(add, "backlog", rows, addresses(*states, *places))
         self.rows += rows
 
+    def clear(self) -> None:
+        self.rows = 0
+        torch.arange(MOST_ROWS, out=self.free)
+
     def catch_up(self, drafter: Any) -> None:
-        rows, self.rows = self.rows, 0
-        if rows and self.graph:
+        if not (rows := self.rows):
+            return
+        self.clear()
+        if self.graph:
             self.places[rows:, 1:].fill_(PAD_SLOT_ID)
             self.graph.replay()
-        elif rows:
+        else:
             self._take_in(drafter, rows)
 
     def capture(self, drafter: Any) -> None:

@@ -16,6 +16,8 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 
 from graft.engine.graph_limits import ranks_step_together
 
+from ...stage_graphs import StageGraphs
+from ..scheduler import plan_of
 from .backlog import MOST_ROWS, Backlog
 from .speculator import TreeSpeculator
 
@@ -29,11 +31,13 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
         width = len(layers) * vllm_config.model_config.get_hidden_size()
         self.backlog = Backlog(width, self.dtype, device)
         self.backlog_requests: set[str] = set()
-        self.can_defer = False
+        self.can_defer = self.has_windows = self.is_unread = False
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
-        self.can_defer = self._is_safe_to_defer()
+        layers = self.vllm_config.compilation_config.static_forward_context
+        windows = [layers[name].sliding_window for name in self.draft_attn_layer_names]
+        self.can_defer, self.has_windows = self._is_safe_to_defer(windows), all(windows)
         self.backlog.spread_over(self._layer_group_idx or [0])
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
@@ -47,46 +51,42 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
 
     def reset_state(self) -> None:
         super().reset_state()
-        self.backlog.rows = 0
+        self.backlog.clear()
 
     def begin_step(self, step: SchedulerOutput) -> None:
         """If a request joins or leaves, the drafter catches up before a freed block is reused.
 
         So a late write spares other KV groups, and no two rows of the backlog share a KV slot.
         """
+        self.is_unread = self.has_windows and plan_of(step).is_unread
         if step.scheduled_new_reqs or step.num_scheduled_tokens.keys() != self.backlog_requests:
             self.backlog.catch_up(self.model)
 
-    def propose(  # type: ignore[override]  # it names vLLM's arguments
+    def put_off(
         self,
-        input_batch: InputBatch,
-        attn_metadata: dict[str, Any],
+        batch: InputBatch,
         slot_mappings: dict[str, Tensor],
-        last_hidden_states: Tensor,
-        aux_hidden_states: list[Tensor] | None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        states = aux_hidden_states or []
-        args = (attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, *args)
-        if kwargs.get("dummy_run"):
-            return super().propose(input_batch, *args, **kwargs)
-        backlog, rows = self.backlog, input_batch.num_tokens
-        has_drafts = kwargs.get("num_speculative_tokens") != 0 or input_batch.num_draft_tokens
-        defers = not has_drafts and rows <= MOST_ROWS and bool(states) and self.can_defer
-        if not (defers and backlog.has_room(rows)):
+        states: list[Tensor],
+        graphs: StageGraphs,
+    ) -> bool:
+        if self.is_unread:
+            return True
+        backlog, rows = self.backlog, batch.num_tokens
+        if not (self.can_defer and states and rows <= MOST_ROWS):
+            return False
+        if not backlog.has_room(rows):
             backlog.catch_up(self.model)
-        if not defers:
-            return super().propose(input_batch, *args, **kwargs)
+        slots = [slot_mappings[groups[0].layer_names[0]] for groups in self.attn_groups if groups]
+        backlog.add(rows, states, [batch.positions, *slots], graphs)
+        self.backlog_requests = set(batch.req_ids)
+        if batch.has_prefill:  # the prefix cache already offers its blocks to others
+            backlog.catch_up(self.model)
+        return True
 
-        by_group = [
-            slot_mappings[groups[0].layer_names[0]] for groups in self.attn_groups if groups
-        ]
-        backlog.add(rows, states, input_batch.positions, *by_group)
-        self.backlog_requests = set(input_batch.req_ids)
-        if input_batch.has_prefill:  # the prefix cache already offers its blocks to others
-            backlog.catch_up(self.model)
-        return self.draft_tokens[: input_batch.num_reqs]
+    def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
+        if not kwargs.get("dummy_run"):
+            self.backlog.catch_up(self.model)
+        return super().propose(input_batch, *args, **kwargs)
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         # The drafter takes in the target's rows, of which a tree has N + 1.
@@ -94,7 +94,7 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
         # Large batches get small trees, so the graph can be small. Any more rows run before it.
         return min(rows, _FREE_CONTEXT_ROWS + 4 * num_reqs) if self.shape.is_auto else rows
 
-    def _is_safe_to_defer(self) -> bool:
+    def _is_safe_to_defer(self, windows: list[int | None]) -> bool:
         """A late write must land where it would have, and in no other layer's cache.
 
         KV offloading would copy a block out before the write, or load one in that it then spoils.
@@ -106,8 +106,6 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
             return False
         if self.vllm_config.kv_transfer_config or any(each.kernel_block_stride for each in groups):
             return False
-        layers = self.vllm_config.compilation_config.static_forward_context
-        windows = [layers[name].sliding_window for name in self.draft_attn_layer_names]
         is_short = any(window and window < MOST_ROWS for window in windows)
         is_alone = len(self.kv_cache_config.kv_cache_groups) == 1
         return (is_alone or not is_short) and self.backlog.states.numel() > 0

@@ -29,6 +29,9 @@ class ForeignDrafter:
 
     def begin_step(self, step: SchedulerOutput) -> None: ...
 
+    def put_off(self, *step: object) -> bool:
+        return False
+
     def take(self, drafts: Tensor, count: int) -> None:
         """vLLM's speculator has drafted the first `count` columns. Any draft may be -1."""
         tokens = self.choices.tokens[: len(drafts), :, 0]

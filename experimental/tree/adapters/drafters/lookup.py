@@ -28,6 +28,9 @@ class LookupSpeculator(BaseSpeculator):
 
     def begin_step(self, step: SchedulerOutput) -> None: ...
 
+    def put_off(self, *step: Any) -> bool:
+        return True
+
     def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
         return self.choices.tokens.new_empty(input_batch.num_reqs, 0)
 

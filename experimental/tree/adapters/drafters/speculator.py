@@ -47,6 +47,16 @@ class TreeSpeculator(DraftModelSpeculator):
     def begin_step(self, step: SchedulerOutput) -> None:
         """The runner calls this before the step reuses any KV block."""
 
+    def put_off(
+        self,
+        batch: InputBatch,
+        slot_mappings: dict[str, Tensor],
+        states: list[Tensor],  # the target's, that the drafter reads
+        graphs: StageGraphs,
+    ) -> bool:
+        """The step has no drafts and wants none. True means that it needs no `propose` either."""
+        return False
+
     def propose(
         self,
         input_batch: InputBatch,
