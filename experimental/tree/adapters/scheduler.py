@@ -22,6 +22,7 @@ from .timer import StepTimer
 from .unread import UnreadChunks
 
 PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
+_SAMPLE = 33  # requests that tell a large batch's regime
 
 
 def plan_of(step: SchedulerOutput) -> Plan:
@@ -72,6 +73,7 @@ class Planner:
             return stock
         self.timer.start()
         settings, running = self.settings, self.scheduler.running
+        running = running[:: 1 + len(running) // _SAMPLE]
         grammars = sum(request.use_structured_output for request in running)
         filters = sum(_has_filter(request.sampling_params) for request in running)
         self.regime = self.sizer.regimes.enter(grammars, filters, len(running))

@@ -22,7 +22,7 @@ class TimedStep(NamedTuple):
 class StepTimer:
     def __init__(self, requests: Mapping[str, Request]) -> None:
         self.requests = requests
-        # The last step, with its decoding requests' tokens before it, and those requests.
+        # The last step, less the tokens that its drafted requests had, and those requests.
         self.last: tuple[TimedStep, list[Request]] | None = None
         self.last_req_ids: set[str] = set()
         self.last_time = 0.0
@@ -37,24 +37,31 @@ class StepTimer:
             start = self.scheduled_at or start
         self.last_req_ids, self.last_time, self.scheduled_at = set(rows), now, None
 
-        new = {each.req_id for each in step.scheduled_new_reqs}
-        undrafted = rows.keys() - step.scheduled_spec_decode_tokens
-        prefills = {name: rows[name] for name in undrafted if rows[name] > 1 or name in new}
-        decoding = [self.requests[name] for name in rows.keys() - prefills if name in self.requests]
-        nodes = plan.next_mean_nodes or plan.nodes
-        context = rounded(sum(request.num_computed_tokens for request in decoding))
-        ran = Step(
-            len(rows) - len(prefills), nodes, result.num_nodes, sum(prefills.values()), context
-        )
-        timed = TimedStep(plan.regime, ran, now - start, _generated(decoding), len(prefills))
-        self.last = timed, decoding
+        prefills, cached = _prefills(step), step.scheduled_cached_reqs
+        contexts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        context = sum(contexts.values()) - sum(contexts.get(name, 0) for name in prefills)
+        nodes, count = plan.next_mean_nodes or plan.nodes, len(rows) - len(prefills)
+        ran = Step(count, nodes, result.num_nodes, sum(prefills.values()), rounded(context))
+        # A request with no drafts gains one token. Counting hundreds of them would slow the step.
+        names = step.scheduled_spec_decode_tokens
+        drafted = [self.requests[name] for name in names if name in self.requests]
+        gained = count - len(names) - _generated(drafted)
+        self.last = TimedStep(plan.regime, ran, now - start, gained, len(prefills)), drafted
 
     def take(self) -> TimedStep | None:
         """A step is taken some time after `stop`, once its requests have got their tokens."""
         if self.last is None:
             return None
-        (timed, decoding), self.last = self.last, None
-        return timed._replace(tokens=_generated(decoding) - timed.tokens)
+        (timed, drafted), self.last = self.last, None
+        return timed._replace(tokens=timed.tokens + _generated(drafted))
+
+
+def _prefills(step: SchedulerOutput) -> dict[str, int]:
+    rows, new = step.num_scheduled_tokens, {each.req_id for each in step.scheduled_new_reqs}
+    if step.total_num_scheduled_tokens == len(rows) and not new:
+        return {}
+    undrafted = rows.keys() - step.scheduled_spec_decode_tokens
+    return {name: rows[name] for name in undrafted if rows[name] > 1 or name in new}
 
 
 def _generated(requests: list[Request]) -> int:
