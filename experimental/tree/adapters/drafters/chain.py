@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModu
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from ...candidates.choices import Choices
+from ..layers.attention.formats import gets_flashinfer
 from .speculator import TreeSpeculator
 
 # It takes the mode, and the rows that a request has beside its nodes.
@@ -67,11 +68,17 @@ class StandaloneTreeSpeculator(ChainTreeSpeculator, StandaloneARSpeculator):
     first_pass_rows = 2  # the root, and the newly sampled token
     most_rows = 0  # that a request may have in this step's first pass
 
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        # FlashInfer plans the first pass from the CPU's counts.
+        self.takes_unequal_trees = not gets_flashinfer(vllm_config)
+
     def _build_attn_metadata(self, *args: Any, step: int, **kwargs: Any) -> dict[str, Any] | None:
         by_layer: dict[str, Any] | None = super()._build_attn_metadata(*args, step=step, **kwargs)
         if by_layer and step == 0:  # vLLM goes by the CPU's counts, which take the trees for equal
             for metadata in by_layer.values():
-                metadata.max_query_len = max(metadata.max_query_len, self.most_rows)
+                if hasattr(metadata, "max_query_len"):  # not FlashInfer's, whose trees are equal
+                    metadata.max_query_len = max(metadata.max_query_len, self.most_rows)
         return by_layer
 
     def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
