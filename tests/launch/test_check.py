@@ -139,7 +139,8 @@ AUTO = {
     "dense --tree auto": None,
     "delta --tree auto --drafter delta-dflash": None,
     "sparse --tree auto": None,
-    "kda --tree auto": "One path, but --tree best-first works too",
+    "kda --tree auto": None,
+    "glm-flash --tree auto": "One path, but --tree best-first works too",
     "pooled --tree auto": "the sparse attention of DeepseekV4ForCausalLM",
     "chunked --tree auto": None,
     "dense --tree auto -pp 2": "best-first works too",
@@ -149,8 +150,8 @@ AUTO = {
     "latent --tree auto --enable-lora": "LoRA on a model with MLA",
     "dense --tree auto --attention-backend FLEX_ATTENTION": "the FLEX_ATTENTION attention",
     "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "best-first works too",
-    f"dense --tree auto --gpu A100 {FP8_KV}": "best-first works too",
-    "dense --tree auto --kv-cache-dtype fp8_per_token_head": "best-first works too",
+    f"dense --tree auto --gpu A100 {FP8_KV}": None,
+    "dense --tree auto --kv-cache-dtype fp8_per_token_head": None,
     "gemma --tree auto --kv-cache-dtype int8_per_token_head": None,
 }
 

@@ -47,7 +47,10 @@ BOTH = {
     "int8": {"kv_cache_dtype": "int8_per_token_head"},
     "flashinfer": {"attention_backend": "FLASHINFER"},
     "flashinfer-fp8": SCALED_FP8 | {"attention_backend": "FLASHINFER"},
-    "flashinfer-fp8-e5m2": {"kv_cache_dtype": "fp8_e5m2", "attention_backend": "FLASHINFER"},
+    "flashinfer-fp8-e5m2": {  # with 16-bit queries, as on Ampere. Otherwise stock vLLM fails.
+        "kv_cache_dtype": "fp8_e5m2",
+        "attention_config": {"backend": "FLASHINFER", "disable_flashinfer_q_quantization": True},
+    },
     "fp8-per-token": {"kv_cache_dtype": "fp8_per_token_head"},
     "float16": TRITON | {"dtype": "float16"},
     "sparse-fp8": {"kv_cache_dtype": "fp8"},
@@ -160,9 +163,8 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     window = {"drafter_window": 64} if setup == "drafter-window" else {}
     with engine_with(models, drafter, settings | window, **arguments) as tree:
         if settings is RAGGED:
-            tree.llm.collective_rpc(
-                "choose_nodes", args=(7 if "latent" in setup or "sparse" in setup else 15,)
-            )
+            is_latent = setup.startswith(("latent", "sparse", "kda"))  # these have at most 15 nodes
+            tree.llm.collective_rpc("choose_nodes", args=(7 if is_latent else 15,))
         run, seeded_run = generate(tree, seeded(**few))
         if setup == "float16":
             assert tree.llm.collective_rpc("drafter_dtype") == ["torch.bfloat16"]

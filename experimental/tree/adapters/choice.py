@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 
 from ..shape import PATH
 from .layers.attention import formats
-from .layers.recurrent.config import has_kda
 from .support import Conditions, model_needs_path, options_need_path
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 logger = init_logger("vllm.graft.tree")
 
@@ -42,21 +42,24 @@ def choose_tree(config: VllmConfig) -> str:
     return PATH
 
 
+def has_pools(model: ModelConfig) -> bool:
+    return hasattr(model.hf_text_config, "index_kpool")
+
+
 def _layers_need_path(config: VllmConfig) -> Conditions:
     """The layers of a listed architecture would be refused for these, once they were built."""
     model, attention = config.model_config, config.attention_config
     text, is_latent = model.hf_text_config, model.use_mla
     is_sparse, head_size = hasattr(text, "index_topk"), model.get_head_size()
-    dtype = config.cache_config.cache_dtype
+    is_blackwell = current_platform.is_cuda() and not formats.is_before(100)
     others = sorted(
         each for each in formats.backends_asked_for(config) if not formats.can_run_on(each)
     )
     return {
         "block-sparse attention": hasattr(text, "index_topk_blocks"),
-        f"KDA layers{_UNTRIED}": has_kda(model),
+        f"a pooled indexer{_UNTRIED}": has_pools(model),
         f"--pipeline-parallel-size{_UNTRIED}": config.parallel_config.pipeline_parallel_size > 1,
-        f"FlashInfer{_UNTRIED}": formats.gets_flashinfer(config),
-        f"a KV cache in {dtype}{_UNTRIED}": dtype in formats.UNTRIED_KV_DTYPES and not is_latent,
+        f"FlashInfer on Blackwell{_UNTRIED}": is_blackwell and formats.gets_flashinfer(config),
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
         f"the attention backend {', '.join(others)}": others and not is_latent,

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 
 FLASHINFER = "FLASHINFER"
 KV_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
-UNTRIED_KV_DTYPES = ("fp8_e5m2", "fp8_per_token_head")  # on a GPU, so `auto` gives them one path
-RARE_KV_DTYPES = (*UNTRIED_KV_DTYPES, "int8_per_token_head")  # MLA has none of these
+RARE_KV_DTYPES = ("fp8_e5m2", "fp8_per_token_head", "int8_per_token_head")  # MLA has none of these
 
 
 def can_run_on(backend: str) -> bool:
