@@ -151,6 +151,8 @@ AUTO = {
     "dense --tree auto --attention-backend FLEX_ATTENTION": "the FLEX_ATTENTION attention",
     "dense --tree auto --gpu B200 --attention-backend FLASHINFER": "best-first works too",
     f"dense --tree auto --gpu A100 {FP8_KV}": None,
+    f"dense --tree auto --drafter dense --gpu A100 {FP8_KV}": None,
+    f"dense --tree auto --drafter eagle3 --gpu A100 {FP8_KV}": "best-first works too",
     "dense --tree auto --kv-cache-dtype fp8_per_token_head": None,
     "gemma --tree auto --kv-cache-dtype int8_per_token_head": None,
 }

@@ -28,7 +28,7 @@ MODELS = {
 }
 # The card, and whether its trees are one path.
 RECIPES = {
-    "two-3090s": ("RTX-3090", False),
+    "two-3090s": ("RTX-3090", True),
     "dgx-spark": ("GB10", False),
     "prefill": ("H100", False),
     "decode": ("H100", False),

@@ -46,12 +46,18 @@ def has_pools(model: ModelConfig) -> bool:
     return hasattr(model.hf_text_config, "index_kpool")
 
 
+def _has_untried_flashinfer(config: VllmConfig) -> bool:
+    spec, is_blackwell = config.speculative_config, current_platform.has_device_capability(100)
+    has_own_drafter = spec is not None and spec.method != "draft_model"
+    is_untried = is_blackwell or config.model_config.is_hybrid or has_own_drafter
+    return bool(is_untried and formats.gets_flashinfer(config))
+
+
 def _layers_need_path(config: VllmConfig) -> Conditions:
     """The layers of a listed architecture would be refused for these, once they were built."""
     model, attention = config.model_config, config.attention_config
     text, is_latent = model.hf_text_config, model.use_mla
     is_sparse, head_size = hasattr(text, "index_topk"), model.get_head_size()
-    is_blackwell = current_platform.is_cuda() and not formats.is_before(100)
     others = sorted(
         each for each in formats.backends_asked_for(config) if not formats.can_run_on(each)
     )
@@ -59,7 +65,7 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
         "block-sparse attention": hasattr(text, "index_topk_blocks"),
         f"a pooled indexer{_UNTRIED}": has_pools(model),
         f"--pipeline-parallel-size{_UNTRIED}": config.parallel_config.pipeline_parallel_size > 1,
-        f"FlashInfer on Blackwell{_UNTRIED}": is_blackwell and formats.gets_flashinfer(config),
+        f"FlashInfer in this set-up{_UNTRIED}": _has_untried_flashinfer(config),
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
         f"the attention backend {', '.join(others)}": others and not is_latent,
