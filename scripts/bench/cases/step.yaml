@@ -38,8 +38,8 @@ no-acceptance:
     graft: {graft: {tree: best-first}}
     stock chain: {}
     stock adaptive: {chain: {enable_adaptive_verification: true}}
-long:
-  title: "Long contexts: ms a step"
+long: &long
+  title: "Long contexts, with no draft accepted: ms a token"
   method: All sides that draft have a DFlash drafter, which is always wrong.
   pairs:
     Qwen3-8B:
@@ -52,8 +52,18 @@ long:
   loads: [{batch: 1, context: [32000, 128000]}]
   engines:
     no speculation: {chain: null}
+    graft: {graft: {tree: best-first}}
+long-trees:
+  <<: *long
+  title: "Long contexts, with drafts: ms a step"
+  engines:
     stock chain of 15: {}
-    graft: {graft: {tree: best-first}, controls: [nodes auto, nodes 31]}
+    nodes 31: {graft: {tree: best-first, nodes: 31}}
+long-window:
+  <<: *long
+  title: "Long contexts, with a drafter's window: ms"
+  engines:
+    whole: {graft: {tree: best-first, nodes: 31}}
     window: {graft: {tree: best-first, nodes: 31, drafter_window: 4096}}
 
 hybrid: &hybrid
