@@ -71,7 +71,7 @@ def _verdict(architecture: str, model: str) -> tuple[str, str] | None:
     if stock.config.model_config.is_hybrid and len(stock.backends["attention"]) < 2:
         return None  # this config has left a kind of layer out
     if (whole := attempt(Settings(tree="best-first"))).passes:
-        from graft.experimental.tree.adapters.choice import has_pools
+        from graft.experimental.tree.adapters.layers.pooled import has_pools
 
         is_held_back = has_pools(whole.config.model_config)
         return ("path", _POOLS) if is_held_back else ("best-first", "")

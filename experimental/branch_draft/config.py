@@ -100,10 +100,11 @@ def _stock_of(config_class: type) -> type:
 
 
 def _unbranching_layers(config: VllmConfig) -> str | None:
-    text = config.speculative_config.draft_model_config.hf_text_config
+    drafter = config.speculative_config.draft_model_config
+    text = drafter.hf_text_config
     kinds = {
         "chunked attention": text.model_type.startswith("llama4"),
-        "a pooled indexer": hasattr(text, "index_kpool"),
+        "a pooled indexer": tree.has_pools(drafter),
         "FlashInfer": tree.gets_flashinfer(config),
         "Kimi's MLA": hasattr(text, "linear_attn_config"),
     }

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batch import Layout, Plan, StepResult, TreeBatch
+from .batch import Layout, Plan, TreeBatch
 from .builders.builder import Builder, GrammarClues
 from .builders.survival import Odds, grade_chain, predict_survival
 from .candidates.arrivals import Arrival, Arrivals
@@ -29,11 +29,8 @@ Broadcast = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
 
 
 class TreeStep:
-    def __init__(
-        self, builder: Builder, temperatures: Tensor, broadcast: Broadcast, can_share_rows: bool
-    ) -> None:
+    def __init__(self, builder: Builder, temperatures: Tensor, broadcast: Broadcast) -> None:
         self.builder, self.trees, self.broadcast = builder, builder.trees, broadcast
-        self.can_share_rows = can_share_rows
         self.arrivals = Arrivals(self.trees, temperatures)
         self.counts = Counts(self.trees, builder.shape.is_auto)
         self.odds = Odds.like(self.trees)
@@ -81,7 +78,7 @@ class TreeStep:
         num_sampled: Tensor,
         layers: Sequence[LayerKind],
         hidden_states: Sequence[Tensor],  # that the drafter reads
-    ) -> StepResult:
+    ) -> None:
         """After the commit, vLLM sees an ordinary accepted chain. It then runs the drafter."""
         layout, rows = batch.layout, (batch.input_ids, batch.positions, *hidden_states)
         if layout.num_trees or batch.plan.nodes:
@@ -101,7 +98,6 @@ class TreeStep:
         if batch.plan.nodes:
             for arrival in self.arrivals.take(batch.plan.is_chain):
                 self.builder.add_request(arrival)
-        return StepResult(layout.num_nodes, self.can_share_rows, *self.counts.read())
 
     def grade_chain(
         self, batch: TreeBatch, num_sampled: Tensor, num_rejected: Tensor

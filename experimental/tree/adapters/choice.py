@@ -15,10 +15,11 @@ from vllm.platforms import current_platform
 
 from ..shape import PATH
 from .layers.attention import formats
+from .layers.pooled import has_pools
 from .support import Conditions, model_needs_path, options_need_path
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
 logger = init_logger("vllm.graft.tree")
 
@@ -42,15 +43,12 @@ def choose_tree(config: VllmConfig) -> str:
     return PATH
 
 
-def has_pools(model: ModelConfig) -> bool:
-    return hasattr(model.hf_text_config, "index_kpool")
-
-
 def _has_untried_flashinfer(config: VllmConfig) -> bool:
+    if not formats.gets_flashinfer(config):
+        return False
     spec, is_blackwell = config.speculative_config, current_platform.has_device_capability(100)
-    has_own_drafter = spec is not None and spec.method != "draft_model"
-    is_untried = is_blackwell or config.model_config.is_hybrid or has_own_drafter
-    return bool(is_untried and formats.gets_flashinfer(config))
+    has_other_drafter = spec is not None and spec.method != "draft_model"  # than a standalone one
+    return bool(is_blackwell or config.model_config.is_hybrid or has_other_drafter)
 
 
 def _layers_need_path(config: VllmConfig) -> Conditions:

@@ -55,9 +55,7 @@ class TreeRunner(TreeForward):
         self.can_share_rows = can_share and not (
             runner.use_pp or ranks_step_together(runner.vllm_config)
         )
-        self.step = TreeStep(
-            builder, self.drafter.temperatures, from_first_rank, self.can_share_rows
-        )
+        self.step = TreeStep(builder, self.drafter.temperatures, from_first_rank)
         self.sender, self.unused_owners = TreeSender(runner.device, self.trees), unused_owners()
         self.no_drafts = self.idx_mapping.new_full((runner.max_num_reqs, self.shape.nodes), -1)
         self.undrafted: list[str] = []  # the last step's requests, if it skipped the drafter
@@ -139,7 +137,9 @@ class TreeRunner(TreeForward):
         if self.layers:
             kinds, model = self.layers.kinds, self.runner.model
             states = aux_hidden_states or [get_drafter_hidden_states(model, hidden_states)]
-        self.result = self.step.commit(self.batch, num_sampled, kinds, states)
+        self.step.commit(self.batch, num_sampled, kinds, states)
+        counts = self.step.counts.read()
+        self.result = StepResult(self.batch.layout.num_nodes, self.can_share_rows, *counts)
         if self.layout.num_trees and (estimator := self.drafter.acceptance_estimator):
             num_rejected = (batch.cu_num_logits.diff() - num_sampled) * (num_sampled > 0)
             verdict = self.step.grade_chain(self.batch, num_sampled, num_rejected)

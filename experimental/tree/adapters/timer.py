@@ -38,8 +38,10 @@ class StepTimer:
         self.last_req_ids, self.last_time, self.scheduled_at = set(rows), now, None
 
         prefills, cached = _prefills(step), step.scheduled_cached_reqs
-        contexts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
-        context = sum(contexts.values()) - sum(contexts.get(name, 0) for name in prefills)
+        context = sum(cached.num_computed_tokens)
+        if prefills:
+            contexts = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+            context -= sum(tokens for name, tokens in contexts if name in prefills)
         nodes, count = plan.next_mean_nodes or plan.nodes, len(rows) - len(prefills)
         ran = Step(count, nodes, result.num_nodes, sum(prefills.values()), rounded(context))
         # A request with no drafts gains one token. Counting hundreds of them would slow the step.

@@ -10,6 +10,7 @@ from ..adapters.config import (
     shape_of,
 )
 from ..adapters.layers.attention.formats import gets_flashinfer
+from ..adapters.layers.pooled import has_pools
 from ..shape import DEFAULT_WIDTH
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "MTPTreeConfig",
     "StandaloneTreeConfig",
     "gets_flashinfer",
+    "has_pools",
     "ranks_step_together",
     "shape_of",
 ]

@@ -24,9 +24,8 @@ _SLOW_WINDOWS = 3  # in a row, that are a change and no stall
 _AFTER_A_STALL = 3  # windows
 _SURPRISE = 3.0  # standard deviations, beyond which one measurement moves the fit no further
 
-_Kind = tuple[
-    int, bool, bool, bool
-]  # a step's nodes, and whether it has drafts, a prefill, a graph
+# A step's nodes, and whether it has drafts, a prefill and a graph.
+_Kind = tuple[int, bool, bool, bool]
 _PLAIN = {(0, False, False, True)}
 
 
@@ -148,13 +147,10 @@ class Costs:
         terms, predicted = each.sum(0), self.times(each)
         self.unit = self.unit or max(seconds, 1e-9) / float(predicted.sum())
         took, is_mixed = seconds / self.unit, any(step.prefill for step in steps)
-        self.covariance += (
-            len(steps)
-            * (1 + self.skipped)
-            * (
-                _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
-                + (_TERM_DRIFT * self._pace(terms)) ** 2 * self.first_covariance
-            )
+        elapsed = len(steps) * (1 + self.skipped)  # steps
+        self.covariance += elapsed * (
+            _COMMON_DRIFT**2 * np.outer(self.weights, self.weights)
+            + (_TERM_DRIFT * self._pace(terms)) ** 2 * self.first_covariance
         )
         load = math.log2(max(1, steps[-1].requests))
         if abs(load - self.load) >= 1:  # the fit was made for other steps
