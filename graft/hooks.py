@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
     from vllm.v1.spec_decode.metrics import SpecDecodingStats
     from vllm.v1.worker.gpu.input_batch import InputBatch
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 
@@ -329,6 +329,16 @@ def count_tokens(
     return num_tokens
 
 
+def repeat_inputs(runner: GPUModelRunner, requests: BatchReqState, graph: Any) -> InputBatch | None:
+    function = RunnerState.of(runner).repeat_inputs
+    return function(requests, graph) if function else None
+
+
+def repeat_slots(runner: GPUModelRunner) -> tuple[tuple[Tensor, ...], Tensor] | None:
+    function = RunnerState.of(runner).repeat_slots
+    return function() if function else None
+
+
 def share_rows(runner: GPUModelRunner, stock: Any) -> Any:
     for step in RunnerState.of(runner).steps:
         stock = step.share_rows(stock)
@@ -381,6 +391,13 @@ def after_experts(layer: nn.Module, output: Any) -> None:
 def before_verify(sampler: Sampler, logits: Tensor, drafts: Tensor) -> None:
     if function := SamplerState.of(sampler).before_verify:
         function(logits, drafts)
+
+
+def count_drafts(runner: GPUModelRunner, batch: InputBatch) -> tuple[Tensor, Tensor] | None:
+    if (function := RunnerState.of(runner).count_drafts) is None:
+        return None
+    drafted, verified = function(batch)
+    return drafted, count_verified(runner, verified)
 
 
 def count_verified(runner: GPUModelRunner, num_verified: Tensor) -> Tensor:

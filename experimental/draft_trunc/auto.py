@@ -1,5 +1,6 @@
 """With `--trunc auto`, the device picks each step's threshold, at a price from the steps' times."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from graft.engine.events import recorded_event
 
 from .prices import Experts, Prices, Timing
 from .threshold import best_threshold
+
+_SECONDS_APART = 0.02  # of the steps that are timed, since timing one takes the CPU's time
 
 
 @dataclass
@@ -29,13 +32,15 @@ class AutoThreshold:
         self.experts = Experts(count, min(count, model.get_num_experts_per_tok() or 1))
         self.prices = Prices()
         self.steps: deque[_Step] = deque()  # that are being timed
+        self.due = 0.0
         nothing = torch.zeros(1, device=device)
         best_threshold(nothing, nothing.int(), 1, self.experts, 1.0)  # compiles the kernel
 
     def pick(self, batch: InputBatch, chances: Tensor) -> Tensor:
         others, price = batch.num_tokens - batch.num_draft_tokens, self.prices.tokens_a_set
         result = best_threshold(chances, batch.expanded_local_pos, others, self.experts, price)
-        if not batch.has_prefill:
+        if not batch.has_prefill and (now := time.perf_counter()) >= self.due:
+            self.due = now + _SECONDS_APART
             copy = result.to("cpu", non_blocking=True)
             self.steps.append(_Step(batch.num_tokens_after_padding, others, copy, []))
         return result[0]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm import SamplingParams
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
     from graft.engine.watcher import Watcher
     from graft.experiments import StepHooks
@@ -76,6 +77,10 @@ class RunnerState(_State):
     # [max_num_reqs, drafts], where they are no chain: each draft's chance to be accepted
     survival: Tensor | None = None
     idle_rows: int | None = None  # of the batch that an idle data-parallel rank runs
+    # These do some of vLLM's work with fewer launches. The patches of those names call them.
+    repeat_inputs: Callable[..., InputBatch | None] | None = None
+    repeat_slots: Callable[[], tuple[tuple[Tensor, ...], Tensor] | None] | None = None
+    count_drafts: Callable[[InputBatch], tuple[Tensor, Tensor]] | None = None
 
 
 @dataclass

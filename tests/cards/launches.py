@@ -35,7 +35,7 @@ from graft.experimental.tree.layers.recurrent.windows import move_windows
 from graft.experimental.tree.layers.sparse import select_on_paths
 from graft.experimental.tree.noise import Noise
 from graft.experimental.tree.sizing.shares import share_rows
-from graft.experimental.tree.sizing.tally import tally_outcomes
+from graft.experimental.tree.sizing.tally import count_drafts, tally_outcomes
 from graft.experimental.tree.successors.table import Table
 from graft.experimental.tree.verify.bad_words import BadWords, ban_bad_words
 from graft.experimental.tree.verify.history import Text
@@ -141,6 +141,7 @@ def builders():
         share_rows(*shared, groups)
     best_threshold(odds.survival[0], ints(ROWS), 1, Experts(128, 8), 0.5)
     mark_dead(odds.survival[0], starts, slots, ints(ROWS), ints(ROWS).bool(), longs(1))
+    count_drafts(longs(REQUESTS, 63), slots, starts)
     tally_outcomes(longs(3), slots, ints(REQUESTS), trees)
     branches = (slots, slots, torch.zeros(1, 2), ints(1, 15, 32), trees, choices, longs(4, 2))
     fork(*branches, 1, True)

@@ -1,4 +1,4 @@
-"""The commit, the drafter's choices and the build replay as graphs, with the same results."""
+"""A step's small stages replay as graphs, with the same results."""
 
 from types import SimpleNamespace
 

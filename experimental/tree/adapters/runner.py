@@ -1,6 +1,8 @@
 """`TreeRunner` owns a rank's trees, and takes them through `TreeStep` as vLLM's runner calls it.
 
 It holds a step's values between those calls.
+
+Mirrors vllm.v1.worker.gpu.model_runner.GPUModelRunner._get_num_drafted_and_verified
 """
 
 import functools
@@ -11,8 +13,9 @@ from torch import Tensor
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from graft.engine.graph_limits import ranks_step_together
@@ -22,6 +25,7 @@ from ..batch import NO_TREES, Layout, StepResult
 from ..builders.builder import GrammarClues
 from ..candidates.answers import unused_owners
 from ..candidates.arrivals import Arrival
+from ..sizing.tally import count_drafts
 from ..step import TreeStep
 from ..verify.masks import DeviceMasks
 from . import lora
@@ -34,6 +38,7 @@ from .forward import TreeForward
 from .grammar.worker import TreeSender
 from .graphs import FirstPassGraphs
 from .ranks import from_first_rank
+from .repeats import Repeats
 from .scheduler import RESULT
 from .shares import RowShares
 
@@ -71,6 +76,9 @@ class TreeRunner(TreeForward):
 
     def attach(self) -> None:
         super().attach()
+        state, self.repeats = RunnerState.of(self.runner), Repeats(self.runner, self.step.graphs)
+        state.repeat_inputs, state.repeat_slots = self.repeat_inputs, lambda: self.repeats.slots
+        state.count_drafts = self.count_drafts
         if self.can_share_rows:
             self._shares(Layout(1, 1, 2, 2, 1)).warm_up(self.idx_mapping[:1])
 
@@ -110,6 +118,11 @@ class TreeRunner(TreeForward):
             req_ids, self.adapters = lora.by_adapter(self.runner, req_ids, num_trees)
         return req_ids
 
+    def repeat_inputs(
+        self, requests: BatchReqState, graph: BatchExecutionDescriptor
+    ) -> InputBatch | None:
+        return self.repeats.batch(requests, graph, bool(self.layout.mean_nodes))
+
     def share_rows(self, stock: Any) -> Any:
         return self._shares(self.layout) if self.layout.mean_nodes else stock
 
@@ -119,6 +132,7 @@ class TreeRunner(TreeForward):
         return lora.lora_inputs(self.runner, batch, self.layout.num_nodes)
 
     def before_forward(self, batch: InputBatch, slot_mappings: Tensor) -> None:
+        self.repeats.last = batch
         if self.layout.num_trees and self.layout.mean_nodes and batch.has_structured_output_reqs:
             self.sender.send_shares(batch)
         super().before_forward(batch, slot_mappings)
@@ -144,6 +158,10 @@ class TreeRunner(TreeForward):
             num_rejected = (batch.cu_num_logits.diff() - num_sampled) * (num_sampled > 0)
             verdict = self.step.grade_chain(self.batch, num_sampled, num_rejected)
             estimator.step(self.batch.idx_mapping, *verdict)
+
+    def count_drafts(self, batch: InputBatch) -> tuple[Tensor, Tensor]:
+        drafts = self.runner.req_states.draft_tokens
+        return count_drafts(drafts, batch.idx_mapping, batch.cu_num_logits)
 
     def report(self) -> dict[str, Any]:
         return {RESULT: self.result, **self.result.counters}

@@ -1,5 +1,6 @@
 """Verified and accepted nodes are counted by node for `Budget`, and in total for /metrics."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -104,3 +105,34 @@ def tally_outcomes(
         BLOCK=next_power_of_2(trees.size),
         num_warps=1,
     )
+
+
+@triton.jit(do_not_specialize_on_alignment=["idx_mapping_ptr", "starts_ptr"])
+def _drafts_kernel(
+    drafted_ptr: tl.tensor,
+    verified_ptr: tl.tensor,
+    drafts_ptr: tl.tensor,
+    idx_mapping_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request, node = tl.program_id(0), tl.arange(0, BLOCK)
+    slot = tl.load(idx_mapping_ptr + request)
+    tokens = tl.load(drafts_ptr + slot * NODES + node, node < NODES, -1)
+    drafted = tl.sum((tokens != -1).to(tl.int64), 0)
+    rows = tl.load(starts_ptr + request + 1) - tl.load(starts_ptr + request)
+    tl.store(drafted_ptr + request, drafted)
+    tl.store(verified_ptr + request, tl.minimum(drafted, rows - 1))
+
+
+def count_drafts(
+    drafts: Tensor,  # [slots, N]: -1 is no draft
+    idx_mapping: Tensor,  # [requests], of int64
+    cu_num_logits: Tensor,  # [requests + 1]
+) -> tuple[Tensor, Tensor]:
+    """Each request has so many drafts, and the step has rows for so many of them."""
+    counts, nodes = (torch.empty_like(idx_mapping), torch.empty_like(idx_mapping)), drafts.shape[1]
+    rows = (drafts, idx_mapping, cu_num_logits)
+    _drafts_kernel[(len(idx_mapping),)](*counts, *rows, nodes, next_power_of_2(nodes), num_warps=1)
+    return counts
