@@ -228,6 +228,7 @@ def test_one_path_of_any_length_differs_only_at_near_ties(models, device, target
             if drafter != "qwen3_5_with_mtp":  # which accepted no greedy draft on an H100
                 assert (run.counts["accepted_tokens"] > 0) == (nodes > 0)
             assert run.counts["compiled_after_boot"] == []
+        assert "inputs" in path.llm.collective_rpc("captured_stages")[0]
 
 
 @pytest.mark.parametrize("drafter", ["dflash", "standalone", None])

@@ -152,13 +152,13 @@ mla-mtp:
       controls: [nodes 7 tau 0, nodes 7 live 3, nodes 15 tau 0, nodes 15 live 7]
 kda:
   title: "GLM-5.3-Flash: ms a step"
-  method: All sides draft with the MTP head, as deep as they have drafts.
+  method: All sides draft with the MTP head, as deep as they have drafts. None is accepted.
   pairs:
     8 layers of one of GLM-5.3-Flash's four ranks:
       {target: GLM_5_3_FLASH_RANK, drafter: GLM_5_3_FLASH_RANK}
   llm: {language_model_only: true}
-  prepare: [scramble]
-  tokens: 32
+  prepare: [scramble, draw_drafts]
+  tokens: 48
   together: 4
   loads: [{batch: [1, 8], context: 6000}]
   engines:
