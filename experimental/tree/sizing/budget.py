@@ -16,7 +16,8 @@ from .profile import Profile
 from .trials import Trials
 
 _RECENT_STEPS = 200  # from which the rate and length of prefills are taken
-_CHOICE_STEPS = 4  # for which a choice stands, which saves the scheduler's time
+# A choice stands for so many steps, which saves the scheduler's time. Plain steps tell little.
+_CHOICE_STEPS, _PLAIN_CHOICE_STEPS = 4, 32
 
 
 class _Choice(NamedTuple):
@@ -45,7 +46,9 @@ class Budget:
             return 0
         choice = self.choice
         is_like = choice.most == sizes[-1] and abs(batch - choice.batch) <= batch / 16
-        if is_like and self.trials.steps - choice.step < _CHOICE_STEPS:
+        is_quiet = not choice.nodes and self.trials.are_quiet()
+        stands = _PLAIN_CHOICE_STEPS if is_quiet else _CHOICE_STEPS
+        if is_like and self.trials.steps - choice.step < stands:
             return choice.nodes
         return self._choose_anew(batch, sizes)
 

@@ -62,6 +62,10 @@ class Trials:
         has_rested = self.steps - self.last_trial >= _REST
         return has_rested and max(self.for_neighbours.saved, self.for_plain.saved) >= 0
 
+    def are_quiet(self) -> bool:
+        """No tree is about to be tried, and the last trial has long been learned from."""
+        return self.for_neighbours.saved < 0 and self.steps - self.last_trial > 3 * _REST
+
     def pick(
         self,
         tokens: np.ndarray,
