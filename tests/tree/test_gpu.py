@@ -162,9 +162,9 @@ def test_output_differs_from_no_speculation_only_at_near_ties(models, device, se
     arguments = arguments | both | {"target": target, "max_num_batched_tokens": 512}
     window = {"drafter_window": 64} if setup == "drafter-window" else {}
     with engine_with(models, drafter, settings | window, **arguments) as tree:
-        if settings is RAGGED:
-            is_latent = setup.startswith(("latent", "sparse", "kda"))  # these have at most 15 nodes
-            tree.llm.collective_rpc("choose_nodes", args=(7 if is_latent else 15,))
+        # Left to itself, `--nodes auto` finds that no tree pays on so small a target.
+        is_latent = setup.startswith(("latent", "sparse", "kda"))  # these have at most 15 nodes
+        tree.llm.collective_rpc("choose_nodes", args=(7 if is_latent else 15,))
         run, seeded_run = generate(tree, seeded(**few))
         if setup == "float16":
             assert tree.llm.collective_rpc("drafter_dtype") == ["torch.bfloat16"]
