@@ -18,6 +18,8 @@ from .trials import Trials
 _RECENT_STEPS = 200  # from which the rate and length of prefills are taken
 # A choice stands for so many steps, which saves the scheduler's time. Plain steps tell little.
 _CHOICE_STEPS, _PLAIN_CHOICE_STEPS = 4, 32
+# Drafting starts only for this gain. A lone trial flatters it, as the CPU is still ahead of the GPU.
+_LEAST_GAIN = 1.02
 
 
 class _Choice(NamedTuple):
@@ -70,7 +72,9 @@ class Budget:
         terms = self._mean_steps(batch, sizes, tokens)
         # Fewer nodes never cost more, whatever a stall in one of their few steps suggests.
         times = np.minimum.accumulate(self.costs.times(terms)[::-1])[::-1]
-        best = int((tokens / times).argmax())
+        speeds = tokens / times
+        speeds[0] *= 1 if self.choice.nodes else _LEAST_GAIN
+        best = int(speeds.argmax())
         self.choice = _Choice(batch, sizes[-1], sizes[best], self.trials.steps)
         if self.trials.are_due() and len(sizes) > 1:
             doubts, wants_plain = self.costs.doubts(terms, best), self.payoff.wants_timing(batch)

@@ -202,3 +202,8 @@ class Costs:
 def rounded(count: float) -> int:
     """A count is rounded to eight values in each doubling, so that steps recur in the cache."""
     return round(2 ** (round(8 * math.log2(max(count, 1))) / 8))
+
+
+def load_of(requests: float) -> int:
+    """A load is a doubling of the requests. A full server's power of two lies in its middle."""
+    return round(math.log2(max(requests, 1)))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .costs import Costs, Step
+from .costs import Costs, Step, load_of
 
 Steps = Sequence[Step]
 
@@ -20,10 +20,6 @@ _TIMINGS = 3  # kept for each doubling of the load: one trial's
 _STEADY_STEPS, _STEADY_SPREAD = 24, 1
 _FRESH_STEPS = 10_000
 _FRESH_AFTER_A_CHANGE = 300
-
-
-def _load(requests: float) -> int:
-    return round(math.log2(max(requests, 1)))
 
 
 def _is_plain(step: Step) -> bool:
@@ -44,9 +40,9 @@ class Payoff:
     def wants_timing(self, requests: int) -> bool:
         if max(self.loads, default=0) - min(self.loads, default=0) > _STEADY_SPREAD:
             return False  # a load that only passes by is not worth a trial
-        if _load(requests) not in self.timed_at:
+        if load_of(requests) not in self.timed_at:
             return True
-        steps, changes = self.timed_at[_load(requests)]
+        steps, changes = self.timed_at[load_of(requests)]
         is_same = changes == self.costs.changes
         return self.steps - steps > (_FRESH_STEPS if is_same else _FRESH_AFTER_A_CHANGE)
 
@@ -69,12 +65,12 @@ class Payoff:
         self.recent.append((step, seconds))
         if sum(_is_plain(each) and each.prefill < each.requests for each, _ in self.recent) == 3:
             middle = self.recent[1]
-            load = _load(middle[0].requests)
+            load = load_of(middle[0].requests)
             self.timings.setdefault(load, deque(maxlen=_TIMINGS)).append(middle)
             self.timed_at[load] = self.steps, self.costs.changes
 
     def _estimate(self, steps: Steps, seconds: float, gained: tuple[float, ...]) -> float | None:
-        timings = self.timings.get(_load(statistics.fmean(step.requests for step in steps)))
+        timings = self.timings.get(load_of(statistics.fmean(step.requests for step in steps)))
         if not timings:
             return None
         timed, their_seconds = zip(*timings, strict=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .costs import load_of
+
 # A size is open to doubt if it would be this much faster, were its time so many deviations lower.
 _WORTH_A_TRIAL, _OPTIMISM_SIGMAS = 1.01, 1.5
 _REACH = 2  # sizes above the best. One beyond could take many times as long as was thought.
@@ -44,7 +46,7 @@ class Trials:
 
     def count_step(self, batch: int) -> None:
         self.steps += 1
-        self.for_neighbours = self.by_load[batch.bit_length()]
+        self.for_neighbours = self.by_load[load_of(batch)]
         for each in (self.for_neighbours, self.for_plain):
             each.earn(each.share)
 
