@@ -106,7 +106,7 @@ class Probe:
             "async scheduling": runner.scheduler_config.async_scheduling,
             "tuned scores": trees_of(runner).step.builder.survival is not None,
             "backlog": drafter.can_defer,
-            "drafter's graphs": bool(drafter.backlog.graph and graphs),
+            "drafter's graphs": bool(drafter.backlog.graphs and graphs),
         }
 
     def take_counts(self):
@@ -125,13 +125,15 @@ class Recorder(StepHooks):
         self.speculator, owner = runner.speculator, trees_of(runner)
         self.trees = owner and owner.trees
         self.steps, self.cuts, self.sizes, self.is_mixed = [], [], set(), False
-        self.graph_replays = self.mixed_replays = 0
+        self.graph_replays = self.mixed_replays = self.plain_replays = 0
         self.shares, self.replayed_shares, self.is_ragged = [], [], False
         replay = runner.cudagraph_manager.run_fullgraph
+        twins = getattr(runner.cudagraph_manager, "plain_twins", {})
 
         def counted_replay(descriptor):
             self.graph_replays += 1
             self.mixed_replays += self.is_mixed
+            self.plain_replays += descriptor in twins.values()
             self.replayed_shares += self.shares[-1:] * self.is_ragged
             return replay(descriptor)
 
@@ -180,6 +182,7 @@ class Recorder(StepHooks):
             "compiled_after_boot": [*self.compiled],
             "graph_replays": self.graph_replays,
             "mixed_replays": self.mixed_replays,
+            "plain_replays": self.plain_replays,
             "ragged_steps": _count_unequal(self.shares),
             "ragged_replays": _count_unequal(self.replayed_shares),
             "hopper_launches": self.hopper_launches,
@@ -190,4 +193,5 @@ class Recorder(StepHooks):
         }
         self.steps, self.cuts, self.sizes, self.graph_replays = [], [], set(), 0
         self.hopper_launches, self.mixed_replays, self.shares, self.replayed_shares = 0, 0, [], []
+        self.plain_replays = 0
         return counts

@@ -9,7 +9,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from graft.experimental.tree.builders import tuned
 from graft.experimental.tree.sizing.budget import Budget
-from tests.engines import engine, greedy, random_prompts
+from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, random_prompts
 from tests.replays import default_mode
 from tests.tree.traffic import constrained
 
@@ -47,6 +47,20 @@ def test_the_short_cuts_of_a_step_run(models, monkeypatch):
         run = tree.generate(prompts, params)
     assert run.counts["ragged_steps"] > 0 and hints.called
     assert min(depth for (*_, depth), _ in shallow.call_args_list) == 2
+
+
+@pytest.mark.gpu
+def test_a_busy_server_runs_0_nodes_without_the_trees_kernels_and_can_draft_again(models):
+    prompts, params = random_prompts(*range(2, 92)), greedy(12, logprobs=10)
+    with engine(models.dense, enforce_eager=True) as plain:
+        reference = plain.generate(prompts, params)
+    options = {"max_num_seqs": 80, "max_num_batched_tokens": 512}
+    with engine(models.dense, models.dflash, None, DEFAULT, **options) as tree:
+        for nodes in (0, 3, 0):
+            tree.llm.collective_rpc("choose_nodes", args=(nodes,))
+            run = tree.generate(prompts, params)
+            assert max(first_difference_gaps(run, reference), default=0) <= NEAR_TIE
+            assert run.counts["plain_replays" if nodes == 0 else "ragged_replays"] > 5
 
 
 @pytest.mark.gpu

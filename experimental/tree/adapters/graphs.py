@@ -3,8 +3,8 @@
 vLLM's default cuts the graph of a step with a prefill at every attention layer. The CPU then takes
 several times as long as the GPU, and on a busy server most steps hold a prefill. In vLLM's mode
 FULL a graph takes any batch up to its number of tokens, so it also serves trees that share rows.
-Its kernels for the other requests take 16 µs a layer on an H100 even if there are none, so the
-small graphs have twins for trees alone.
+Each kind of kernel takes 10 to 16 µs a layer on an H100 even if it has no request. So the small
+graphs have twins for trees alone, and those of a busy server have twins for no trees.
 
 Where that mode is not to be had, the graphs for equal trees serve those too. Their kernels read
 each request's rows from the device, and only the largest tree's are fixed. So they are captured
@@ -51,10 +51,14 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.graft.tree")
 
-_MOST_EQUAL = 64  # requests. In larger batches the shared graphs' idle kernels hardly count.
+_MOST_EQUAL = 64  # requests. Larger batches seldom have the largest trees, or no prefill.
 _LEAST_PIECE = 128  # tokens. A smaller step is seldom too large for a shared graph, and is padded.
-_MOST_ALONE = 512  # tokens. In larger steps the idle kernels hardly count.
+_MOST_TWIN = 512  # tokens. In larger steps the idle kernels hardly count.
 _Forward = Callable[[CUDAGraphMode], None]
+
+
+class _NoTrees(BatchExecutionDescriptor):
+    """This twin of a shared graph has only vLLM's kernels. Its class sets it apart as a key."""
 
 
 def graph_support(runner: GPUModelRunner, stock: AttentionCGSupportInfo) -> AttentionCGSupportInfo:
@@ -192,6 +196,8 @@ class _TreeGraphs(CudaGraphManager):
             # short requests would take gigabytes for their states, which no profile has counted.
             rows = cdiv(tokens, requests)
             return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
+        if isinstance(graph, _NoTrees):
+            return NO_TREES
         if _is_shared(graph):
             is_twin = graph.max_query_len is not None
             return Layout(
@@ -210,15 +216,21 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
         if self.is_shared and runner.model_config.use_mla and forward.shape.may_share_graphs:
             self._add_pieces()
         self.twins: dict[BatchExecutionDescriptor, BatchExecutionDescriptor] = {}
+        self.plain_twins: dict[BatchExecutionDescriptor, BatchExecutionDescriptor] = {}
         if self.is_shared and forward.can_share_rows and not self.has_room:
             self._add_twins()
 
     def _add_twins(self) -> None:
         graphs, size = self._capture_descs.get(CUDAGraphMode.FULL, []), self.forward.trees.size
+        # vLLM's recurrent kernels take no mixed batch in a graph.
+        is_busy = self.max_num_reqs > _MOST_EQUAL
+        has_plain = is_busy and not is_recurrent(self.vllm_config.model_config)
         for graph in filter(_is_shared, graphs):
             if _has_twin(graph.num_tokens) and graph.num_tokens <= graph.num_reqs * size:
                 self.twins[graph] = replace(graph, max_query_len=size)
-        graphs += self.twins.values()
+            if has_plain and _MOST_EQUAL < graph.num_tokens <= _MOST_TWIN:
+                self.plain_twins[graph] = _NoTrees(**vars(graph))
+        graphs += [*self.twins.values(), *self.plain_twins.values()]
         graphs.sort(key=lambda each: -each.num_tokens)
 
     def _add_pieces(self) -> None:
@@ -232,9 +244,10 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         graph = super().dispatch(*args, **kwargs)
         layout = self.forward.layout
-        if layout.num_trees and not (layout.is_mixed or self.forward.is_timing):
-            graph = self.twins.get(graph, graph)
+        if not (self.forward.is_timing or (layout.num_trees and layout.is_mixed)):
+            graph = (self.twins if layout.num_trees else self.plain_twins).get(graph, graph)
         self.forward.see_graph(_is_shared(graph))
+        self.forward.captured_rows = graph.num_tokens if isinstance(graph, _NoTrees) else None
         if self.forward.is_timing:
             self.forward.layout = self.layout_of(graph)
         return graph
@@ -263,15 +276,15 @@ class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
 
 
 def _is_shared(graph: BatchExecutionDescriptor) -> bool:
-    """A shared graph serves any batch of up to its tokens."""
-    is_whole = graph.cg_mode == CUDAGraphMode.FULL
+    """A shared graph serves any batch of up to its tokens, with trees or without."""
+    is_whole = graph.cg_mode == CUDAGraphMode.FULL and not isinstance(graph, _NoTrees)
     return is_whole and graph.uniform_token_count is None
 
 
 def _has_twin(tokens: int) -> bool:
     """Each graph adds to the boot, and a product of matrices takes its rows in tiles anyway."""
     spacing = 1 if tokens <= 32 else 16 if tokens <= 128 else 32
-    return 4 <= tokens <= _MOST_ALONE and tokens % spacing == 0
+    return 4 <= tokens <= _MOST_TWIN and tokens % spacing == 0
 
 
 def fewer(graphs: Mapping[int, int]) -> dict[int, int]:

@@ -55,7 +55,7 @@ def test_it_takes_in_many_steps_at_once_and_then_drafts_the_same(models, drafter
 
     # The prompts, both requests' steps, and the longer one's.
     assert [each for each in rows if each] == [15, 2 * 3, 5]
-    assert (backlog.graph is not None) == backlog.states.is_cuda
+    assert bool(backlog.graphs) == backlog.states.is_cuda
     assert bool(backlog.layer_groups) == (drafter == "windowed_dflash")
     assert late_run.tokens == run.tokens
     states = late.keys() & always.keys()

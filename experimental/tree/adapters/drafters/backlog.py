@@ -19,6 +19,7 @@ from ...stage_graphs import StageGraphs, addresses
 
 # The steps are limited because, with a sliding window, a request reuses its own KV blocks.
 _MOST_STEPS, MOST_ROWS = 64, 512
+_GRAPH_ROWS = (MOST_ROWS, 256, 128)  # a busy server catches up in most steps, with one step's rows
 
 
 class Backlog:
@@ -31,7 +32,7 @@ class Backlog:
         self.layer_groups: list[int] | None = None  # by layer, if there are several
         self.rows = 0
         self.free = torch.arange(MOST_ROWS, device=device)  # the numbers from `rows` on
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by rows
 
     def spread_over(self, layer_groups: list[int]) -> None:
         self.layer_groups = layer_groups if max(layer_groups) else None
@@ -64,19 +65,21 @@ class Backlog:
         if not (rows := self.rows):
             return
         self.clear()
-        if self.graph:
+        if self.graphs:
             self.places[rows:, 1:].fill_(PAD_SLOT_ID)
-            self.graph.replay()
+            self.graphs[min(each for each in self.graphs if each >= rows)].replay()
         else:
             self._take_in(drafter, rows)
 
     def capture(self, drafter: Any) -> None:
-        """`catch_up` gets a CUDA graph, since its launches take longer than its kernels."""
+        """`catch_up` gets CUDA graphs, since its launches take longer than its kernels."""
         self.places[:, 1:].fill_(PAD_SLOT_ID)
-        self._take_in(drafter, MOST_ROWS)
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            self._take_in(drafter, MOST_ROWS)
+        pool = torch.cuda.graph_pool_handle()
+        for rows in _GRAPH_ROWS:
+            self._take_in(drafter, rows)
+            self.graphs[rows] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graphs[rows], pool):
+                self._take_in(drafter, rows)
 
     @torch.inference_mode()
     def _take_in(self, drafter: Any, rows: int) -> None:

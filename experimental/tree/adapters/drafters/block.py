@@ -42,7 +42,7 @@ class BlockTreeSpeculator(TreeSpeculator, DFlashSpeculator):
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
-        self.backlog.graph = None  # it would write to the previous KV cache
+        self.backlog.graphs = {}  # they would write to the previous KV cache
 
     def capture(self) -> None:
         super().capture()
