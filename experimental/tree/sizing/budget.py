@@ -18,8 +18,6 @@ from .trials import Trials
 _RECENT_STEPS = 200  # from which the rate and length of prefills are taken
 # A choice stands for so many steps, which saves the scheduler's time. Plain steps tell little.
 _CHOICE_STEPS, _PLAIN_CHOICE_STEPS = 4, 32
-# Drafting starts only for this gain. A lone trial flatters it, as the CPU is still ahead of the GPU.
-_LEAST_GAIN = 1.02
 
 
 class _Choice(NamedTuple):
@@ -44,6 +42,11 @@ class Budget:
         """Each tree of the next step gets this many nodes, at most `cap`."""
         sizes = [n for n in self.sizes if n == 0 or (n <= cap and batch * (n + 1) <= self.max_rows)]
         self.trials.count_step(batch)
+        if self.trials.has_plain_won():
+            self._choose_anew(batch, sizes)
+            if self.choice.nodes:  # the fit needs more such steps
+                self.trials.run_plain()
+            return 0
         if self.trials.steps < self.trials.plain_until:
             return 0
         choice = self.choice
@@ -56,15 +59,35 @@ class Budget:
 
     def observe(self, step: Step, seconds: float, tokens: float, prefills: int = 0) -> None:
         """`tokens` counts what the step's decoding requests gained."""
-        self.costs.observe(step, seconds)
         self.payoff.observe(step, seconds, tokens)
         if step.drafts and not self.choice.nodes:
-            expected = np.interp(step.drafts / step.requests, self.sizes, self.gains.tokens())
-            self.trials.refund(tokens / step.requests - float(expected))
+            self.trials.refund(self._luck(step, tokens))
+        elif self.trials.steps < self.trials.plain_until and step.requests and step.is_plain:
+            self.trials.plain_lead += self._drafted_seconds(step) - seconds
+        self.costs.observe(step, seconds)
         if step.requests:
             self.context = step.context / step.requests
         pairs = zip(self.recent, (tokens, prefills, step.prefill), strict=True)
         self.recent = [(1 - 1 / _RECENT_STEPS) * old + new for old, new in pairs]
+
+    def _luck(self, verified: Step, tokens: float) -> float:
+        """A trial of a tree gained so many plain steps more than was expected.
+
+        The first tree after a pause takes longer than a steady one, which shows in the last steps.
+        """
+        expected = np.interp(verified.drafts / verified.requests, self.sizes, self.gains.tokens())
+        steps, took = zip(*self.payoff.recent, strict=True)
+        seconds = self.costs.seconds(steps)
+        overrun = (sum(took) - sum(seconds)) / min(seconds) if self.costs.unit else 0
+        return tokens / verified.requests - float(expected) - overrun
+
+    def _drafted_seconds(self, plain: Step) -> float:
+        """The chosen size would take this long to do a plain step's work."""
+        nodes = self.choice.nodes
+        tokens = self.gains.tokens()[self.sizes.index(nodes)]
+        prefill = plain.prefill and rounded(plain.prefill * tokens)
+        step = Step.steady(plain.requests, nodes, prefill, plain.context)
+        return self.costs.seconds([step])[0] / tokens
 
     def _choose_anew(self, batch: int, sizes: list[int]) -> int:
         """The choice keeps the best size. The size that is returned may be a trial instead."""
@@ -72,9 +95,7 @@ class Budget:
         terms = self._mean_steps(batch, sizes, tokens)
         # Fewer nodes never cost more, whatever a stall in one of their few steps suggests.
         times = np.minimum.accumulate(self.costs.times(terms)[::-1])[::-1]
-        speeds = tokens / times
-        speeds[0] *= 1 if self.choice.nodes else _LEAST_GAIN
-        best = int(speeds.argmax())
+        best = int((tokens / times).argmax())
         self.choice = _Choice(batch, sizes[-1], sizes[best], self.trials.steps)
         if self.trials.are_due() and len(sizes) > 1:
             doubts, wants_plain = self.costs.doubts(terms, best), self.payoff.wants_timing(batch)

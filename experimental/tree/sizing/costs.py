@@ -44,6 +44,10 @@ class Step(NamedTuple):
     def rows(self) -> int:
         return self.requests + self.drafts + self.prefill
 
+    @property
+    def is_plain(self) -> bool:
+        return self.nodes == self.drafts == 0
+
 
 class Graphs(NamedTuple):
     """A CUDA graph takes at most this many rows, in a step without a prefill and in one with."""
@@ -112,6 +116,10 @@ class Costs:
     def times(self, terms: np.ndarray) -> np.ndarray:
         """Only the ratios of these times have a meaning."""
         return np.maximum(terms @ self.weights, 0.05)
+
+    def seconds(self, steps: Sequence[Step]) -> list[float]:
+        """They are 0 until something has been timed."""
+        return [(self.unit or 0) * float(each) for each in self.times(self.terms(steps))]
 
     def doubts(self, terms: np.ndarray, index: int) -> np.ndarray:
         """A doubt is the standard deviation of the log of a time's ratio to that at `index`."""

@@ -22,10 +22,6 @@ _FRESH_STEPS = 10_000
 _FRESH_AFTER_A_CHANGE = 300
 
 
-def _is_plain(step: Step) -> bool:
-    return step.nodes == step.drafts == 0
-
-
 class Payoff:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
@@ -55,7 +51,8 @@ class Payoff:
             steps, times, gained = zip(*self.waiting, strict=True)
             self.waiting = []
             took = sum(times)
-            plain = took if all(map(_is_plain, steps)) else self._estimate(steps, took, gained)
+            is_plain = all(each.is_plain for each in steps)
+            plain = took if is_plain else self._estimate(steps, took, gained)
             if plain:
                 self.seconds += took
                 self.plain_seconds += plain
@@ -63,7 +60,7 @@ class Payoff:
     def _keep_timing(self, step: Step, seconds: float) -> None:
         """Steps overlap, so only one between two that are much like it shows its own time."""
         self.recent.append((step, seconds))
-        if sum(_is_plain(each) and each.prefill < each.requests for each, _ in self.recent) == 3:
+        if sum(each.is_plain and each.prefill < each.requests for each, _ in self.recent) == 3:
             middle = self.recent[1]
             load = load_of(middle[0].requests)
             self.timings.setdefault(load, deque(maxlen=_TIMINGS)).append(middle)

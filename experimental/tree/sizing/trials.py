@@ -43,6 +43,7 @@ class Trials:
         self.for_plain = _Allowance(share=0.001, most=40)  # gives `Payoff` its timings
         self.steps = self.last_trial = 0
         self.plain_until = 0  # the step at which a trial of no speculation ends
+        self.plain_lead = 0.0  # seconds that it has saved
 
     def count_step(self, batch: int) -> None:
         self.steps += 1
@@ -59,6 +60,14 @@ class Trials:
         floor = min(own.saved, -own.most)
         own.earn(steps)
         own.saved = max(own.saved, floor)
+
+    def run_plain(self) -> None:
+        self.plain_until, self.plain_lead = self.steps + _PLAIN_STEPS, 0.0
+        self.last_trial = self.plain_until - 1
+
+    def has_plain_won(self) -> bool:
+        """A trial of no speculation ends here, and was faster than the best size was thought."""
+        return self.steps == self.plain_until and self.plain_lead > 0
 
     def are_due(self) -> bool:
         has_rested = self.steps - self.last_trial >= _REST
@@ -92,7 +101,8 @@ class Trials:
         for allowance, wanted in ((self.for_plain, plain), (self.for_neighbours, near)):
             if wanted and allowance.saved >= 0:
                 trial = allowance.spend(wanted, losses)
-                self.plain_until = 0 if trial else self.steps + _PLAIN_STEPS
-                self.last_trial = max(self.steps, self.plain_until - 1)
+                self.last_trial = self.steps
+                if not trial:
+                    self.run_plain()
                 return trial
         return best

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experimental.tree.sizing.costs import Graphs, Step
@@ -61,6 +61,37 @@ def h100_moe(step):
     return 2.1 + experts + step.rows / 170 + step.requests / 70 + drafter, cpu
 
 
+BUSY_H100 = Profile.of(  # as an 8B model with DFlash in fp8 timed its graphs
+    {1: 6.07, 16: 6.2, 64: 6.68, 128: 7.79, 256: 10.27, 512: 13.45, 1024: 22.15, 2048: 41.13},
+    {1: 0.87, 16: 1.3, 32: 1.9, 64: 3.4, 128: 6.7, 256: 12.8},
+)
+
+
+class BusyH100:
+    """Fitted to that server at 64 to 256 requests, with what the first tree after a pause adds."""
+
+    def __init__(self, seed):
+        self.random, self.runs = random.Random(seed), Counter()
+        self.arrivals, self.was_drafting = 0, False
+
+    def __call__(self, step):
+        is_drafting, has_prefill = step.nodes > 0, step.prefill > 0
+        passes = BUSY_H100.target.at(step.rows)
+        passes += 0.6 * is_drafting * BUSY_H100.drafter.at(step.requests)
+        gpu = 6.07 * passes + 0.5 + (step.requests + step.drafts) / 250 + 0.3 * has_prefill
+        cpu = 2.5 + step.requests / 26 + (step.drafts > 0) + has_prefill * (1.2 + is_drafting)
+        self.arrivals += step.prefill / 40
+        if is_drafting:
+            self.runs[step.requests, step.nodes] += 1
+            cpu += 3 + step.requests / 36 + 6 * (self.runs[step.requests, step.nodes] == 3)
+            if not self.was_drafting:
+                gpu, cpu = gpu + 0.3, cpu + 2 + 0.15 * min(self.arrivals, step.requests)
+            self.arrivals = 0
+        self.was_drafting = is_drafting
+        cpu += 12 * (has_prefill and self.random.random() < 0.04)
+        return gpu, cpu * self.random.lognormvariate(0, 0.08)
+
+
 MACHINES = {"dense": dense, "moe": moe, "slow GPU": slow_gpu}
 WITH_WHOLE_GRAPHS = {"whole graphs": whole_graphs, "slow CPU": slow_cpu, "H100": h100}
 WITH_WHOLE_GRAPHS["H100, MoE"] = h100_moe
@@ -69,6 +100,7 @@ TRAFFIC = {  # the acceptance length at each size
     "chat": [1, 1.65, 2.3, 2.9, 3.4, 3.8, 4.1],
     "guessing": [1, 1.3, 1.55, 1.8, 2.05, 2.3, 2.5],
     "weak": [1, 1.3, 1.62, 1.92, 2.2, 2.4, 2.6],
+    "sampled": [1, 1.56, 1.95, 2.25, 2.5, 2.7, 2.85],
     "useless": [1] * 7,
 }
 
@@ -85,11 +117,11 @@ def roughly_timed(gpu, seed):
 
 
 class Service:
-    def __init__(self, machine, seed=0, pinned=None):
+    def __init__(self, machine, seed=0, pinned=None, profile=None):
         self.machine, self.pinned = (MACHINES | WITH_WHOLE_GRAPHS)[machine], pinned
         graphs = GRAPHS._replace(mixed=GRAPHS.decode) if machine in WITH_WHOLE_GRAPHS else GRAPHS
         self.random = random.Random(seed)
-        profile = roughly_timed(lambda step: self.machine(step)[0], seed)
+        profile = profile or roughly_timed(lambda step: self.machine(step)[0], seed)
         self.regimes = Regimes(lambda: Budget(SIZES, graphs, profile, graphs.decode))
         self.rivals = 0  # other processes that take turns on the GPU
         self.with_grammars = 0  # the share of the requests

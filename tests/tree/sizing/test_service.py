@@ -8,7 +8,7 @@ import pytest
 
 from graft.experimental.tree.sizing.costs import Costs, Graphs, Step
 from graft.experimental.tree.sizing.profile import Profile
-from tests.tree.sizing.service import SIZES, Service
+from tests.tree.sizing.service import BUSY_H100, SIZES, BusyH100, Service
 
 QUIET, BUSY, CHATTING = (1, "copying"), (64, "guessing"), (8, "chat")
 
@@ -134,6 +134,30 @@ def test_it_follows_loads_that_ramp_up_after_a_slow_start_and_through_stalls():
         speeds, estimates = zip(*(each.run(3, users, traffic) for each in services), strict=True)
         assert statistics.mean(speeds) > 0.96 * max(pinned("H100", users, traffic))
         assert min(estimates) > 0
+
+
+def test_it_stops_drafting_when_a_load_ramps_up_past_the_last_tree_that_pays():
+    """Where a winning trial of 0 nodes still ended after 8 steps, one ramp in ten got 0.87."""
+
+    def busy(seed, nodes=None):
+        service = Service("H100", seed, nodes, BUSY_H100)
+        service.machine, service.stalls = BusyH100(seed), 0.002
+        return service
+
+    def after_a_ramp(service):
+        service.ramp(1, 128, "sampled")
+        service.run(1, 128, "sampled")
+        speed = service.run(5, 128, "sampled")[0]
+        for users in (64, 32, 16, 2):
+            del service.left[users:]
+            service.run(0.35, users, "sampled")
+        return speed
+
+    plain, drafted = (after_a_ramp(busy(1, nodes)) for nodes in (0, 1))
+    speeds = [after_a_ramp(each) for each in map(busy, range(20)) for _ in range(3)]
+    assert drafted < 0.9 * plain
+    assert statistics.mean(speeds) > 0.985 * plain
+    assert sum(speed < 0.9 * plain for speed in speeds) <= 2
 
 
 def test_what_it_has_not_seen_stays_plausible_however_often_the_steps_change():
