@@ -4,7 +4,7 @@ import re
 
 _FLAG = r"--[a-z][a-z-]+"
 _ADDS = re.compile(
-    rf"\b(?:[Gg]ive|Use) ({_FLAG}(?: (?:{_FLAG}|\d+|auto|path|best-first|b?float16))*)"
+    rf"\b(?:[Gg]ive|Use) ({_FLAG}(?: (?:{_FLAG}|\d+|auto|path|best-first|b?float16|fp8\w*))*)"
 )
 _DROPS = re.compile(rf"\b(?:[Ll]eave out|Serve without) ({_FLAG})")
 _NAMES = re.compile(rf"work with [^.]*?({_FLAG})[^.]*\. Serve without that")

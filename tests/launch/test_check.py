@@ -35,6 +35,15 @@ ATTENTION = [
     ("B200", "FLASHINFER", "FLASH_ATTN"),
     (f"RTX-5090 {FP8_KV}", "FLASHINFER", "TRITON_ATTN"),
 ]
+BY_PLACE = "FLASHINFER_MLA_SPARSE_SM90"  # counts a row's keys as if the rows were a chain
+# The model and flags, and what they get.
+SPARSE_ATTENTION = {
+    "glm-flash --tree path": BY_PLACE,
+    "glm-flash --tree best-first": "FLASH_ATTN_MLA_SPARSE",
+    "glm-flash --tree best-first --kv-cache-dtype fp8_ds_mla": "FLASHMLA_SPARSE",
+    "glm-flash --tree best-first --gpu B200": "FLASHINFER_MLA_SPARSE",
+    "sparse --tree best-first": "FLASH_ATTN_MLA_SPARSE",
+}
 EXPERTS = ["A100", "L4", "H100", "B200", "RTX-5090"]
 REFUSED = {
     "dense --tree best-first --attention-backend FLEX_ATTENTION": "Leave out --attention-b",
@@ -47,6 +56,8 @@ REFUSED = {
     "pooled --tree best-first": "the sparse attention of DeepseekV4ForCausalLM",
     "latent --tree best-first --enable-lora": "LoRA on a model with MLA",
     "sparse --stable-topk -tp 2 -dcp 2": "does not cover decode context parallelism",
+    f"sparse --tree best-first --attention-backend {BY_PLACE}": "Leave out --attention-b",
+    f"glm-flash --tree best-first {FP8_KV}": "Give --kv-cache-dtype fp8_ds_mla",
     "dense --tree star": "Give --drafter",
     "delta --tree best-first --pipeline-parallel-size 2": (
         "with --pipeline-parallel-size on a hybrid"
@@ -139,6 +150,7 @@ AUTO = {
     "dense --tree auto": None,
     "delta --tree auto --drafter delta-dflash": None,
     "sparse --tree auto": None,
+    f"sparse --tree auto --attention-backend {BY_PLACE}": f"the {BY_PLACE} attention",
     "kda --tree auto": None,
     "glm-flash --tree auto": "One path, but --tree best-first works too",
     "pooled --tree auto": "the sparse attention of DeepseekV4ForCausalLM",
@@ -170,6 +182,7 @@ def found(tmp_path_factory):
         ),
         *(f"moe --drafter moe-dflash --trunc 0.3 --gpu {gpu}" for gpu in EXPERTS),
         *(f"{name} --drafter {name}-drafter" for name in FAMILIES),
+        *SPARSE_ATTENTION,
         *REFUSED,
         *WRONG,
         *TOO_LARGE,
@@ -200,6 +213,13 @@ def test_trees_get_an_attention_backend_that_they_run_on(found, gpu, stock, ours
     plain, tree = found[f"dense --gpu {gpu}"], found[f"dense --gpu {gpu} --tree best-first"]
     assert (plain["backends"]["attention"], tree["backends"]["attention"]) == ([stock], [ours])
     assert tree["code"] == 0
+
+
+@pytest.mark.parametrize("line", SPARSE_ATTENTION)
+def test_side_branches_get_a_sparse_backend_that_reads_each_rows_own_keys(found, line):
+    assert found[line]["code"] == 0
+    assert SPARSE_ATTENTION[line] in found[line]["backends"]["attention"]
+    assert (BY_PLACE in found[line]["backends"]["attention"]) == ("path" in line)
 
 
 @pytest.mark.parametrize("gpu", EXPERTS)

@@ -66,7 +66,7 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
         f"FlashInfer in this set-up{_UNTRIED}": _has_untried_flashinfer(config),
         "ALiBi": model.uses_alibi,
         "heads wider than 512": head_size > 512 and not is_latent,
-        f"the attention backend {', '.join(others)}": others and not is_latent,
+        f"the attention backend {', '.join(others)}": others and (is_sparse or not is_latent),
         "MLA with a sliding window": is_latent and model.get_sliding_window(),
         "LoRA on a model with MLA": config.lora_config and is_latent and not is_sparse,
         "LoRA on short convolutions": config.lora_config and hasattr(text, "conv_L_cache"),

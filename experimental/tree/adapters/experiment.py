@@ -26,7 +26,17 @@ class TreeExperiment(Experiment):
     switch = "tree"
     default = "best-first"
     title = "trees"
-    attention_backends: ClassVar[tuple[str, ...]] = ("FLASH_ATTN", "TRITON_ATTN")
+    attention_backends: ClassVar[tuple[str, ...]] = (
+        "FLASH_ATTN",
+        "TRITON_ATTN",
+        # These count a row's keys from its own list. FLASHINFER_MLA_SPARSE_SM90 goes by the row's
+        # place in a chain, and so would drop or repeat keys on a side branch.
+        "FLASH_ATTN_MLA_SPARSE",
+        "FLASH_ATTN_MLA_SPARSE_FA4",
+        "FLASHINFER_MLA_SPARSE",
+        "FLASHINFER_MLA_SPARSE_SM120",
+        "FLASHMLA_SPARSE",
+    )
     needs_draft_states = False
     counters = OUTCOMES | VERIFIED_STEPS | PAYOFF
     run_time_settings = (

@@ -10,7 +10,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
+
+from graft.errors import GraftError
 
 from ...experiment import EXPERIMENT
 
@@ -26,6 +29,18 @@ RARE_KV_DTYPES = ("fp8_e5m2", "fp8_per_token_head", "int8_per_token_head")  # ML
 def can_run_on(backend: str) -> bool:
     """A model whose values have another size than its keys picks a variant of a backend."""
     return backend.removesuffix("_DIFFKV") in (*EXPERIMENT.attention_backends, FLASHINFER)
+
+
+def check_backend(backend: str, last_remedy: str) -> None:
+    """`last_remedy` is for when the user named no backend, and graft found none that would do."""
+    if can_run_on(backend):
+        return
+    asked, remedy = get_current_vllm_config().attention_config, last_remedy
+    if asked.backend_per_kind:
+        remedy = "Take backend_per_kind out of --attention-config."
+    elif asked.backend:
+        remedy = "Leave out --attention-backend, and graft picks one that they run on."
+    raise GraftError(f"Trees cannot run on the {backend} attention backend. {remedy}")
 
 
 def backends_asked_for(config: VllmConfig) -> set[str]:

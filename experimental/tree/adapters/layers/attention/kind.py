@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 
 from graft.engine.state import LayerState
@@ -29,7 +28,7 @@ from ....layers.rows import TreeRows
 from ....trees import Trees
 from .. import ONE_PATH, OR_ONE_PATH
 from ..per_pass import PerPass
-from .formats import KV_DTYPES, RARE_KV_DTYPES, cache_dtype_of, can_run_on, is_on_flashinfer
+from .formats import KV_DTYPES, RARE_KV_DTYPES, cache_dtype_of, check_backend, is_on_flashinfer
 from .rest import metadata_after, metadata_beside
 
 _BACKENDS = (HopperBackend, TritonBackend)  # a layer gets the first that supports it
@@ -62,14 +61,7 @@ class TreeAttention(LayerKind):
                 f"Trees do not work with a KV cache in {layer.kv_cache_dtype}. Serve without that, "
                 f"{OR_ONE_PATH}"
             )
-        if not can_run_on(backend := layer.attn_backend.get_name()):
-            asked = get_current_vllm_config().attention_config
-            remedy = ONE_PATH  # graft found no backend that would do
-            if asked.backend_per_kind:
-                remedy = "Take backend_per_kind out of --attention-config."
-            elif asked.backend:
-                remedy = "Leave out --attention-backend, and graft picks one that they run on."
-            raise GraftError(f"Trees cannot run on the {backend} attention backend. {remedy}")
+        check_backend(layer.attn_backend.get_name(), ONE_PATH)
 
     def join(self, layers: list[tuple[Attention, int]]) -> None:
         for layer, _ in layers:

@@ -6,6 +6,7 @@ Uses vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadata
 Uses vllm.model_executor.layers.attention.sparse_mla_attention.SparseMLACommonMetadataBuilder
 Mirrors vllm.model_executor.layers.sparse_attn_indexer.sparse_attn_indexer
 Mirrors vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder._prepare_decode_tensors
+Mirrors vllm.model_executor.layers.attention.sparse_mla_attention.SparseMLACommonImpl.forward_mqa
 Mirrors vllm.models.deepseek_v32.common.kernels._fp8_quant_and_cache_write
 """  # noqa: E501
 
@@ -28,6 +29,7 @@ from ....layers.attention.cache import CacheTable
 from ....layers.sparse import select_on_paths
 from ...config import shape_of
 from .. import OR_ONE_PATH
+from ..attention.formats import check_backend
 
 _SCALE_BYTES = 4  # of each token in the indexer's cache
 _REFUSAL = f"Trees do not work with {{}}. Serve without that, {OR_ONE_PATH}"
@@ -40,6 +42,12 @@ class TreeSparseAttention(LayerKind):
             return bool(layer.use_sparse)
         # By name, since their modules are slow to import. Subclasses compress or mix their tokens.
         return type(layer).__name__ in ("DeepseekV32Attention", "DeepseekV32IndexerCache")
+
+    @staticmethod
+    def check(layer: Any) -> None:
+        if isinstance(layer, MLAAttention):
+            remedy = f"Give --kv-cache-dtype fp8_ds_mla, {OR_ONE_PATH}"
+            check_backend(layer.get_attn_backend().get_name(), remedy)
 
     @staticmethod
     def prepare(layer: Any, config: VllmConfig) -> None:
