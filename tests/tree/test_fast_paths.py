@@ -1,5 +1,6 @@
 """With default flags, each fast path is really taken. None of them would say that it is off."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -9,8 +10,17 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from graft.experimental.tree.builders import tuned
 from graft.experimental.tree.sizing.budget import Budget
-from tests.engines import NEAR_TIE, engine, first_difference_gaps, greedy, random_prompts
-from tests.replays import default_mode
+from tests.engines import (
+    NEAR_TIE,
+    assert_same_logprobs,
+    engine,
+    first_difference_gaps,
+    greedy,
+    random_prompts,
+    runner_of,
+)
+from tests.probe import trees_of
+from tests.replays import default_mode, replayed_graphs
 from tests.tree.traffic import constrained
 
 DEFAULT = {"tree": "best-first"}
@@ -47,6 +57,32 @@ def test_the_short_cuts_of_a_step_run(models, monkeypatch):
         run = tree.generate(prompts, params)
     assert run.counts["ragged_steps"] > 0 and hints.called
     assert min(depth for (*_, depth), _ in shallow.call_args_list) == 2
+
+
+@pytest.mark.emulated
+def test_steps_with_no_trees_take_their_own_graphs_planned_for_the_longest_request(
+    models, monkeypatch
+):
+    monkeypatch.setattr("graft.experimental.tree.adapters.graphs._MOST_EQUAL", 2)
+    sizes = itertools.cycle([0] * 4 + [3] * 2)
+    monkeypatch.setattr(Budget, "choose", lambda *unused: next(sizes))
+    prompts, params = random_prompts(3, 9, 1, 20, 7, 12), greedy(12, logprobs=3)
+    with engine(models.dense) as plain:
+        expected = plain.generate(prompts, params)
+    setup = (models.dense, models.dflash, None, DEFAULT | {"max_nodes": 3})
+    with replayed_graphs(CUDAGraphMode.FULL_AND_PIECEWISE), engine(*setup, max_num_seqs=4) as tree:
+        runner, planned = runner_of(tree), []
+        manager, replay = runner.cudagraph_manager, runner.cudagraph_manager.run_fullgraph
+
+        def noted(graph):
+            if graph in manager.plain_twins.values():
+                planned.append(trees_of(runner).repeats.last.max_query_len == graph.num_tokens)
+            return replay(graph)
+
+        manager.run_fullgraph = noted
+        run = tree.generate(prompts, params)
+    assert_same_logprobs(run, expected)
+    assert len(planned) > 3 and all(planned) and run.counts["tree_steps"] > 0
 
 
 @pytest.mark.gpu
