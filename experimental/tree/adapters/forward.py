@@ -107,8 +107,9 @@ class TreeForward(StepHooks):
             return num_tokens
         return num_tokens - int(num_drafts.sum()) + self.layout.num_nodes
 
-    def see_graph(self, is_shared: bool) -> None:
+    def see_graph(self, is_shared: bool, captured_rows: int | None) -> None:
         self.layout = self.layout._replace(is_on_device=is_shared)
+        self.captured_rows = captured_rows
 
     def see_batch(
         self, batch: InputBatch, slot_mappings: Tensor, settings: Settings | None

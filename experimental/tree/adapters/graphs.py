@@ -196,8 +196,6 @@ class _TreeGraphs(CudaGraphManager):
             # short requests would take gigabytes for their states, which no profile has counted.
             rows = cdiv(tokens, requests)
             return Layout(requests, requests, tokens, rows) if 1 < rows <= size else NO_TREES
-        if isinstance(graph, _NoTrees):
-            return NO_TREES
         if _is_shared(graph):
             is_twin = graph.max_query_len is not None
             return Layout(
@@ -222,8 +220,8 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
 
     def _add_twins(self) -> None:
         graphs, size = self._capture_descs.get(CUDAGraphMode.FULL, []), self.forward.trees.size
-        # vLLM's recurrent kernels take no mixed batch in a graph.
         is_busy = self.max_num_reqs > _MOST_EQUAL
+        # vLLM's recurrent kernels take no mixed batch in a graph.
         has_plain = is_busy and not is_recurrent(self.vllm_config.model_config)
         for graph in filter(_is_shared, graphs):
             if _has_twin(graph.num_tokens) and graph.num_tokens <= graph.num_reqs * size:
@@ -246,8 +244,8 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
         layout = self.forward.layout
         if not (self.forward.is_timing or (layout.num_trees and layout.is_mixed)):
             graph = (self.twins if layout.num_trees else self.plain_twins).get(graph, graph)
-        self.forward.see_graph(_is_shared(graph))
-        self.forward.captured_rows = graph.num_tokens if isinstance(graph, _NoTrees) else None
+        captured_rows = graph.num_tokens if isinstance(graph, _NoTrees) else None
+        self.forward.see_graph(_is_shared(graph), captured_rows)
         if self.forward.is_timing:
             self.forward.layout = self.layout_of(graph)
         return graph

@@ -137,7 +137,7 @@ def test_it_follows_loads_that_ramp_up_after_a_slow_start_and_through_stalls():
 
 
 def test_it_stops_drafting_when_a_load_ramps_up_past_the_last_tree_that_pays():
-    """Where a winning trial of 0 nodes still ended after 8 steps, one ramp in ten got 0.87."""
+    """Where a winning trial of 0 nodes still ended after 8 steps, one ramp in ten got 0.88."""
 
     def busy(seed, nodes=None):
         service = Service("H100", seed, nodes, BUSY_H100)
