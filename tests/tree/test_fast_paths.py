@@ -60,7 +60,7 @@ def test_the_short_cuts_of_a_step_run(models, monkeypatch):
 
 
 @pytest.mark.emulated
-def test_steps_with_no_trees_take_their_own_graphs_planned_for_the_longest_request(
+def test_graphs_of_any_batch_are_planned_for_the_longest_request_with_trees_or_without(
     models, monkeypatch
 ):
     monkeypatch.setattr("graft.experimental.tree.adapters.graphs._MOST_EQUAL", 2)
@@ -71,18 +71,20 @@ def test_steps_with_no_trees_take_their_own_graphs_planned_for_the_longest_reque
         expected = plain.generate(prompts, params)
     setup = (models.dense, models.dflash, None, DEFAULT | {"max_nodes": 3})
     with replayed_graphs(CUDAGraphMode.FULL_AND_PIECEWISE), engine(*setup, max_num_seqs=4) as tree:
-        runner, planned = runner_of(tree), []
+        runner, planned = runner_of(tree), {False: [], True: []}
         manager, replay = runner.cudagraph_manager, runner.cudagraph_manager.run_fullgraph
 
         def noted(graph):
-            if graph in manager.plain_twins.values():
-                planned.append(trees_of(runner).repeats.last.max_query_len == graph.num_tokens)
+            if graph.uniform_token_count is None:
+                rows = trees_of(runner).repeats.last.max_query_len
+                planned[graph in manager.plain_twins.values()].append(rows == graph.num_tokens)
             return replay(graph)
 
         manager.run_fullgraph = noted
         run = tree.generate(prompts, params)
     assert_same_logprobs(run, expected)
-    assert len(planned) > 3 and all(planned) and run.counts["tree_steps"] > 0
+    assert len(planned[True]) > 3 and set(planned[True]) == set(planned[False]) == {True}
+    assert run.counts["tree_steps"] > 0
 
 
 @pytest.mark.gpu

@@ -116,7 +116,7 @@ class TreeForward(StepHooks):
     ) -> None:
         layout, requests = self.layout, self.runner.req_states
         assert batch.query_start_loc_np[layout.num_trees] == layout.num_tokens, "trees come first"
-        # FlashAttention's plan must have the tiles of the kernel that was captured.
+        # FlashAttention's plan, the drafter's too, must suit the kernel that was captured.
         batch.max_query_len = self.captured_rows or batch.max_query_len
         if layout.num_trees:  # a dead row loses its KV slot, into which an accepted node may move
             self.slot_mappings[:, : layout.num_tokens] = slot_mappings[:, : layout.num_tokens]

@@ -244,8 +244,7 @@ class TargetGraphs(ModelCudaGraphManager, _TreeGraphs):
         layout = self.forward.layout
         if not (self.forward.is_timing or (layout.num_trees and layout.is_mixed)):
             graph = (self.twins if layout.num_trees else self.plain_twins).get(graph, graph)
-        captured_rows = graph.num_tokens if isinstance(graph, _NoTrees) else None
-        self.forward.see_graph(_is_shared(graph), captured_rows)
+        self.forward.see_graph(_is_shared(graph), graph.num_tokens if _is_open(graph) else None)
         if self.forward.is_timing:
             self.forward.layout = self.layout_of(graph)
         return graph
@@ -273,10 +272,14 @@ class FirstPassGraphs(SpeculatorCudaGraphManager, _TreeGraphs):
         super().__init__(config, device, mode, lengths)
 
 
+def _is_open(graph: BatchExecutionDescriptor) -> bool:
+    """An open graph is whole, and its requests may have any numbers of rows."""
+    return bool(graph.cg_mode == CUDAGraphMode.FULL) and graph.uniform_token_count is None
+
+
 def _is_shared(graph: BatchExecutionDescriptor) -> bool:
     """A shared graph serves any batch of up to its tokens, with trees or without."""
-    is_whole = graph.cg_mode == CUDAGraphMode.FULL and not isinstance(graph, _NoTrees)
-    return is_whole and graph.uniform_token_count is None
+    return _is_open(graph) and not isinstance(graph, _NoTrees)
 
 
 def _has_twin(tokens: int) -> bool:
