@@ -25,7 +25,6 @@ ROOT = Path(__file__).parent.parent
 LIST, PAGE = "experimental/tree/adapters/architectures.json", "docs/reference/architectures.md"
 _FLAGS = ["--language-model-only", "--skip-tokenizer-init", "--max-model-len", "auto"]
 _POOLING = "pooling"  # which generates nothing, and is left out
-_POOLS = "a pooled indexer, on which `--tree best-first` works too"
 _SECONDS = 120  # for one architecture
 _OPENING = """\
 # Architectures
@@ -71,10 +70,7 @@ def _verdict(architecture: str, model: str) -> tuple[str, str] | None:
     if stock.config.model_config.is_hybrid and len(stock.backends["attention"]) < 2:
         return None  # this config has left a kind of layer out
     if (whole := attempt(Settings(tree="best-first"))).passes:
-        from graft.experimental.tree.adapters.layers.pooled import has_pools
-
-        is_held_back = has_pools(whole.config.model_config)
-        return ("path", _POOLS) if is_held_back else ("best-first", "")
+        return "best-first", ""
     path = attempt(Settings(tree="path"))
     refusal = (whole if path.passes else path).refusal
     if refusal is None:

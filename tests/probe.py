@@ -40,6 +40,13 @@ class Probe:
             else:
                 weight.data.fill_(0 if "bias" in name else 1)
 
+    def amplify_latent_attention(self, gain):
+        """Otherwise a wrong key moves a logprob less than rounding does."""
+        torch.manual_seed(0)
+        for layer in self.model_runner.model.modules():
+            if all(hasattr(layer, name) for name in ("q_b_proj", "kv_b_proj", "o_proj")):
+                layer.o_proj.weight.data.normal_(0, 0.02 * gain)
+
     def spread_drafter_weights(self):
         runner = self.model_runner
         if runner.speculator is None:  # on an earlier stage of a pipeline

@@ -1,7 +1,5 @@
 """Identical requests to a sparse-attention model with random weights."""
 
-import contextlib
-
 import pytest
 from vllm.platforms import current_platform
 
@@ -11,9 +9,9 @@ from scripts.lib.shapes import (
     DEEPSEEK_V41,
     GLM_5_3_FLASH_RANK,
     SPARSE_MLA,
-    write_config,
 )
-from tests.engines import engine, greedy
+from tests.engines import greedy
+from tests.sparse_engines import sparse_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -22,31 +20,6 @@ each_family = pytest.mark.parametrize(
     [SPARSE_MLA | {"num_nextn_predict_layers": 1}, GLM_5_3_FLASH_RANK],
     ids=["deepseek-v3.2", "glm-5.3-flash"],
 )
-
-
-@pytest.fixture
-def sparse_engine(tmp_path, monkeypatch):
-    """It starts a config on random weights. With `drafts`, the model's MTP head is the drafter."""
-    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")
-
-    @contextlib.contextmanager
-    def start(config, drafts=False, **arguments):
-        model = write_config(tmp_path, config)
-        with engine(
-            model,
-            model if drafts else None,
-            language_model_only=True,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            enable_prefix_caching=False,
-            max_num_seqs=2,
-            kv_cache_memory_bytes=1 << 30,
-            **arguments,
-        ) as sparse:
-            sparse.llm.collective_rpc("spread_weights")
-            yield sparse
-
-    return start
 
 
 def prompt_of(context):
@@ -68,9 +41,10 @@ def twenty_answers(started, context):
 )
 @each_family
 def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
-    sparse_engine, stable, eager, config
+    tmp_path, stable, eager, config
 ):
     with sparse_engine(
+        tmp_path,
         config,
         settings={"stable_topk": stable},
         enforce_eager=eager,
@@ -85,9 +59,10 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
 
 
 @each_family
-def test_twenty_runs_give_one_output_with_trees_and_truncation_too(sparse_engine, config):
+def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, config):
     settings = {"tree": "star", "nodes": 15, "scores": "drafter", "trunc": 0, "live": 11}
     with sparse_engine(
+        tmp_path,
         config,
         drafts=True,
         settings=settings | {"stable_topk": True},
@@ -118,25 +93,20 @@ def minimax():
     return config
 
 
-# Warming up would compile the hyper-connections for every batch size, which takes minutes.
-NO_WARM_UP = {"enable_jit_warmup": False, "enable_flashinfer_autotune": False}
-
-
 @pytest.mark.parametrize(
-    ("config", "kernels"),
+    "config",
     [
-        pytest.param(lambda: unquantized(DEEPSEEK_V4), NO_WARM_UP, id="deepseek-v4.0"),
-        pytest.param(lambda: unquantized(DEEPSEEK_V41), NO_WARM_UP, id="deepseek-v4.1"),
-        pytest.param(qwen, {}, id="qwen3.8"),
-        pytest.param(minimax, {}, id="minimax-m3"),
+        pytest.param(lambda: unquantized(DEEPSEEK_V4), id="deepseek-v4.0"),
+        pytest.param(lambda: unquantized(DEEPSEEK_V41), id="deepseek-v4.1"),
+        pytest.param(qwen, id="qwen3.8"),
+        pytest.param(minimax, id="minimax-m3"),
     ],
 )
-def test_twenty_runs_are_bit_identical_in_the_other_families(sparse_engine, config, kernels):
+def test_twenty_runs_are_bit_identical_in_the_other_families(tmp_path, config):
     with sparse_engine(
+        tmp_path,
         config(),
         settings={"stable_topk": True},
-        moe_backend="triton",
-        kernel_config=kernels,
         max_model_len=21000,
         max_num_batched_tokens=4096,
     ) as sparse:

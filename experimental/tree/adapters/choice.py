@@ -16,7 +16,7 @@ from vllm.platforms import current_platform
 from ..shape import PATH
 from .layers.attention import formats
 from .layers.pooled import has_pools
-from .support import Conditions, model_needs_path, options_need_path
+from .support import Conditions, drafter_needs_path, model_needs_path, options_need_path
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,22 +25,36 @@ logger = init_logger("vllm.graft.tree")
 
 ARCHITECTURES = Path(__file__).with_name("architectures.json")
 _UNTRIED = ", unless --tree best-first asks for them"  # side branches not yet proven on a GPU
+_PLAIN_FP8 = ("fp8", "fp8_e4m3")
 
 
 def choose_tree(config: VllmConfig) -> str:
-    conditions = model_needs_path(config) | _layers_need_path(config)
-    for each, _ in options_need_path(config):
-        conditions |= each
-    architecture = config.model_config.architecture
+    conditions = _target_needs_path(config) | drafter_needs_path(config)
     if reasons := [name for name, holds in conditions.items() if holds]:
         why = f"side branches do not work with {'; '.join(reasons)}"
-    elif architecture not in json.loads(ARCHITECTURES.read_text()):
-        why = f"the layers of {architecture} are not known to run side branches"
+    elif not _is_listed(config):
+        why = f"the layers of {config.model_config.architecture} are not known to run side branches"
     else:
         logger.info("graft: --tree auto is best-first, since these layers run side branches.")
         return "best-first"
     logger.info("graft: --tree auto is one path, since %s.", why)
     return PATH
+
+
+def takes_whole_trees(config: VllmConfig) -> bool:
+    """With a drafter that has an adapter, `auto` would give this target side branches."""
+    return _is_listed(config) and not any(_target_needs_path(config).values())
+
+
+def _is_listed(config: VllmConfig) -> bool:
+    return config.model_config.architecture in json.loads(ARCHITECTURES.read_text())
+
+
+def _target_needs_path(config: VllmConfig) -> Conditions:
+    conditions = model_needs_path(config) | _layers_need_path(config)
+    for each, _ in options_need_path(config):
+        conditions |= each
+    return conditions
 
 
 def _has_untried_flashinfer(config: VllmConfig) -> bool:
@@ -59,9 +73,15 @@ def _layers_need_path(config: VllmConfig) -> Conditions:
     others = sorted(
         each for each in formats.backends_asked_for(config) if not formats.can_run_on(each)
     )
+    is_hopper = current_platform.is_device_capability_family(90)
+    is_other_gpu = current_platform.is_cuda_alike() and not is_hopper
     return {
         "block-sparse attention": hasattr(text, "index_topk_blocks"),
-        f"a pooled indexer{_UNTRIED}": has_pools(model),
+        f"a pooled indexer on this GPU{_UNTRIED}": has_pools(model) and is_other_gpu,
+        # Only FLASHINFER_MLA_SPARSE_SM90 has that format for it.
+        "a pooled indexer with a plain fp8 cache on Hopper": (
+            has_pools(model) and is_hopper and config.cache_config.cache_dtype in _PLAIN_FP8
+        ),
         f"--pipeline-parallel-size{_UNTRIED}": config.parallel_config.pipeline_parallel_size > 1,
         f"FlashInfer in this set-up{_UNTRIED}": _has_untried_flashinfer(config),
         "ALiBi": model.uses_alibi,

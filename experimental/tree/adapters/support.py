@@ -99,6 +99,7 @@ def check_config(config: VllmConfig, is_path: bool) -> None:
             "--no-async-scheduling, or --pipeline-parallel-size."
         )
     if not is_path:
+        _refuse(drafter_needs_path(config), f"Use a DFlash, EAGLE or MTP drafter, {OR_ONE_PATH}")
         for conditions, remedy in options_need_path(config):
             _refuse(conditions, f"{remedy}, {OR_ONE_PATH}")
 
@@ -116,12 +117,16 @@ def model_needs_path(config: VllmConfig) -> Conditions:
     }
 
 
+def drafter_needs_path(config: VllmConfig) -> Conditions:
+    reason = config.speculative_config and why_no_adapter(config.speculative_config)
+    return {reason: True} if reason else {}
+
+
 def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
     """These choices rule side branches out. Each group has the way to do without it."""
-    spec, model, cache = config.speculative_config, config.model_config, config.cache_config
+    model, cache = config.model_config, config.cache_config
     is_other = model.is_mm_prefix_lm and model.hf_config.model_type not in _GEMMAS
     images = {"bidirectional attention over images, other than Gemma-3's and Gemma-4's": is_other}
-    drafter = spec and why_no_adapter(spec)
     is_recurrent = recurrent.is_recurrent(model)
     has_stages = config.parallel_config.pipeline_parallel_size > 1
     has_transfers = config.kv_transfer_config or cache.kv_offloading_size is not None
@@ -149,7 +154,6 @@ def options_need_path(config: VllmConfig) -> list[tuple[Conditions, str]]:
     own = str(model.dtype).removeprefix("torch.")
     return [
         (images, "Give --language-model-only"),
-        ({drafter: drafter} if drafter else {}, "Use a DFlash, EAGLE or MTP drafter"),
         (options, "Serve without that"),
         (formats, f"Give --kv-cache-dtype {own if own in KV_DTYPES else 'auto'}"),
     ]

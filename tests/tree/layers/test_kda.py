@@ -112,7 +112,7 @@ def expected(models):
         return plain.generate(LONG, PARAMS)
 
 
-@pytest.mark.parametrize("tree", ["best-first", thorough("auto")])
+@pytest.mark.parametrize("tree", ["auto", thorough("path")])
 def test_glm_flash_runs_trees_truncation_and_the_stable_topk_with_its_own_head(
     models, expected, monkeypatch, tree
 ):
@@ -123,7 +123,7 @@ def test_glm_flash_runs_trees_truncation_and_the_stable_topk_with_its_own_head(
         run = started.generate(LONG, PARAMS)
     assert_same_logprobs(run, expected)
     assert 0 < run.verified_per_step < run.drafts_per_step and run.counts["accepted_tokens"] > 0
-    assert (run.counts["side_branches"] > 0) == (tree == "best-first")
+    assert (run.counts["side_branches"] > 0) == (tree == "auto")
 
 
 @pytest.mark.thorough
