@@ -231,6 +231,27 @@ def test_one_path_of_any_length_differs_only_at_near_ties(models, device, target
         assert "inputs" in path.llm.collective_rpc("captured_stages")[0]
 
 
+NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+
+
+@pytest.mark.parametrize("drafter", ["dflash", "eagle3", "ngram"])
+def test_one_path_takes_prefills_in_whole_graphs_by_default(models, drafter):
+    prompts, params = PROMPTS + SHORT, greedy(24, logprobs=8)
+    with engine(models.dense, enforce_eager=True) as plain:
+        reference = plain.generate(prompts, params)
+    options = COMPILED | {"max_num_batched_tokens": 512}
+    if drafter == "ngram":
+        drafter, options = None, options | {"speculative_config": NGRAM | {"prompt_lookup_min": 1}}
+    with engine_with(models, drafter, {"tree": "path", "max_nodes": 3}, 3, **options) as path:
+        for nodes in (3, 0, 1):
+            path.llm.reset_prefix_cache()
+            path.llm.collective_rpc("choose_nodes", args=(nodes,))
+            run = path.generate(prompts, params)
+            assert max(first_difference_gaps(run, reference), default=0) <= NEAR_TIE
+            assert run.counts["mixed_replays"] == run.counts["mixed_steps"]
+            assert (run.counts["mixed_replays"] > 0) == (nodes > 0)
+
+
 @pytest.mark.parametrize("drafter", ["dflash", "standalone", None])
 def test_remembered_answers_take_fewer_steps_and_differ_only_at_near_ties(models, drafter):
     params, settings = greedy(48, logprobs=10), {"tree": "best-first", "nodes": 63}

@@ -27,7 +27,7 @@ from tests.engines import (
     with_settings,
 )
 from tests.probe import trees_of
-from tests.replays import replayed_graphs
+from tests.replays import default_mode, replayed_graphs
 
 pytestmark = pytest.mark.emulated
 
@@ -190,11 +190,30 @@ def test_each_length_replays_a_graph_of_its_own(models, monkeypatch):
         assert budget_of(path).costs.profile.target.sizes[:3] == (1, 2, 4)  # timed at boot
     assert_same_logprobs(run, unspeculated(models.dense))
     for manager in ("TargetGraphs", "FirstPassGraphs"):
-        assert {graph.uniform_token_count for name, graph in replays if name == manager} == {
-            1,
-            2,
-            8,
-        }
+        rows = {graph.uniform_token_count for name, graph in replays if name == manager}
+        assert rows == {1, 2, 8, None}  # the last takes the prefills
+
+
+@pytest.mark.parametrize(
+    ("target", "is_listed", "mode"),
+    [
+        ("dense", True, "FULL"),
+        ("dense", False, "FULL_AND_PIECEWISE"),
+        thorough("nemotron_h", True, "FULL_AND_PIECEWISE"),
+        thorough("latent_with_mtp", True, "FULL_AND_PIECEWISE"),
+    ],
+)
+def test_prefills_get_whole_graphs_only_on_layers_that_are_known_to_take_them(
+    models, monkeypatch, target, is_listed, mode
+):
+    monkeypatch.setattr(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False)
+    if not is_listed:
+        monkeypatch.setattr(choice, "_is_listed", lambda config: False)
+    with (
+        default_mode(CUDAGraphMode.FULL_AND_PIECEWISE),
+        engine(getattr(models, target), settings=PATH | {"nodes": 1}, max_num_seqs=2) as path,
+    ):
+        assert runner_of(path).cudagraph_manager.cudagraph_mode.name == mode
 
 
 def test_the_drafters_scores_give_its_chain_and_tuned_ones_accept_more(pairs):

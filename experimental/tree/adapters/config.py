@@ -190,7 +190,7 @@ def turn_chain_into_tree(config: VllmConfig, settings: Settings) -> None:
     if settings.drafter_window:
         give_window(spec, settings.drafter_window)
     is_open = is_runtime_default(config.compilation_config.cudagraph_mode)
-    may_share = is_open and not is_path and not ranks_step_together(config)
+    may_share = is_open and not ranks_step_together(config)
     shape = replace(shape, may_share_graphs=may_share, is_small_gpu=is_small_gpu(config))
     spec.speculator_options = (spec.speculator_options or {}) | {_SHAPE: asdict(shape)}
     spec.num_speculative_tokens = shape.nodes

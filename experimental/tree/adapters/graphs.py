@@ -41,6 +41,7 @@ from graft.engine.graph_limits import ranks_step_together
 from ..batch import NO_TREES, Layout
 from ..rounding import cdiv
 from ..sizing.sizer import room_for
+from .choice import takes_whole_trees
 from .config import shape_of
 from .layers.mla import prefills
 from .layers.recurrent.config import is_recurrent
@@ -72,8 +73,10 @@ def graph_support(runner: GPUModelRunner, stock: AttentionCGSupportInfo) -> Atte
 def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode:
     """The mode becomes FULL where the user left it open and every backend allows it."""
     is_default = resolved == CUDAGraphMode.FULL_AND_PIECEWISE
-    may_share = shape_of(runner.speculative_config).may_share_graphs
-    if not (is_default and may_share) or why_not_shared(runner):
+    shape = shape_of(runner.speculative_config)
+    if not (is_default and shape.may_share_graphs) or why_not_shared(runner):
+        return resolved
+    if shape.is_path and not takes_whole_trees(runner.vllm_config):  # it may never have run so
         return resolved
     if runner.model_config.use_mla and not prefills.are_fast(runner):
         return resolved
@@ -115,7 +118,9 @@ class _TreeGraphs(CudaGraphManager):
     def _add_decode_graphs(self) -> None:
         """In mode FULL, vLLM has no graphs for equal requests, which need fewer kernels."""
         mode, model = CUDAGraphMode.FULL, self.forward.runner.model_config
-        lengths = dict(self.decode_max_reqs) if model.use_mla else fewer(self.decode_max_reqs)
+        lengths = dict(self.decode_max_reqs)
+        if not (model.use_mla or self.forward.shape.is_path):
+            lengths = fewer(lengths)
         if is_recurrent(model):  # 0 nodes keep vLLM's own kernels
             lengths[min(lengths)] = self.decode_max_reqs[min(lengths)]
         equal = CudaGraphManager(
