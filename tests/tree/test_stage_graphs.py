@@ -11,13 +11,14 @@ from graft.experimental.tree import stage_graphs
 from graft.experimental.tree.adapters.drafters import dflash
 from graft.experimental.tree.sizing.budget import Budget
 from graft.experimental.tree.stage_graphs import StageGraphs
-from tests.engines import engine_with, random_prompts, runner_of, thorough
+from tests.engines import engine_with, greedy, random_prompts, runner_of, thorough
 from tests.probe import trees_of
 from tests.replays import replayed_graphs
 
 SETUPS = {
     "dflash": ("dense", "dflash", {"tree": "best-first", "max_nodes": 15}),
     "hybrid": ("qwen3_5_with_mtp", "qwen3_5_with_mtp", {"tree": "best-first", "max_nodes": 15}),
+    "pools": ("glm_flash_with_mtp", "glm_flash_with_mtp", {"tree": "auto", "max_nodes": 15}),
     "truncated star": ("moe", "dflash", {"tree": "star", "nodes": 6, "trunc": 0.1}),
     "branches": ("dense", "standalone", {"tree": "branches", "width": 2}),
 }
@@ -51,12 +52,12 @@ def test_a_replay_sees_each_new_requests_seed_settings_and_grammar(models, monke
     monkeypatch.setattr(dflash, "_FREE_ROWS", 1)
     monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # so that the same sketches collide
 
+    options = {"max_num_seqs": 2, "language_model_only": setup == "pools"}
+
     def serve(is_captured):
         with (
             replayed_graphs(),
-            engine_with(
-                models, drafter, settings, 3, getattr(models, target), max_num_seqs=2
-            ) as tree,
+            engine_with(models, drafter, settings, 3, getattr(models, target), **options) as tree,
         ):
             core = tree.llm.llm_engine.engine_core.engine_core
             core.scheduler.structured_output_manager.allowance.seconds = lambda: float("inf")
@@ -74,6 +75,15 @@ def test_a_replay_sees_each_new_requests_seed_settings_and_grammar(models, monke
     assert found == expected
     replayed = {name for (name, *_), graph in graphs.items() if graph.replays > 2}
     assert replayed == {"commit", "build"} | ({"choices"} if setup == "dflash" else set())
+
+
+@pytest.mark.emulated
+def test_the_stages_get_graphs_with_vllms_warm_up_turned_off(models):
+    options = {"max_num_seqs": 1, "kernel_config": {"enable_jit_warmup": False}}
+    settings = {"tree": "best-first", "nodes": 1}
+    with replayed_graphs(), engine_with(models, None, settings, **options) as tree:
+        tree.generate(random_prompts(3), greedy(10))
+        assert {"commit", "build"} <= set(tree.llm.collective_rpc("captured_stages")[0])
 
 
 def test_only_a_key_that_recurs_is_captured_and_the_oldest_graph_makes_room(monkeypatch):

@@ -39,7 +39,7 @@ from .grammar.worker import TreeSender
 from .graphs import FirstPassGraphs
 from .ranks import from_first_rank
 from .repeats import Repeats
-from .scheduler import RESULT
+from .scheduler import RESULT, is_planned
 from .shares import RowShares
 
 
@@ -70,6 +70,7 @@ class TreeRunner(TreeForward):
         self.may_overshoot = not self.shape.is_calibrated and (
             drafted is not None and drafted.get_vocab_size() > runner.vocab_size
         )
+        self.lacks_warm_up = not runner.vllm_config.kernel_config.enable_jit_warmup
         RunnerState.of(runner).survival = self.step.survival
         if isinstance(self.drafter, ChainTreeSpeculator):
             self.drafter.use_graphs(functools.partial(FirstPassGraphs, self))
@@ -84,14 +85,15 @@ class TreeRunner(TreeForward):
 
     def end_warm_up(self) -> None:
         self.step.builder.reset()
-        if self.runner.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
-            self.step.graphs.start(self.runner.device)
+        self._start_graphs()
 
     def new_weights(self) -> None:
         self.step.builder.forget()
 
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         super().begin_step(scheduled)
+        if self.lacks_warm_up and is_planned(scheduled):
+            self._start_graphs()
         self.drafter.begin_step(scheduled)
         self.clues = GrammarClues()
         if self.plan.idle_nodes is not None:
@@ -197,6 +199,11 @@ class TreeRunner(TreeForward):
 
     def send_drafts(self, batch: InputBatch, drafts: Tensor) -> Tensor:
         return drafts if self.shape.is_path else self.sender.with_parents(batch, drafts)
+
+    def _start_graphs(self) -> None:
+        self.lacks_warm_up = False
+        if self.runner.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+            self.step.graphs.start(self.runner.device)
 
     def _shares(self, layout: Layout) -> RowShares:
         starts = (self.runner.input_buffers.query_start_loc, self.cu_num_logits)

@@ -25,8 +25,12 @@ PLAN = RESULT = "tree"  # the keys in a step's notes, and in a worker's report
 _SAMPLE = 33  # requests that tell a large batch's regime
 
 
-def plan_of(step: SchedulerOutput) -> Plan:
+def is_planned(step: SchedulerOutput) -> bool:
     """The steps of vLLM's warm-up bypass the scheduler, and so come with no plan."""
+    return PLAN in StepState.of(step).notes
+
+
+def plan_of(step: SchedulerOutput) -> Plan:
     return StepState.of(step).notes.get(PLAN) or Plan(_nodes_of(step))
 
 
