@@ -159,14 +159,16 @@ kda:
   llm: {language_model_only: true}
   prepare: [scramble, draw_drafts]
   tokens: 48
-  together: 4
+  together: 6
   loads: [{batch: [1, 8], context: 6000}]
   engines:
-    stock chain of 7: {chain: &deep {num_speculative_tokens: 7}}
+    default chain of 7: {chain: &deep {num_speculative_tokens: 7}}
+    best chain of 7: {chain: *deep, llm: &flash {attention_backend: FLASH_ATTN_MLA_SPARSE}}
     7 nodes: {chain: *deep, graft: {tree: best-first, nodes: 7}}
-    stock chain of 15: {chain: &deeper {num_speculative_tokens: 15}}
+    default chain of 15: {chain: &deeper {num_speculative_tokens: 15}}
+    best chain of 15: {chain: *deeper, llm: *flash}
     15 nodes: {chain: *deeper, graft: {tree: best-first, nodes: 15}}
-  ratios: {7 nodes: stock chain of 7, 15 nodes: stock chain of 15}
+  ratios: {7 nodes: best chain of 7, 15 nodes: best chain of 15}
 
 eagle3: &branches
   title: "Branches with EAGLE-3: ms of drafting"
