@@ -23,7 +23,7 @@ builders:
     star: {graft: {tree: star, width: 4, nodes: 16}}
     branches: {graft: {tree: branches, width: 4, nodes: 16}}
     best-first: {graft: {tree: best-first, width: 4, nodes: 16}}
-one-path:
+one-path: &path
   title: "One path: tokens a step"
   method: >-
     All have 7 drafts, from the same drafter. `stock block` has probabilistic drafts and block
@@ -36,8 +36,17 @@ one-path:
   engines:
     one path: {graft: {tree: path, nodes: 7}}
     stock chain: {}
-    stock block: {chain: {draft_sample_method: probabilistic, rejection_sample_method: block}}
+    stock block: &block
+      chain: {draft_sample_method: probabilistic, rejection_sample_method: block}
   ratios: {one path: stock block}
+long-path:
+  <<: *path
+  title: "One path of 15: tokens a step"
+  method: Both have 15 drafts, from the same drafter. That is the most that one path has by default.
+  depth: 15
+  engines:
+    one path: {graft: {tree: path, nodes: 15}}
+    stock block: *block
 memory:
   title: "Memory: tokens a step"
   method: >-
