@@ -13,10 +13,12 @@ _OPTIONS = {
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
     "max_num_seqs": 2,
-    "moe_backend": "triton",  # FlashInfer's downloads its kernels
     "kv_cache_memory_bytes": 1 << 30,
-    # Warming up would compile the hyper-connections for every batch size, which takes minutes.
-    "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+}
+TRITON_MOE = {"moe_backend": "triton"}  # FlashInfer would download its kernels
+# Warming up would compile the hyper-connections for every batch size, which takes minutes.
+NO_WARM_UP = TRITON_MOE | {
+    "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False}
 }
 
 

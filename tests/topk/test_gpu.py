@@ -11,13 +11,13 @@ from scripts.lib.shapes import (
     SPARSE_MLA,
 )
 from tests.engines import greedy
-from tests.sparse_engines import sparse_engine
+from tests.sparse_engines import NO_WARM_UP, TRITON_MOE, sparse_engine
 
 pytestmark = pytest.mark.gpu
 
 each_family = pytest.mark.parametrize(
-    "config",
-    [SPARSE_MLA | {"num_nextn_predict_layers": 1}, GLM_5_3_FLASH_RANK],
+    ("config", "kernels"),
+    [(SPARSE_MLA | {"num_nextn_predict_layers": 1}, {}), (GLM_5_3_FLASH_RANK, NO_WARM_UP)],
     ids=["deepseek-v3.2", "glm-5.3-flash"],
 )
 
@@ -41,7 +41,7 @@ def twenty_answers(started, context):
 )
 @each_family
 def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
-    tmp_path, stable, eager, config
+    tmp_path, stable, eager, config, kernels
 ):
     with sparse_engine(
         tmp_path,
@@ -50,6 +50,7 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
         enforce_eager=eager,
         max_model_len=33000,
         max_num_batched_tokens=4096,
+        **kernels,
     ) as sparse:
         for context in (6000, 32000):
             answers, last = twenty_answers(sparse, context)
@@ -59,7 +60,7 @@ def test_twenty_runs_are_bit_identical_with_the_feature_and_only_with_it(
 
 
 @each_family
-def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, config):
+def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, config, kernels):
     settings = {"tree": "star", "nodes": 15, "scores": "drafter", "trunc": 0, "live": 11}
     with sparse_engine(
         tmp_path,
@@ -68,6 +69,7 @@ def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, con
         settings=settings | {"stable_topk": True},
         max_model_len=7000,
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        **kernels,
     ) as sparse:
         (answer,), last = twenty_answers(sparse, 6000)
     assert "nan" not in answer and last.counts["graph_replays"] > 0
@@ -94,21 +96,22 @@ def minimax():
 
 
 @pytest.mark.parametrize(
-    "config",
+    ("config", "kernels"),
     [
-        pytest.param(lambda: unquantized(DEEPSEEK_V4), id="deepseek-v4.0"),
-        pytest.param(lambda: unquantized(DEEPSEEK_V41), id="deepseek-v4.1"),
-        pytest.param(qwen, id="qwen3.8"),
-        pytest.param(minimax, id="minimax-m3"),
+        pytest.param(lambda: unquantized(DEEPSEEK_V4), NO_WARM_UP, id="deepseek-v4.0"),
+        pytest.param(lambda: unquantized(DEEPSEEK_V41), NO_WARM_UP, id="deepseek-v4.1"),
+        pytest.param(qwen, TRITON_MOE, id="qwen3.8"),
+        pytest.param(minimax, TRITON_MOE, id="minimax-m3"),
     ],
 )
-def test_twenty_runs_are_bit_identical_in_the_other_families(tmp_path, config):
+def test_twenty_runs_are_bit_identical_in_the_other_families(tmp_path, config, kernels):
     with sparse_engine(
         tmp_path,
         config(),
         settings={"stable_topk": True},
         max_model_len=21000,
         max_num_batched_tokens=4096,
+        **kernels,
     ) as sparse:
         for context in (20000, 6000):  # V4.1 also selects blocks of candidates past 16,384
             answers, last = twenty_answers(sparse, context)

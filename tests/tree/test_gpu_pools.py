@@ -11,7 +11,7 @@ from vllm import SamplingParams
 
 from scripts.lib.shapes import GLM_5_3_FLASH_RANK
 from tests.engines import random_prompts
-from tests.sparse_engines import sparse_engine
+from tests.sparse_engines import NO_WARM_UP, sparse_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -52,7 +52,7 @@ def mean_error(plain, prompts, run):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_unequal_trees_are_as_exact_as_plain_steps(tmp_path, setup):
-    both = SIZES | {"kv_cache_dtype": "fp8_ds_mla" if setup == "fp8" else "auto"}
+    both = NO_WARM_UP | SIZES | {"kv_cache_dtype": "fp8_ds_mla" if setup == "fp8" else "auto"}
     with sparse_engine(tmp_path, CONFIG, **SETUPS[setup], **both) as tree:
         tree.llm.collective_rpc("amplify_latent_attention", args=(GAIN,))
         tree.llm.collective_rpc("choose_nodes", args=(7,))
