@@ -216,6 +216,20 @@ def test_prefills_get_whole_graphs_only_on_layers_that_are_known_to_take_them(
         assert runner_of(path).cudagraph_manager.cudagraph_mode.name == mode
 
 
+@pytest.mark.thorough
+def test_a_draft_model_with_no_adapter_keeps_vllms_graphs(models, monkeypatch):
+    """Its first pass shares the target's metadata, and has graphs that pad in another way."""
+    monkeypatch.setattr(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False)
+    monkeypatch.setattr("graft.experimental.tree.adapters.config._method_for", lambda spec: None)
+    with (
+        default_mode(CUDAGraphMode.FULL_AND_PIECEWISE),
+        engine_with(models, "eagle3", {"tree": "auto"}, 3, max_num_seqs=2) as path,
+    ):
+        runner = runner_of(path)
+        assert isinstance(trees_of(runner).drafter, ForeignDrafter)
+        assert runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
+
+
 def test_the_drafters_scores_give_its_chain_and_tuned_ones_accept_more(pairs):
     target, drafter, prompts, _ = load_pair(pairs, "dense")
     lengths = []

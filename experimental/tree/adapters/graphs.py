@@ -42,7 +42,7 @@ from ..batch import NO_TREES, Layout
 from ..rounding import cdiv
 from ..sizing.sizer import room_for
 from .choice import takes_whole_trees
-from .config import shape_of
+from .config import shape_of, why_no_adapter
 from .layers.mla import prefills
 from .layers.recurrent.config import is_recurrent
 from .support import why_not_shared
@@ -78,11 +78,14 @@ def graph_mode(runner: GPUModelRunner, resolved: CUDAGraphMode) -> CUDAGraphMode
         return resolved
     if shape.is_path and not takes_whole_trees(runner.vllm_config):  # it may never have run so
         return resolved
+    drafter = runner.speculator
+    has_layers = isinstance(drafter, DraftModelSpeculator)
+    if has_layers and why_no_adapter(runner.speculative_config):  # it would not pad as we do
+        return resolved
     if runner.model_config.use_mla and not prefills.are_fast(runner):
         return resolved
     supports = [get_attn_cg_support(runner.attn_groups, runner.vllm_config)]
-    drafter = runner.speculator  # an MTP head's first pass takes the target's metadata
-    if isinstance(drafter, DraftModelSpeculator) and not isinstance(drafter, MTPSpeculator):
+    if has_layers and not isinstance(drafter, MTPSpeculator):  # which takes the target's metadata
         supports.append(drafter.attn_cg_support)
     if any(each.min_cg_support != AttentionCGSupport.ALWAYS for each in supports):
         return resolved
