@@ -24,6 +24,13 @@ from tests.models import VOCABULARY
 # 16 moves in steps of 0.0625.
 NEAR_TIE = 1e-4 if emulator.requested() else 0.13
 NO_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
+DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+NGRAM = {
+    "method": "ngram_gpu",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 2,
+}
 
 
 def thorough(*values):

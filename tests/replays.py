@@ -68,7 +68,11 @@ def default_mode(mode):
         get_global_graph_pool=staticmethod(lambda: None),
     )
     recorder = "graft.experimental.tree.stage_graphs.Recorder"
-    with platform, mock.patch(recorder, lambda device: SimpleNamespace(capture=Recorded)):
+    with (
+        platform,
+        mock.patch(recorder, lambda device: SimpleNamespace(capture=Recorded)),
+        mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
+    ):
         yield
 
 
@@ -108,7 +112,6 @@ def replayed_graphs(mode=CUDAGraphMode.FULL_DECODE_ONLY):
     with (
         default_mode(mode),
         mock.patch.multiple(boot_timing, time_graphs=time_unrecorded, _REPLAYS=1),
-        mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
         mock.patch.object(EmulatedWorker, "compile_or_warm_up_model", capture_all),
         mock.patch("graft.experimental.tree.adapters.drafters.backlog.Backlog.capture"),
         mock.patch("vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager.capture", capture),

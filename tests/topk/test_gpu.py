@@ -10,7 +10,7 @@ from scripts.lib.shapes import (
     GLM_5_3_FLASH_RANK,
     SPARSE_MLA,
 )
-from tests.engines import greedy
+from tests.engines import DECODE_GRAPHS, greedy
 from tests.sparse_engines import NO_WARM_UP, TRITON_MOE, sparse_engine
 
 pytestmark = pytest.mark.gpu
@@ -68,7 +68,7 @@ def test_twenty_runs_give_one_output_with_trees_and_truncation_too(tmp_path, con
         drafts=True,
         settings=settings | {"stable_topk": True},
         max_model_len=7000,
-        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        **DECODE_GRAPHS,
         **kernels,
     ) as sparse:
         (answer,), last = twenty_answers(sparse, 6000)

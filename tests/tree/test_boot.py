@@ -79,7 +79,6 @@ def gpu_start_up():
     nothing = dict.fromkeys(("empty_cache", "synchronize"), mock.DEFAULT)
     with (
         default_mode(CUDAGraphMode.FULL_AND_PIECEWISE),
-        mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
         mock.patch.object(graphs, "has_compiled_submodule", lambda model: True),
         mock.patch("vllm.v1.worker.gpu.model_runner.has_compiled_submodule", lambda model: True),
         mock.patch.object(graphs.CudaGraphManager, "capture", run_the_ends),

@@ -33,7 +33,6 @@ SHORT = random_prompts(*[2] * 50)  # enough for DFlash to leave out the deeper l
 def test_whole_graphs_are_chosen_unless_the_user_gave_a_mode(models, given):
     arguments = {"compilation_config": {"cudagraph_mode": given}} if given else {}
     with (
-        mock.patch.object(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False),
         default_mode(CUDAGraphMode.FULL_AND_PIECEWISE),
         engine(models.dense, models.dflash, None, DEFAULT, max_num_seqs=2, **arguments) as tree,
     ):

@@ -11,7 +11,9 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engine.test_offloading import ANSWERS_TOO
 from tests.engines import (
+    DECODE_GRAPHS,
     NEAR_TIE,
+    NGRAM,
     engine,
     engine_with,
     first_difference_gaps,
@@ -34,7 +36,6 @@ BEST_FIRST = {"tree": "best-first", "nodes": 127}
 # Without a width, `--nodes auto` could shrink the tree to its first branch.
 ONE_LAUNCH = {"tree": "branches", "width": 4, "draft_path": "kernel"}
 RAGGED = {"tree": "best-first", "nodes": "auto"}  # with a mean of 15 nodes, or of 7 with MLA
-DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 COMPILED = {"compilation_config": {}}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 SCALED_FP8 = {"kv_cache_dtype": "fp8", "load_format": "graft_scaled_kv"}
@@ -231,9 +232,6 @@ def test_one_path_of_any_length_differs_only_at_near_ties(models, device, target
         assert "inputs" in path.llm.collective_rpc("captured_stages")[0]
 
 
-NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
-
-
 @pytest.mark.parametrize("drafter", ["dflash", "eagle3", "ngram"])
 def test_one_path_takes_prefills_in_whole_graphs_by_default(models, drafter):
     prompts, params = PROMPTS + SHORT, greedy(24, logprobs=8)
@@ -241,7 +239,7 @@ def test_one_path_takes_prefills_in_whole_graphs_by_default(models, drafter):
         reference = plain.generate(prompts, params)
     options = COMPILED | {"max_num_batched_tokens": 512}
     if drafter == "ngram":
-        drafter, options = None, options | {"speculative_config": NGRAM | {"prompt_lookup_min": 1}}
+        drafter, options = None, options | {"speculative_config": NGRAM}
     with engine_with(models, drafter, {"tree": "path", "max_nodes": 3}, 3, **options) as path:
         for nodes in (3, 0, 1):
             path.llm.reset_prefix_cache()

@@ -10,7 +10,7 @@ import pytest
 from vllm import SamplingParams
 
 from scripts.lib.shapes import GLM_5_3_FLASH_RANK
-from tests.engines import random_prompts
+from tests.engines import DECODE_GRAPHS, random_prompts
 from tests.sparse_engines import NO_WARM_UP, sparse_engine
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +23,6 @@ FEW = {"allowed_token_ids": [5, 6, 7], "max_tokens": 48, "logprobs": 0, "ignore_
 TEXT = GLM_5_3_FLASH_RANK["text_config"] | {"n_routed_experts": 8, "num_experts_per_tok": 8}
 CONFIG = GLM_5_3_FLASH_RANK | {"text_config": TEXT}
 SIZES = {"max_num_seqs": 4, "max_model_len": 3000, "max_num_batched_tokens": 256}
-DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 ALL_THREE = {"tree": "auto", "trunc": 0.01, "stable_topk": True}
 GAIN = 16  # with which FLASHINFER_MLA_SPARSE_SM90 has four times the error of a plain step
 SETUPS = {

@@ -15,6 +15,7 @@ from graft.experimental.tree.adapters.drafters.foreign import ForeignDrafter
 from graft.experimental.tree.sizing.budget import Budget
 from graft.launch.drafter import speculative_config
 from tests.engines import (
+    NGRAM,
     assert_same_logprobs,
     budget_of,
     engine,
@@ -93,12 +94,7 @@ def test_any_length_in_any_step_gives_the_same_tokens(models, monkeypatch, targe
 @pytest.mark.parametrize(
     "speculation",
     [
-        {
-            "method": "ngram_gpu",
-            "num_speculative_tokens": 3,
-            "prompt_lookup_min": 1,
-            "prompt_lookup_max": 2,
-        },
+        NGRAM,
         thorough({"method": "suffix", "num_speculative_tokens": 7}),
     ],
     ids=lambda each: each["method"],
@@ -206,7 +202,6 @@ def test_each_length_replays_a_graph_of_its_own(models, monkeypatch):
 def test_prefills_get_whole_graphs_only_on_layers_that_are_known_to_take_them(
     models, monkeypatch, target, is_listed, mode
 ):
-    monkeypatch.setattr(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False)
     if not is_listed:
         monkeypatch.setattr(choice, "_is_listed", lambda config: False)
     with (
@@ -219,7 +214,6 @@ def test_prefills_get_whole_graphs_only_on_layers_that_are_known_to_take_them(
 @pytest.mark.thorough
 def test_a_draft_model_with_no_adapter_keeps_vllms_graphs(models, monkeypatch):
     """Its first pass shares the target's metadata, and has graphs that pad in another way."""
-    monkeypatch.setattr(CUDAGraphMode, "requires_piecewise_compilation", lambda mode: False)
     monkeypatch.setattr("graft.experimental.tree.adapters.config._method_for", lambda spec: None)
     with (
         default_mode(CUDAGraphMode.FULL_AND_PIECEWISE),
