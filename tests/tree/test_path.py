@@ -175,7 +175,10 @@ def test_vllms_layers_let_each_length_be_captured(models, target):
             assert {getattr(each, "num_prefills", 0) for each in by_layer.values()} == {0}
 
 
-def test_each_length_replays_a_graph_of_its_own(models, monkeypatch):
+# None stands for the graphs that take prefills, which an unknown architecture does not get.
+@pytest.mark.parametrize(("is_listed", "expected"), [(False, {1, 2, 8}), (True, {1, 2, 8, None})])
+def test_each_length_replays_a_graph_of_its_own(models, monkeypatch, is_listed, expected):
+    monkeypatch.setattr(choice, "_is_listed", lambda config: is_listed)
     lengths = itertools.cycle([7, 0, 0, 1])
     monkeypatch.setattr(Budget, "choose", lambda *unused: next(lengths))
     with (
@@ -187,7 +190,7 @@ def test_each_length_replays_a_graph_of_its_own(models, monkeypatch):
     assert_same_logprobs(run, unspeculated(models.dense))
     for manager in ("TargetGraphs", "FirstPassGraphs"):
         rows = {graph.uniform_token_count for name, graph in replays if name == manager}
-        assert rows == {1, 2, 8, None}  # the last takes the prefills
+        assert rows == expected
 
 
 @pytest.mark.parametrize(
